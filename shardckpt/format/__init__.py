@@ -1,0 +1,1 @@
+"""The bytes of a checkpoint, as spec/format.md defines them. No file operations and no torch."""

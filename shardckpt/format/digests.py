@@ -1,0 +1,14 @@
+"""XXH3-128, which guards against accidents and not against forgery."""
+
+import xxhash
+
+ALGORITHM = "xxh3-128"
+DIGEST_BYTES = 16
+
+
+def digest(*parts: bytes | bytearray | memoryview) -> bytes:
+    # update() releases the GIL in every xxhash version; the one-shot functions do not.
+    hasher = xxhash.xxh3_128()
+    for part in parts:
+        hasher.update(part)
+    return hasher.digest()

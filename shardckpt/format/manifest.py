@@ -1,0 +1,119 @@
+"""The manifest: the file whose validity commits a checkpoint."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from shardckpt.errors import UnsupportedError
+from shardckpt.format import envelope, limits, names
+from shardckpt.format.boxes import Box, Shape, checked_shape, tiles, whole
+from shardckpt.format.digests import ALGORITHM
+from shardckpt.format.dtypes import DTYPES
+from shardckpt.format.envelope import natural, typed
+from shardckpt.format.values import Path, decode
+from shardckpt.text import some_of
+
+COMPRESSION = "zstd-planes"
+FEATURES = frozenset((COMPRESSION,))
+TRAINABLE_ONLY = "trainable-only"
+SALVAGED = "salvaged"
+MODULE = "module"
+OPTIMIZER = "optimizer"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    run: str
+    sequence: int
+    step: int | None
+    created: float
+    partial: str | None
+    requires: tuple[str, ...]
+    shard_size: int
+    indexes: tuple[str, ...]  # by rank
+    files: dict[str, int]  # every shard and index, with its size
+    contents: bytes  # packed apart, so that listing a run need not parse it
+
+    def to_bytes(self) -> bytes:
+        return envelope.seal(envelope.MANIFEST_MAGIC, {"digest": ALGORITHM, **vars(self)})
+
+    @classmethod
+    def parse(cls, data: bytes, file: object) -> "Manifest":
+        fields = envelope.unseal(envelope.MANIFEST_MAGIC, data, file)
+        with envelope.parsing(file):
+            requires = tuple(typed(feature, str) for feature in typed(fields["requires"], tuple))
+            if unknown := {*requires, typed(fields["digest"], str)} - FEATURES - {ALGORITHM}:
+                raise UnsupportedError(f"It needs {some_of(sorted(unknown))}, which this shardckpt lacks. Upgrade it.")
+            files = {name: natural(size) for name, size in typed(fields["files"], dict).items()}
+            indexes = typed(fields["indexes"], tuple)
+            if not all(map(names.is_content, files)):
+                raise ValueError("it names a file that is neither a shard nor an index")
+            if not indexes or not all(name in files and name.endswith(names.INDEX_SUFFIX) for name in indexes):
+                raise ValueError("an index is not among its files")
+            if not 0 <= typed(fields["created"], float) < 1 << 36 or natural(fields["sequence"]) not in limits.STEPS:
+                raise ValueError("its time or sequence is out of range")
+            return cls(
+                run=typed(fields["run"], str),
+                sequence=fields["sequence"],
+                step=None if fields["step"] is None else natural(fields["step"]),
+                created=fields["created"],
+                partial=None if fields["partial"] is None else typed(fields["partial"], str),
+                requires=requires,
+                shard_size=natural(fields["shard_size"]),
+                indexes=indexes,
+                files=files,
+                contents=typed(fields["contents"], bytes),
+            )
+
+
+class Layout(NamedTuple):
+    """Which rank wrote which box of a tensor. Tensors that are split alike share one."""
+
+    shape: Shape
+    boxes: tuple[tuple[int, Box], ...]
+
+
+class TensorRecord(NamedTuple):
+    dtype: str
+    layout: Layout
+    device: str
+    sharded: bool
+
+
+class Role(NamedTuple):
+    """Marks a subtree as a module's or an optimizer's state."""
+
+    kind: str
+    details: dict[str, Any]
+
+
+def parse_dtype(name: object) -> str:
+    if typed(name, str) not in DTYPES:
+        raise UnsupportedError(f"It holds the dtype {name!r}, which this shardckpt lacks. Upgrade it.")
+    return str(name)
+
+
+def parse_tensors(contents: dict[str, Any], ranks: int) -> list[TensorRecord]:
+    limits.enforce("Its number of tensors", len(contents["tensors"]), limits.TENSORS)
+    layouts = [_parse_layout(shape, boxes, ranks) for shape, boxes in contents["layouts"]]
+    return [
+        TensorRecord(parse_dtype(dtype), layouts[natural(layout)], typed(device, str), typed(sharded, bool))
+        for dtype, layout, device, sharded in contents["tensors"]
+    ]
+
+
+def _parse_layout(shape: Any, entries: Any, ranks: int) -> Layout:
+    layout = Layout(
+        checked_shape(shape),
+        tuple((natural(rank), Box(checked_shape(offset), checked_shape(size))) for rank, offset, size in entries),
+    )
+    if any(rank >= ranks for rank, _ in layout.boxes):
+        raise ValueError("a layout names a rank that has no index")
+    if not tiles([box for _, box in layout.boxes], whole(layout.shape)):
+        raise ValueError("a layout does not cover its tensor exactly")
+    return layout
+
+
+def parse_roles(data: Any, tensor_at: Callable[[int], Any]) -> dict[Path, Role]:
+    roles = typed(decode(data, tensor_at), dict)
+    return {typed(path, tuple): Role(typed(kind, str), typed(details, dict)) for path, (kind, details) in roles.items()}

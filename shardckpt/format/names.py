@@ -1,0 +1,61 @@
+"""Builds and parses every name that shardckpt gives a file or folder."""
+
+import re
+from typing import NamedTuple
+
+MANIFEST = "manifest"
+INCOMPLETE = "incomplete"
+DAMAGED = "damaged"
+PIN_PREFIX = "pin-"
+SHARD_SUFFIX = ".safetensors"
+INDEX_SUFFIX = ".index"
+
+_FOLDER = re.compile(r"(step|save)-([0-9]{8,19})(?:-([0-9]{1,9}))?")
+_CONTENT = re.compile(r"[0-9a-f]{32}\.(safetensors|index)")
+_OWNER = re.compile(r"owner-([0-9a-f]{16})-([0-9]{1,9})-([0-9a-f]{16})")
+_PIN = re.compile(PIN_PREFIX + r"[A-Za-z0-9_-]{1,64}")
+
+
+class FolderName(NamedTuple):
+    step: int | None
+    repeat: int
+
+
+class Owner(NamedTuple):
+    """The process that is writing or deleting a folder."""
+
+    machine: str
+    pid: int
+    nonce: str
+
+    @property
+    def name(self) -> str:
+        return f"owner-{self.machine}-{self.pid}-{self.nonce}"
+
+
+def folder_name(step: int | None, sequence: int, repeat: int) -> str:
+    stem = f"save-{sequence:08d}" if step is None else f"step-{step:08d}"
+    return stem if repeat == 1 else f"{stem}-{repeat}"
+
+
+def parse_folder(name: str) -> FolderName | None:
+    match = _FOLDER.fullmatch(name)
+    return FolderName(int(match[2]) if match[1] == "step" else None, int(match[3] or 1)) if match else None
+
+
+def parse_owner(name: str) -> Owner | None:
+    match = _OWNER.fullmatch(name)
+    return Owner(match[1], int(match[2]), match[3]) if match else None
+
+
+def is_content(name: str) -> bool:
+    """Whether this is the name of a shard or an index."""
+    return _CONTENT.fullmatch(name) is not None
+
+
+def is_pin(name: str) -> bool:
+    return _PIN.fullmatch(name) is not None
+
+
+def is_ours(name: str) -> bool:
+    return name in (MANIFEST, INCOMPLETE, DAMAGED) or is_content(name) or is_pin(name) or bool(parse_owner(name))

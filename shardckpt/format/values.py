@@ -1,0 +1,227 @@
+"""The closed, tagged codec for a checkpoint's tree."""
+
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from shardckpt.errors import UnsupportedError
+from shardckpt.format import limits
+from shardckpt.format.boxes import Shape
+from shardckpt.format.dtypes import ITEMSIZE
+from shardckpt.format.envelope import typed
+from shardckpt.text import shown
+
+Path = tuple[Any, ...]
+
+
+class TensorLeaf:
+    """A tensor in a tree, wherever its bytes are."""
+
+    __slots__ = ("dtype", "shape")
+    dtype: str
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * ITEMSIZE[self.dtype]
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """A value of a type that a higher layer rebuilds, such as a sparse tensor or a NumPy array."""
+
+    kind: str
+    value: Any
+
+
+PER_RANK = Tagged("per-rank", None)
+OMITTED = "omitted"
+KINDS = frozenset(
+    ("per-rank", OMITTED, "dtype", "device", "size", "ndarray", "npscalar", "path", "namespace")
+    + ("sparse", "quantized", "subclass", "object")
+)
+MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "odict", Counter: "counter"}
+SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", set: "set", frozenset: "frozenset"}
+_FACTORIES: dict[str | None, Any] = {None: None, **{kind.__name__: kind for kind in (dict, list, set, int, float)}}
+_BY_TAG = {tag: kind for kind, tag in (MAPPINGS | SEQUENCES).items()}
+SCALARS = frozenset((type(None), bool, float, bytes, str, int))
+
+
+def encode(value: Any, number_of: Callable[[Any, Path], int], path: Path = (), depth: int = 0) -> Any:
+    """Turns a tree into what msgpack can hold. `number_of` gives each tensor its number."""
+    kind = type(value)
+    if kind in SCALARS:
+        if kind is int and not -(1 << 63) <= value < 1 << 64:
+            return ("int", value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
+        if kind is str and not value.isascii() and any("\ud800" <= char <= "\udfff" for char in value):
+            raise UnsupportedError(f"Cannot save {shown(path)}: the text is not valid Unicode. Save it as bytes.")
+        return value
+    if isinstance(value, TensorLeaf):
+        return ("tensor", number_of(value, path))
+    check_depth(depth, path)
+    depth += 1
+    if kind in MAPPINGS or (kind is defaultdict and value.default_factory in _FACTORIES.values()):
+        items: list[Any] = [MAPPINGS.get(kind, "dict")]
+        for key, item in value.items():
+            items += encode(key, _no_tensor_keys, path, depth), encode(item, number_of, (*path, key), depth)
+        if kind is defaultdict:
+            return ("defaultdict", getattr(value.default_factory, "__name__", None), *items[1:])
+        return items
+    if kind is list or kind is tuple or kind is deque:
+        items = [encode(item, number_of, (*path, at), depth) for at, item in enumerate(value)]
+        return ("deque", value.maxlen, *items) if kind is deque else (SEQUENCES[kind], *items)
+    if kind is set or kind is frozenset:
+        # Sorted, so that equal sets encode alike in every process.
+        return (SEQUENCES[kind], *sorted((encode(item, _no_tensor_keys, path, depth) for item in value), key=repr))
+    if kind is complex:
+        return ("complex", value.real, value.imag)
+    if kind is bytearray:
+        return ("bytearray", bytes(value))
+    if kind is range:
+        return ("range", *(encode(bound, number_of) for bound in (value.start, value.stop, value.step)))
+    if kind is Tagged:
+        return (value.kind, encode(value.value, number_of, path, depth))
+    raise UnsupportedError(
+        f"Cannot save {shown(path)}: {kind.__module__}.{kind.__qualname__} is not a supported type. "
+        "Turn it into plain values, or give it state_dict() and load_state_dict()."
+    )
+
+
+def check_depth(depth: int, path: Path) -> None:
+    if depth >= limits.NESTING:
+        raise UnsupportedError(f"{shown(path[:8])} is nested more than {limits.NESTING} deep, or contains itself.")
+
+
+def _no_tensor_keys(_: Any, path: Path) -> int:
+    raise UnsupportedError(f"Cannot save {shown(path)}: a tensor is used as a key or in a set. Use a name instead.")
+
+
+def decode(data: Any, tensor_at: Callable[[int], Any], depth: int = 0) -> Any:
+    """The inverse of `encode`. Malformed data raises what `envelope.parsing` reports as damage."""
+    if type(data) in SCALARS:
+        return data
+    tag = typed(data, tuple)[0]
+    if tag == "tensor":
+        return tensor_at(typed(data[1], int))
+    if tag == "int":
+        return int.from_bytes(typed(data[1], bytes), "little", signed=True)
+    check_depth(depth, ())
+    items = [decode(item, tensor_at, depth + 1) for item in data[1:]]
+    kind = _BY_TAG.get(tag)
+    if kind in MAPPINGS:
+        return kind(_pairs(items))
+    if kind:
+        return kind(items)
+    if tag == "defaultdict":
+        return defaultdict(_FACTORIES[items[0]], _pairs(items[1:]))
+    if tag == "deque":
+        return deque(items[1:], items[0])
+    if tag == "complex":
+        return complex(typed(items[0], float), typed(items[1], float))
+    if tag == "bytearray":
+        return bytearray(typed(items[0], bytes))
+    if tag == "range":
+        return range(*items)
+    if tag in KINDS:
+        return Tagged(tag, items[0])
+    raise ValueError(f"unknown tag {tag!r}")
+
+
+def _pairs(items: list[Any]) -> dict[Any, Any]:
+    return dict(zip(items[::2], items[1::2], strict=True))
+
+
+def children(node: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(node, dict):
+        return iter(node.items())
+    return enumerate(node if isinstance(node, list | tuple | deque) else ())
+
+
+def rebuilt(node: Any, items: list[tuple[Any, Any]]) -> Any:
+    """A container like `node` that holds these (key, child) pairs."""
+    kind = type(node)
+    if kind is defaultdict:
+        return defaultdict(node.default_factory, items)
+    if isinstance(node, dict):
+        return dict(items) if kind is dict else kind(dict(items))
+    values = [item for _, item in items]
+    return deque(values, node.maxlen) if kind is deque else kind(values)
+
+
+CONTAINERS = frozenset((*MAPPINGS, defaultdict, list, tuple, deque))
+
+
+def map_leaves(node: Any, change: Callable[[Any, Path], Any], path: Path = (), keys: bool = False) -> Any:
+    """A copy of the tree with every leaf changed; with `keys`, also every key and member of a set.
+
+    What is inside a Tagged is changed before the Tagged itself.
+    """
+    kind = type(node)
+    if kind in CONTAINERS or (keys and kind in (set, frozenset)):
+        items = [(key, map_leaves(item, change, (*path, key), keys)) for key, item in _members(node)]
+        if keys and isinstance(node, dict):
+            items = [
+                (key if type(key) in SCALARS else map_leaves(key, change, path, keys), item) for key, item in items
+            ]
+        return rebuilt(node, items)
+    if kind is Tagged:
+        node = Tagged(node.kind, map_leaves(node.value, change, path, keys))
+    return change(node, path)
+
+
+def _members(node: Any) -> Iterator[tuple[Any, Any]]:
+    return enumerate(node) if isinstance(node, set | frozenset) else children(node)
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every leaf with its path. A Tagged is one leaf."""
+    if type(node) in CONTAINERS:
+        for key, item in children(node):
+            yield from leaves(item, (*path, key))
+    else:
+        yield path, node
+
+
+def tensors_in(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    for at, leaf in leaves(node, path):
+        if isinstance(leaf, TensorLeaf):
+            yield at, leaf
+        elif type(leaf) is Tagged:
+            yield from tensors_in(leaf.value, at)
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "ABSENT"
+
+
+ABSENT: Any = _Absent()
+
+
+def lookup(node: Any, path: Path) -> Any:
+    """The node at `path`, or ABSENT."""
+    for key in path:
+        if isinstance(node, dict):
+            node = node.get(key, ABSENT)
+        elif isinstance(node, list | tuple | deque) and type(key) is int and 0 <= key < len(node):
+            node = node[key]
+        else:
+            return ABSENT
+    return node
+
+
+def replaced(node: Any, changes: dict[Path, Any]) -> Any:
+    """The tree with other nodes at these paths; ABSENT drops a mapping's entry. Untouched subtrees are shared."""
+    if () in changes:
+        return changes[()]
+    below: dict[Any, dict[Path, Any]] = {}
+    for path, value in changes.items():
+        below.setdefault(path[0], {})[path[1:]] = value
+    if not below:
+        return node
+    items = [(key, replaced(item, below[key]) if key in below else item) for key, item in children(node)]
+    if isinstance(node, dict):
+        return rebuilt(node, [(key, item) for key, item in items if item is not ABSENT])
+    return rebuilt(node, [(key, None if item is ABSENT else item) for key, item in items])

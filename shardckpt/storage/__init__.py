@@ -1,0 +1,1 @@
+"""Every file operation, behind one small interface."""

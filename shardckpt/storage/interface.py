@@ -1,0 +1,54 @@
+"""What a storage must provide. Failures are OSError with a POSIX errno."""
+
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+
+class Entry(NamedTuple):
+    is_folder: bool
+    size: int
+    modified: float
+    version: object  # changes when the file is written again
+
+
+class Space(NamedTuple):
+    free: int
+    filesystem: str
+
+
+class File(Protocol):
+    def read_into(self, view: memoryview, position: int) -> int:
+        """Fills `view`, and returns less than its length only at the end of the file."""
+
+    def is_cached(self, position: int, length: int) -> bool:
+        """Whether this range is in memory, so that small reads at any alignment are cheap."""
+
+    def bypass_cache(self) -> None:
+        """From now on, reads come from the device. Their memory, position and length are multiples of 4 KiB."""
+
+
+class Storage(Protocol):
+    def list(self, folder: str) -> dict[str, Entry]: ...
+
+    def stat(self, path: str) -> Entry: ...
+
+    def open(self, path: str) -> AbstractContextManager[File]: ...
+
+    def make_folder(self, folder: str) -> None:
+        """Raises FileExistsError where it exists, if the storage has folders at all."""
+
+    def write(self, path: str, data: bytes | memoryview) -> None:
+        """Creates a file, or raises FileExistsError. The data is durable on return; the name needs `sync`."""
+
+    def link(self, source: str, path: str) -> None:
+        """Gives `path` the content of `source` without moving the bytes through this process."""
+
+    def sync(self, path: str) -> None:
+        """Makes a file's data or a folder's names durable."""
+
+    def remove(self, path: str) -> None: ...
+
+    def remove_folder(self, folder: str) -> None:
+        """Removes a folder only if it is empty."""
+
+    def space(self, folder: str) -> Space | None: ...

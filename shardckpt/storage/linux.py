@@ -1,0 +1,96 @@
+"""Calls that not every system has. Elsewhere each one gives the answer that leads to the buffered path."""
+
+import ctypes
+import mmap
+import os
+import sys
+from contextlib import suppress
+
+from shardckpt.format.shard import ALIGNMENT
+
+IS_LINUX = sys.platform == "linux"
+
+if sys.platform != "win32":
+    import fcntl
+
+if IS_LINUX:
+    _libc = ctypes.PyDLL(None)  # keeps the GIL: these calls take microseconds
+    _libc.mmap.restype = ctypes.c_ssize_t
+    _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
+    _libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
+    _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+
+def address_of(view: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
+
+
+def is_aligned(view: memoryview) -> bool:
+    return not view.readonly and address_of(view) % ALIGNMENT == 0
+
+
+def set_direct(descriptor: int, on: bool) -> bool:
+    """Switches O_DIRECT, and returns whether it is now on."""
+    if not IS_LINUX:
+        return False
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT if on else flags)
+    except OSError:
+        if not on:
+            raise
+        return False
+    return on
+
+
+def is_cached(descriptor: int, position: int, length: int) -> bool:
+    """Asks about the last page of a range, which read-ahead reaches last. The mapping is never touched."""
+    if not IS_LINUX:
+        return True
+    page = (position + length - 1) // mmap.PAGESIZE * mmap.PAGESIZE
+    address = _libc.mmap(None, mmap.PAGESIZE, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, page)
+    if address == -1:
+        return False
+    resident = ctypes.create_string_buffer(1)
+    _libc.mincore(address, mmap.PAGESIZE, resident)
+    _libc.munmap(address, mmap.PAGESIZE)
+    return bool(resident.raw[0] & 1)
+
+
+def drop_cached(descriptor: int) -> None:
+    if IS_LINUX:
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def flush_to_device(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # where fsync leaves the data in the drive's cache
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def describe_filesystem(folder: str) -> str:
+    mount = os.path.realpath(folder)
+    while not os.path.ismount(mount):
+        mount = os.path.dirname(mount)
+    kinds = {}
+    with suppress(OSError), open("/proc/self/mounts", errors="replace") as table:
+        kinds = {fields[1]: fields[2] for fields in map(str.split, table)}
+    return f"{kinds.get(mount, 'the filesystem')} at {mount}"
+
+
+def pid_namespace() -> str:
+    """Tells apart machines, boots and containers that share a host name."""
+    with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
+        return boot.read() + os.readlink("/proc/self/ns/pid")
+    return ""
+
+
+def host_memory() -> int:
+    """The machine's memory, or the container's limit where that is lower."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if hasattr(os, "sysconf") else 16 << 30]
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError), open(limit) as file:
+            sizes.append(int(file.read()))
+    return min(sizes)

@@ -1,0 +1,175 @@
+"""A path on a storage. Errors that tend to pass are retried here, for every caller."""
+
+import errno
+import os
+import posixpath
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from shardckpt.errors import UsageError
+from shardckpt.storage.cancellation import pause
+from shardckpt.storage.interface import Entry, File, Space, Storage
+from shardckpt.storage.local import LocalStorage
+from shardckpt.text import log, printable
+
+PathLike = str | os.PathLike[str]
+T = TypeVar("T")
+
+BACKOFF_SECONDS: tuple[float, ...] = (0.05, 0.2, 0.5, 1, 2, 4, 8)
+_PASSING = frozenset(
+    (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY, errno.EINTR)
+    + (errno.ECONNRESET, errno.ECONNREFUSED, errno.ECONNABORTED, errno.ENOTCONN)
+)
+_LOCAL: Storage = LocalStorage()
+
+
+def locate(path: "PathLike | Location") -> "Location":
+    if isinstance(path, Location):
+        return path
+    if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
+        raise UsageError(f"Expected a path or URL, and got {path!r:.80}.")
+    if "://" in text.removeprefix("file://"):
+        from shardckpt.storage.remote import remote_storage
+
+        return Location(remote_storage(text), text.rstrip("/"))
+    # Absolute, so that a background save is not moved by a later chdir.
+    return Location(_LOCAL, os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
+
+
+@dataclass(frozen=True)
+class Location:
+    storage: Storage
+    path: str
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.storage, posixpath.join(self.path, name))
+
+    def __str__(self) -> str:
+        return printable(self.path)
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.storage, os.path.dirname(self.path))
+
+    @property
+    def public(self) -> Path | str:
+        """What results show: a Path, or a URL."""
+        return self.path if "://" in self.path else Path(self.path)
+
+    def list(self) -> dict[str, Entry]:
+        """The folder's entries; none where it does not exist."""
+        try:
+            return self._retrying(lambda: self.storage.list(self.path))
+        except FileNotFoundError:
+            return {}
+
+    def stat(self) -> Entry | None:
+        try:
+            return self._retrying(lambda: self.storage.stat(self.path))
+        except FileNotFoundError:
+            return None
+
+    def reading(self, use: Callable[[File], T]) -> T:
+        """Calls `use` with the open file; after a passing error, again with the file opened anew."""
+
+        def attempt() -> T:
+            with self.storage.open(self.path) as file:
+                return use(file)
+
+        return self._retrying(attempt)
+
+    def read(self, length: int, position: int = 0) -> bytes:
+        view = memoryview(bytearray(length))
+        return bytes(view[: self.reading(lambda file: file.read_into(view, position))])
+
+    def make_folder(self) -> None:
+        self._retrying(lambda: self.storage.make_folder(self.path))
+
+    def make_folders(self) -> None:
+        """Creates this folder and any missing parents, durably."""
+        try:
+            self.make_folder()
+        except FileNotFoundError:
+            if self.parent == self:
+                raise
+            self.parent.make_folders()
+            with suppress(FileExistsError):
+                self.make_folder()
+        except OSError:
+            if not self.stat():
+                raise
+        # Also when it existed: whoever made it may have died before syncing.
+        with suppress(PermissionError):
+            self.parent.sync()
+
+    def write(self, data: bytes | memoryview) -> None:
+        """Creates the file. After a failed write or fsync nothing of it can be trusted, so a retry starts over."""
+        attempts = 0
+
+        def attempt() -> None:
+            nonlocal attempts
+            attempts += 1
+            if attempts > 1:
+                with suppress(FileNotFoundError):
+                    self.storage.remove(self.path)
+            self.storage.write(self.path, data)
+
+        self._retrying(attempt)
+
+    def touch(self) -> None:
+        """Makes sure that an empty file has this name. Unlike `write`, it never takes the name away for a retry."""
+        with suppress(FileExistsError):
+            self._retrying(lambda: self.storage.write(self.path, b""))
+
+    def link_from(self, source: "Location") -> bool:
+        """Returns whether the storage could do it."""
+        if source.storage is not self.storage:
+            return False
+        try:
+            self.storage.link(source.path, self.path)
+        except OSError:
+            return False
+        return True
+
+    def sync(self) -> None:
+        self._retrying(lambda: self.storage.sync(self.path))
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            self._retrying(lambda: self.storage.remove(self.path))
+
+    def remove_folder_if_empty(self) -> None:
+        try:
+            self._retrying(lambda: self.storage.remove_folder(self.path))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EEXIST):
+                raise
+
+    def space(self) -> Space | None:
+        """The room on this folder's filesystem, where that can be known."""
+        try:
+            return self.storage.space(self.path)
+        except FileNotFoundError:
+            return None if self.parent == self else self.parent.space()
+        except OSError:
+            return None
+
+    def _retrying(self, operation: Callable[[], T]) -> T:
+        delays = iter(BACKOFF_SECONDS)
+        while True:
+            try:
+                return operation()
+            except OSError as error:
+                error.filename = error.filename or self.path
+                delay = next(delays, None)
+                if delay is None or error.errno not in _PASSING:
+                    raise
+                log.warning("%s: %s; trying again in %g s.", self, error.strerror, delay)
+            pause(delay)
