@@ -1,0 +1,74 @@
+"""Page-aligned host memory, kept between calls so that it is faulted in and pinned only once."""
+
+import ctypes
+import mmap
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from shardckpt.storage.linux import IS_LINUX, address_of
+
+_HUGE_PAGE = 2 << 20
+_MADV_WIPEONFORK = 18
+_SMALL_COPY_BYTES = 64 << 10
+# Giving up the GIL costs more than a small copy does.
+_memmove_holding_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+
+
+def copy_memory(to: int, source: int, length: int) -> None:
+    (ctypes.memmove if length > _SMALL_COPY_BYTES else _memmove_holding_gil)(to, source, length)
+
+
+def memory_at(address: int, length: int) -> memoryview:
+    """A view of memory that the caller keeps alive."""
+    # ctypes makes a class for each array length, so round the length up to keep them few.
+    return memoryview((ctypes.c_char * (1 << length.bit_length())).from_address(address)).cast("B")[:length]
+
+
+class Buffer:
+    def __init__(self, size: int) -> None:
+        if IS_LINUX:
+            memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            # Data loader workers fork. Copy-on-write would move pages from under a DMA in flight.
+            for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+                with suppress(OSError):
+                    memory.madvise(advice)
+        else:
+            memory = mmap.mmap(-1, size + _HUGE_PAGE)
+        start = -address_of(memoryview(memory)) % _HUGE_PAGE
+        self.view = memoryview(memory)[start : start + size]
+        self.address = address_of(self.view)
+        self.unpin: Callable[[], object] | None = None
+
+    def release(self) -> None:
+        if self.unpin:
+            self.unpin()
+            self.unpin = None
+
+
+_idle: defaultdict[int, list[Buffer]] = defaultdict(list)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+@contextmanager
+def borrow(size: int) -> Iterator[Buffer]:
+    """A slot of the ring. There are as many of each size as threads have needed at once."""
+    try:
+        buffer = _idle[size].pop()
+    except IndexError:
+        buffer = Buffer(size)
+    try:
+        yield buffer
+    finally:
+        _idle[size].append(buffer)
+
+
+def release_idle() -> None:
+    for buffers in list(_idle.values()):
+        with suppress(IndexError):
+            while True:
+                buffers.pop().release()

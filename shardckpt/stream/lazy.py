@@ -1,0 +1,128 @@
+"""Fills tensors from lazy ones: those stored in a checkpoint, and those computed or read from a foreign file."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import cycle
+
+import torch
+
+from shardckpt.format.boxes import Box, Shape, cut, flat_boxes, intersect, whole
+from shardckpt.format.dtypes import ITEMSIZE
+from shardckpt.format.index import Piece, ShardRecord
+from shardckpt.format.shard import round_up
+from shardckpt.format.values import TensorLeaf
+from shardckpt.stream.buffers import Buffer, borrow
+from shardckpt.stream.devices import Transfers
+from shardckpt.stream.reader import Damage, ShardReader, Span
+from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
+from shardckpt.stream.tensors import DTYPE_NAMES, Request, allocate, tensor_in
+from shardckpt.stream.workers import ProgressCallback
+
+BATCH_BYTES = 64 << 20
+
+
+class Computed(TensorLeaf):
+    """A tensor that produces any box of itself on demand."""
+
+    def __init__(self, dtype: str, shape: Shape) -> None:
+        self.dtype = dtype
+        self.shape = shape
+
+    def read_into(self, box: Box, out: torch.Tensor) -> None:
+        raise NotImplementedError
+
+
+class Scatter:
+    """The reads that fill some tensors from one checkpoint. Planning them reads indexes and changes nothing."""
+
+    def __init__(self, checkpoint: OpenCheckpoint, requests: Sequence[Request]) -> None:
+        self.checkpoint = checkpoint
+        self.wanted: dict[ShardRecord, list[Span]] = {}
+        self._requests = requests  # keeps alive the memory that the spans point to
+        self._transfers = Transfers({request.out.device for request in requests})
+        for request in requests:
+            for piece, region in checkpoint.pieces(request.tensor, request.box):
+                self.wanted.setdefault(piece.shard, []).append(self._span(request, piece, region))
+
+    def run(self, progress: ProgressCallback | None = None, damage: list[Damage] | None = None) -> None:
+        ShardReader(self.checkpoint.folder, damage=damage, settle=self._transfers.wait).read(self.wanted, progress)
+
+    def _span(self, request: Request, piece: Piece, region: Box) -> Span:
+        stored, box, out = request
+        if region != box:
+            out = out[region.slices_in(box)]
+        if region == piece.box:
+            start, stop = piece.start, piece.start + piece.length
+        else:
+            start, stop = (piece.start + at * ITEMSIZE[stored.dtype] for at in region.flat_range_in(piece.box))
+        if DTYPE_NAMES.get(out.dtype) == stored.dtype and stop - start == out.nbytes:
+            if self._transfers.is_plain_memory(out):
+                return Span(start, stop, out.data_ptr())
+        return Span(start, stop, deliver=partial(self._deliver, stored.dtype, piece, region, out))
+
+    def _deliver(
+        self,
+        dtype: str,
+        piece: Piece,
+        region: Box,
+        out: torch.Tensor,
+        buffer: Buffer,
+        offset: int,
+        start: int,
+        stop: int,
+    ) -> None:
+        itemsize = ITEMSIZE[dtype]
+        for part in flat_boxes(piece.box, (start - piece.start) // itemsize, (stop - piece.start) // itemsize):
+            if overlap := intersect(part, region):
+                source = tensor_in(buffer, offset, dtype, part.size)[overlap.slices_in(part)]
+                self._transfers.copy(out[overlap.slices_in(region)], source, buffer, out.device)
+            offset += part.volume * itemsize
+
+
+def fill(requests: Iterable[Request]) -> None:
+    stored: dict[OpenCheckpoint, list[Request]] = {}
+    for request in requests:
+        if isinstance(request.tensor, StoredTensor):
+            stored.setdefault(request.tensor.checkpoint, []).append(request)
+        elif request.box.volume:
+            request.tensor.read_into(request.box, request.out)
+    for checkpoint, batch in stored.items():
+        Scatter(checkpoint, batch).run()
+
+
+def read_box(tensor: TensorLeaf, box: Box | None = None, dtype: str | None = None) -> torch.Tensor:
+    box = box or whole(tensor.shape)
+    out = allocate(dtype or tensor.dtype, box.size)
+    fill([Request(tensor, box, out)])
+    return out
+
+
+def in_slabs(tensors: Iterable[TensorLeaf]) -> Iterator[Request]:
+    """The tensors' values in order, a few at a time. Each slab is valid until the next is asked for.
+
+    The next batch is read while the caller works on this one.
+    """
+    with borrow(BATCH_BYTES) as first, borrow(BATCH_BYTES) as second, ThreadPoolExecutor(1, "shardckpt-read") as pool:
+        ready: list[Request] = []
+        for batch in _batches(tensors, cycle((first, second))):
+            reading = pool.submit(fill, batch)
+            yield from ready
+            reading.result()
+            ready = batch
+        yield from ready
+
+
+def _batches(tensors: Iterable[TensorLeaf], buffers: Iterator[Buffer]) -> Iterator[list[Request]]:
+    batch: list[Request] = []
+    buffer, offset = next(buffers), 0
+    for tensor in tensors:
+        itemsize = ITEMSIZE[tensor.dtype]
+        # Cut by elements, so that equal shapes give equal slabs whatever their dtypes.
+        for box in cut(whole(tensor.shape), BATCH_BYTES // max(ITEMSIZE.values())):
+            if offset + box.volume * itemsize > BATCH_BYTES:
+                yield batch
+                batch, buffer, offset = [], next(buffers), 0
+            batch.append(Request(tensor, box, tensor_in(buffer, offset, tensor.dtype, box.size)))
+            offset += round_up(box.volume * itemsize, 64)
+    yield batch

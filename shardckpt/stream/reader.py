@@ -1,0 +1,243 @@
+"""Reads ranges of shards. No call returns before every byte that it read has matched its digest."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import NamedTuple
+
+from zstandard import ZstdError
+
+from shardckpt.errors import DamagedError
+from shardckpt.format import planes
+from shardckpt.format.digests import digest
+from shardckpt.format.index import ShardRecord
+from shardckpt.format.shard import ALIGNMENT, round_up
+from shardckpt.storage.interface import Entry, File
+from shardckpt.storage.location import Location
+from shardckpt.stream import trust
+from shardckpt.stream.buffers import Buffer, borrow, copy_memory, memory_at
+from shardckpt.stream.workers import Progress, ProgressCallback, run_parallel
+
+READ_THREADS = 8
+_READ_BYTES = 8 << 20
+_WINDOW_BYTES = _READ_BYTES + 2 * ALIGNMENT
+_CACHED_READ_BYTES = 1 << 20  # small enough to be hashed while it is still in the CPU's cache
+
+
+class Span(NamedTuple):
+    """Wanted bytes of a shard's data. They go to `address`, or to `deliver(buffer, offset in it, start, stop)`."""
+
+    start: int
+    stop: int
+    address: int = 0
+    deliver: Callable[[Buffer, int, int, int], None] | None = None
+
+
+class Damage(NamedTuple):
+    shard: ShardRecord
+    start: int  # the range of its data that is lost
+    stop: int
+    message: str
+
+
+class _Task(NamedTuple):
+    shard: ShardRecord
+    chunks: range  # empty for the header
+    spans: list[Span]
+
+
+def size_problem(file: Location, entry: Entry | None, size: int) -> str | None:
+    if entry is None or entry.is_folder:
+        return f"{file} is missing."
+    if entry.size == size:
+        return None
+    how = "empty" if not entry.size else "cut short" if entry.size < size else "too long"
+    return f"{file} is {how}: it has {entry.size:,} bytes in place of {size:,}."
+
+
+def everything(shard: ShardRecord) -> list[Span]:
+    return [Span(0, shard.data_size)]
+
+
+@dataclass
+class ShardReader:
+    folder: Location
+    from_device: bool = False  # never from the page cache
+    damage: list[Damage] | None = None  # where given, damage is noted here and the reading goes on
+    settle: Callable[[], None] | None = None  # waits until deliveries no longer use their buffer
+
+    def read(
+        self,
+        wanted: dict[ShardRecord, list[Span]],
+        progress: ProgressCallback | None = None,
+        threads: int = READ_THREADS,
+    ) -> None:
+        tasks = [task for shard, spans in wanted.items() for task in _tasks(shard, spans)]
+        tracker = Progress(progress, sum(map(_stored_length, tasks)))
+
+        def work(task: _Task) -> None:
+            with borrow(_WINDOW_BYTES) as window:
+                try:
+                    (self.folder / task.shard.name).reading(lambda file: self._read_task(file, task, window))
+                except (FileNotFoundError, IsADirectoryError):
+                    self._damaged(task.shard, task.chunks, "is missing")
+            tracker.advance(_stored_length(task))
+
+        run_parallel(tasks, work, threads)
+
+    def _read_task(self, file: File, task: _Task, window: Buffer) -> None:
+        shard, chunks, spans = task
+        position = shard.position(chunks.start) if chunks else 0
+        cached = not self.from_device and file.is_cached(position, _stored_length(task))
+        if not cached:
+            file.bypass_cache()
+        if not chunks:
+            header = window.view[: shard.header_size]
+            if digest(header[: file.read_into(header, 0)]) != shard.header_digest:
+                self._damaged(shard, chunks, "has a header that does not match its digest")
+            return
+        for run, span in _runs(task) if cached and not shard.compressed else [(chunks, None)]:
+            if span is None:
+                self._read_through_window(file, _Task(shard, run, spans), window)
+            else:
+                self._read_into_place(file, shard, run, span)
+
+    def _read_into_place(self, file: File, shard: ShardRecord, chunks: range, span: Span) -> None:
+        start, stop = shard.data_offset(chunks.start), shard.data_offset(chunks.stop)
+        target = memory_at(span.address + start - span.start, stop - start)
+        count = max(1, _CACHED_READ_BYTES // shard.chunk_size)
+        for first in range(0, len(chunks), count):
+            view = target[first * shard.chunk_size : (first + count) * shard.chunk_size]
+            length = file.read_into(view, shard.position(chunks[first]))
+            self._check(shard, chunks[first : first + count], view[:length])
+
+    def _read_through_window(self, file: File, task: _Task, window: Buffer) -> None:
+        shard, chunks, _ = task
+        position = shard.position(chunks.start)
+        lead = position % ALIGNMENT
+        length = file.read_into(window.view[: round_up(lead + _stored_length(task))], position - lead)
+        stored = window.view[lead:length]
+        intact = self._check(shard, chunks, stored)
+        if not shard.compressed:
+            return self._deliver(task, window)
+        with borrow(_WINDOW_BYTES) as expanded:
+            base = shard.data_offset(chunks.start)
+            for chunk in intact:
+                out = expanded.view[shard.data_offset(chunk) - base : shard.data_offset(chunk + 1) - base]
+                try:
+                    planes.decompress(stored[shard.position(chunk) - position :], shard.compressed.sizes[chunk], out)
+                except (ValueError, ZstdError):
+                    self._damaged(shard, range(chunk, chunk + 1), "is malformed: a chunk does not decompress")
+            self._deliver(task, expanded)
+
+    def _check(self, shard: ShardRecord, chunks: range, stored: memoryview) -> list[int]:
+        intact = []
+        base = shard.position(chunks.start)
+        start = 0
+        for chunk in chunks:
+            stop = shard.position(chunk + 1) - base
+            if stop > len(stored):
+                self._damaged(shard, range(chunk, chunks.stop), "is cut short")
+                break
+            if shard.matches(chunk, stored[start:stop]):
+                intact.append(chunk)
+            else:
+                cause = f"is corrupt: bytes {base + start:,} to {base + stop:,} do not match their digest"
+                self._damaged(shard, range(chunk, chunk + 1), cause)
+            start = stop
+        return intact
+
+    def _deliver(self, task: _Task, buffer: Buffer) -> None:
+        base, end = task.shard.data_offset(task.chunks.start), task.shard.data_offset(task.chunks.stop)
+        try:
+            for span_start, span_stop, address, deliver in task.spans:
+                start, stop = max(span_start, base), min(span_stop, end)
+                if start < stop and address:
+                    copy_memory(address + start - span_start, buffer.address + start - base, stop - start)
+                elif start < stop and deliver:
+                    deliver(buffer, start - base, start, stop)
+        finally:
+            if self.settle:
+                self.settle()
+
+    def _damaged(self, shard: ShardRecord, chunks: range, cause: str) -> None:
+        trust.revoke(shard.name)
+        message = f"{self.folder / shard.name} {cause}."
+        if self.damage is None:
+            raise DamagedError(message)
+        self.damage.append(Damage(shard, shard.data_offset(chunks.start), shard.data_offset(chunks.stop), message))
+
+
+def _stored_length(task: _Task) -> int:
+    shard, chunks, _ = task
+    return shard.position(chunks.stop) - shard.position(chunks.start) if chunks else shard.header_size
+
+
+def _tasks(shard: ShardRecord, spans: list[Span]) -> list[_Task]:
+    """The header, then the chunks that the spans touch, in runs that fit a window."""
+    most = max(1, _READ_BYTES // shard.chunk_size)
+    runs: list[tuple[int, list[int], list[Span]]] = []
+    for span in sorted(spans, key=itemgetter(0)):
+        chunk, end = span.start // shard.chunk_size, -(-span.stop // shard.chunk_size)
+        # Spans can overlap, so one may start in an earlier run than the last.
+        at = max(0, bisect_right(runs, chunk, key=itemgetter(0)) - 1)
+        while chunk < end:
+            if at == len(runs):
+                runs.append((chunk, [chunk], []))
+            first, stop, members = runs[at]
+            if chunk <= stop[0] and chunk < first + most:
+                chunk = min(end, first + most)
+                stop[0] = max(stop[0], chunk)
+                members.append(span)
+            at += 1
+    return [_Task(shard, range(0), []), *(_Task(shard, range(first, stop[0]), spans) for first, stop, spans in runs)]
+
+
+def _runs(task: _Task) -> Iterator[tuple[range, Span | None]]:
+    """Splits a task into runs that lie wholly in one span's memory, and the runs between them."""
+    shard, chunks, spans = task
+    at = chunks.start
+    if all(before.stop <= after.start for before, after in zip(spans, spans[1:], strict=False)):
+        for span in spans:
+            first = max(at, -(-span.start // shard.chunk_size))
+            end = min(chunks.stop, shard.chunks if span.stop == shard.data_size else span.stop // shard.chunk_size)
+            if span.address and first < end:
+                if at < first:
+                    yield range(at, first), None
+                yield range(first, end), span
+                at = end
+    if at < chunks.stop:
+        yield range(at, chunks.stop), None
+
+
+def read_whole(folder: Location, shard: ShardRecord, into: memoryview) -> memoryview:
+    """The shard's file as it is stored, checked. `into` is page-aligned."""
+    file = folder / shard.name
+
+    def read(opened: File) -> int:
+        opened.bypass_cache()
+        return opened.read_into(into[: round_up(shard.size)], 0)
+
+    if problem := size_problem(file, file.stat(), shard.size):
+        raise DamagedError(problem)
+    stored = into[: file.reading(read)]
+    chunks = (shard.matches(at, stored[shard.position(at) : shard.position(at + 1)]) for at in range(shard.chunks))
+    if digest(stored[: shard.header_size]) != shard.header_digest or not all(chunks):
+        raise DamagedError(f"{file} is corrupt: it does not match its digests.")
+    return stored
+
+
+def is_on_device(file: Location, data: bytes | memoryview) -> bool:
+    """Whether the file, read past the page cache, is exactly `data`."""
+
+    def compare(opened: File) -> bool:
+        opened.bypass_cache()
+        with borrow(_WINDOW_BYTES) as window:
+            for start in range(0, len(data) + 1, _READ_BYTES):
+                count = opened.read_into(window.view[:_READ_BYTES], start)
+                if digest(window.view[:count]) != digest(memoryview(data)[start : start + _READ_BYTES]):
+                    return False
+        return True
+
+    return file.reading(compare)

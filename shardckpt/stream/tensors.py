@@ -1,0 +1,88 @@
+"""Tensors as the pipeline sees them."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+
+from shardckpt.errors import UnsupportedError
+from shardckpt.format.boxes import Box, Shape, cut, whole
+from shardckpt.format.dtypes import DTYPES, ITEMSIZE
+from shardckpt.format.values import TensorLeaf
+from shardckpt.stream.buffers import Buffer, memory_at
+from shardckpt.text import byte_size
+
+TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+
+class Sharing(IntEnum):
+    """How a tensor is spread over the ranks."""
+
+    REPLICATED = 0  # the same on every rank that has it, which a process's first save checks
+    SHARDED = 1
+    LOWEST_RANK = 2  # a buffer, which may differ
+    PER_RANK = 3
+
+
+class Pace(IntEnum):
+    """When a tensor changes. Each pace gets its own shards."""
+
+    ANY_TIME = 0
+    OPTIMIZER_STEP = 1
+    FROZEN = 2
+
+
+class Held(TensorLeaf):
+    """A logical tensor, and the boxes of it that this process has."""
+
+    __slots__ = ("parts", "sharing", "pace", "device")
+
+    def __init__(
+        self, dtype: str, shape: Shape, parts: list[tuple[Box, Any]], sharing: Sharing, pace: Pace, device: str
+    ) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.parts = parts  # each a torch.Tensor of the box's size, or a lazy tensor of the whole shape
+        self.sharing = sharing
+        self.pace = pace
+        self.device = device
+
+
+class Request(NamedTuple):
+    """Asks for a box of `tensor` in `out`, which has the box's size and any dtype, strides and device."""
+
+    tensor: Any
+    box: Box
+    out: torch.Tensor
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    if name not in TORCH_DTYPES:
+        raise UnsupportedError(f"torch {torch.__version__} has no dtype {name}. Upgrade torch.")
+    return TORCH_DTYPES[name]
+
+
+def allocate(dtype: str, shape: Shape, device: torch.device | str = "cpu") -> torch.Tensor:
+    try:
+        return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
+    except RuntimeError as error:
+        size = byte_size(whole(shape).volume * ITEMSIZE[dtype])
+        raise UnsupportedError(f"There is no memory on {device} for a tensor of {size}.") from error
+
+
+def tensor_in(buffer: Buffer, offset: int, dtype: str, shape: Shape) -> torch.Tensor:
+    count = whole(shape).volume
+    return torch.frombuffer(buffer.view, dtype=torch_dtype(dtype), count=count, offset=offset).view(shape)
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """The memory of a contiguous CPU tensor, which the caller keeps alive."""
+    return memory_at(tensor.data_ptr(), tensor.nbytes) if tensor.numel() else memoryview(bytearray())
+
+
+def slabs(tensor: torch.Tensor, most_bytes: int) -> Iterator[tuple[Box, torch.Tensor]]:
+    box = whole(tuple(tensor.shape))
+    for slab in cut(box, most_bytes // tensor.element_size()):
+        yield slab, tensor[slab.slices_in(box)]

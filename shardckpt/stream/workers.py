@@ -1,0 +1,89 @@
+"""Runs work on a few threads, none of which outlives the call."""
+
+import gc
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+from shardckpt.storage import cancellation
+
+T = TypeVar("T")
+ProgressCallback = Callable[[int, int], object]
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) -> None:
+    """Starts the items in order. The first failure, or Ctrl-C, stops the rest and is raised."""
+    pending = iter(items)
+    failures: list[BaseException] = []
+    stop = threading.Event()
+    finished = threading.Semaphore(0)
+
+    def worker() -> None:
+        cancellation.obey(stop)
+        try:
+            for item in pending:
+                if stop.is_set():
+                    break
+                work(item)
+        except BaseException as error:
+            failures.append(error)
+            stop.set()
+        finally:
+            finished.release()
+
+    started: list[threading.Thread] = []
+    try:
+        for _ in range(min(threads, len(items)) if threads > 1 and len(items) > 1 else 0):
+            thread = threading.Thread(target=worker, name="shardckpt-worker")
+            try:
+                thread.start()
+            except RuntimeError:  # Python 3.12 starts no threads during exit, when a save may still be pending
+                break
+            started.append(thread)
+        for _ in started:
+            while not finished.acquire(timeout=0.1):
+                cancellation.check()
+        if not started:
+            for item in pending:
+                cancellation.check()
+                work(item)
+    finally:
+        stop.set()
+        for thread in started:
+            thread.join()
+    if failures:
+        raise failures[0]
+
+
+class Progress:
+    """Calls back with (bytes done, bytes in all), from any thread but one call at a time."""
+
+    def __init__(self, callback: ProgressCallback | None, total: int) -> None:
+        self._callback = callback
+        self._total = total
+        self._done = 0
+        self._lock = threading.Lock()
+
+    def advance(self, count: int) -> None:
+        if self._callback:
+            with self._lock:
+                self._done += count
+                self._callback(self._done, self._total)
+
+
+@contextmanager
+def paused_collection() -> Iterator[None]:
+    """Planning makes many small objects and no cycles. Collections would walk the whole heap again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
