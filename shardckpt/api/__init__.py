@@ -1,0 +1,1 @@
+"""The calls on a run: saving, loading, committing and retention."""

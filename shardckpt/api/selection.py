@@ -1,0 +1,92 @@
+"""Picks parts of a saved tree."""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from shardckpt.errors import DamagedError, NotFoundError
+from shardckpt.format.values import (
+    ABSENT,
+    CONTAINERS,
+    OMITTED,
+    PER_RANK,
+    Path,
+    Tagged,
+    children,
+    leaves,
+    rebuilt,
+    replaced,
+)
+from shardckpt.stream.stored import OpenCheckpoint
+from shardckpt.text import dotted, log, shown, some_of
+
+Key = str | int | tuple[Any, ...]
+
+
+def whole_tree(
+    checkpoint: OpenCheckpoint, rank: int | None = None, keys: Sequence[Key] | None = None, skip_damaged: bool = False
+) -> Any:
+    """With the ranks' own values in place, and without the tensors that trainable_only left out."""
+    if rank is not None and rank not in range(checkpoint.ranks):
+        raise NotFoundError(f"{checkpoint.folder} was saved by {checkpoint.ranks} ranks, so it has no rank {rank}.")
+    changes = {}
+    for path, leaf in leaves(checkpoint.tree):
+        if type(leaf) is Tagged and leaf.kind == OMITTED:
+            changes[path] = ABSENT
+        elif type(leaf) is Tagged and leaf == PER_RANK and (keys is None or any(_may_touch(key, path) for key in keys)):
+            values = dict(
+                _own_values(checkpoint, path, range(checkpoint.ranks) if rank is None else [rank], skip_damaged)
+            )
+            changes[path] = values if rank is None else values.get(rank, ABSENT)
+    return replaced(checkpoint.tree, changes)
+
+
+def _own_values(checkpoint: OpenCheckpoint, path: Path, ranks: Any, skip_damaged: bool) -> Iterator[tuple[int, Any]]:
+    for rank in ranks:
+        try:
+            values = checkpoint.own_values(rank)
+        except DamagedError as error:
+            if not skip_damaged:
+                raise
+            log.warning("Left out %s of rank %d: %s", shown(path), rank, error)
+        else:
+            if path in values:
+                yield rank, values[path]
+
+
+def _may_touch(key: Key, path: Path) -> bool:
+    text, name = dotted(key) if isinstance(key, tuple) else str(key), dotted(path)
+    return text.startswith(name) or _matches(key, path) or any(_matches(key, path[:end]) for end in range(len(path)))
+
+
+def _matches(key: Key, path: Path) -> bool:
+    if isinstance(key, str):
+        name = dotted(path)
+        return bool(path) and (name == key or name.startswith(key + ".") or fnmatchcase(name, key))
+    return path == (key if isinstance(key, tuple) else (key,))
+
+
+def select(tree: Any, keys: Sequence[Key] | None, source: object) -> Any:
+    """The tree with only these subtrees. A key is a dotted path, which may have wildcards, or a tuple of keys."""
+    if keys is None:
+        return tree
+    unused = set(keys)
+
+    def pick(node: Any, path: Path, taken: bool) -> Any:
+        matching = [key for key in keys if _matches(key, path)]
+        unused.difference_update(matching)
+        if type(node) not in CONTAINERS or ((taken or matching) and not unused):
+            return node if taken or matching else ABSENT
+        items = [(key, pick(child, (*path, key), taken or bool(matching))) for key, child in children(node)]
+        if taken or matching:
+            return node
+        if all(item is ABSENT for _, item in items):
+            return ABSENT
+        return replaced(rebuilt(node, items), {(key,): ABSENT for key, item in items if item is ABSENT})
+
+    picked = pick(tree, (), False)
+    if unused:
+        raise NotFoundError(
+            f"{source} has no key {some_of(sorted(map(str, unused)))}. It has {some_of(dict(children(tree)))}."
+        )
+    return {} if picked is ABSENT else picked

@@ -1,0 +1,1 @@
+"""Thin adapters for trainers. Each module imports its own library."""

@@ -1,0 +1,1 @@
+"""Turns live objects into a tree of boxes, and back."""

@@ -1,0 +1,200 @@
+"""Turns a target into a tree of plain values and Held tensors. It copies no tensor."""
+
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardckpt.errors import UnsupportedError, UsageError
+from shardckpt.format.manifest import MODULE, OPTIMIZER, Role
+from shardckpt.format.values import SCALARS, Path, Tagged, TensorLeaf, check_depth, children, rebuilt
+from shardckpt.state import deepspeed_private, leaves, placement, pretrained, torch_private
+from shardckpt.state.engine import EngineOptimizer
+from shardckpt.state.target import ModuleView, Target, is_container, stateful
+from shardckpt.stream.tensors import DTYPE_NAMES, Held, Pace, Sharing
+from shardckpt.text import shown
+
+MASTER = "master"
+
+
+class Capture:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.roles: dict[Path, Role] = {}
+        self.objects: set[Path] = set()  # where a state_dict() of no known form begins
+        self._held: dict[Any, tuple[Held, torch.Tensor]] = {}
+        self.tree = self.walk(target.root, ())
+
+    def walk(self, node: Any, path: Path, depth: int = 0) -> Any:
+        kind = type(node)
+        if kind in SCALARS:
+            return node
+        if isinstance(node, torch.Tensor):
+            return self._tensor(node, path)
+        check_depth(depth, path)
+        if is_container(node):
+            if kind is OrderedDict and (versions := torch_private.module_versions(node)):
+                self.roles[path] = Role(MODULE, {"versions": versions})
+            return rebuilt(
+                node,
+                [
+                    (key if type(key) in SCALARS else self._key(key, path), self.walk(item, (*path, key), depth + 1))
+                    for key, item in children(node)
+                ],
+            )
+        if kind is set or kind is frozenset:
+            return kind(self._key(member, path) for member in node)
+        if isinstance(node, TensorLeaf):
+            return node
+        if path in self.target.modules:
+            return self._module(self.target.modules[path], path)
+        if isinstance(node, EngineOptimizer):
+            return self._engine_optimizer(node, path)
+        if path in self.target.optimizers and (tree := self._optimizer(node, path)) is not None:
+            return tree
+        if (special := leaves.tagged(node, path)) is not None:
+            return Tagged(special.kind, self.walk(special.value, path, depth + 1))
+        if (source := stateful(node)) is not None:
+            self.objects.add(path)
+            return self.walk(source.state_dict(), path, depth + 1)
+        return node  # the codec takes it, or refuses it by path
+
+    def _key(self, key: Any, path: Path) -> Any:
+        if type(key) in (tuple, frozenset):
+            return type(key)(self._key(part, path) for part in key)
+        special = None if isinstance(key, torch.Tensor) else leaves.tagged(key, path)
+        return key if special is None else special
+
+    def _tensor(self, tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED, like: Any = None) -> Any:
+        if tensor.is_meta or isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+            raise UsageError(f"Cannot save {shown(path)}: it has no data yet (it is on the meta device, or lazy).")
+        if not placement.is_dense(tensor):
+            special = leaves.tagged(tensor, path)
+            assert special
+            return Tagged(special.kind, self.walk(special.value, path))
+        if torch_private.is_flat_parameter(tensor):
+            raise UnsupportedError(f"{shown(path)} is a flat parameter of FSDP1, which is not supported. Use FSDP2.")
+        identity = memory_identity(tensor)
+        if identity not in self._held:
+            self._held[identity] = placement.hold(tensor, path, sharing, like), tensor
+        return self._held[identity][0]
+
+    def _module(self, view: ModuleView, path: Path) -> dict[str, Any]:
+        tree = OrderedDict()
+        for name, key in view.keys.items():
+            live = view.live(name)
+            if live is None:
+                if deepspeed_private.stage3_partition(view.tensors.get(name)):
+                    raise UnsupportedError(f"{shown((*path, name))} is split by ZeRO-3, and state_dict() changes it.")
+                tree[name] = self.walk(view.state_dict[key], (*path, name), len(path) + 1)
+            else:
+                sharing = Sharing.REPLICATED if isinstance(live, nn.Parameter) else Sharing.LOWEST_RANK
+                tree[name] = self._tensor(live, (*path, name), sharing)
+        for name, tensor in view.tensors.items():
+            if deepspeed_private.stage3_partition(tensor) and name not in tree:
+                _refuse_renamed_placeholder(view, (*path, name))
+        versions = {
+            view.plain_name(name): v for name, v in (torch_private.module_versions(view.state_dict) or {}).items()
+        }
+        self.roles[path] = Role(MODULE, {"versions": versions, **pretrained.configs(view.module)})
+        return tree
+
+    def _optimizer(self, optimizer: Any, path: Path) -> dict[str, Any] | None:
+        """None where its state_dict() is not of torch's usual form."""
+        saved = optimizer.state_dict()
+        groups = [group["params"] for group in optimizer.param_groups]
+        positions = [group.get("params", ()) for group in saved.get("param_groups", ())]
+        if "state" not in saved or list(map(len, positions)) != list(map(len, groups)):
+            return None
+        keys = self.target.parameter_keys(groups)
+        by_position = {
+            position: (key, parameter)
+            for group in zip(positions, keys, groups, strict=True)
+            for position, key, parameter in zip(*group, strict=True)
+        }
+        if not saved["state"].keys() <= by_position.keys():
+            return None
+        state = {}
+        for position, fields in saved["state"].items():
+            key, parameter = by_position[position]
+            state[key] = {
+                name: self._state(value, (*path, "state", key, name), parameter) for name, value in fields.items()
+            }
+        rest = {name: self.walk(value, (*path, name)) for name, value in saved.items() if name not in _OPTIMIZER_KEYS}
+        self.roles[path] = Role(OPTIMIZER, {"masters": False})
+        return {"state": state, "param_groups": self._groups(saved["param_groups"], keys, path), **rest}
+
+    def _state(self, value: Any, path: Path, parameter: Any = None) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return self.walk(value, path, len(path))
+        held = self._tensor(value, path, like=parameter)
+        if isinstance(held, Held):
+            held.pace = Pace.OPTIMIZER_STEP
+        return held
+
+    def _groups(self, groups: list[dict[str, Any]], keys: list[list[str | int]], path: Path) -> Any:
+        named = [{**group, "params": names} for group, names in zip(groups, keys, strict=True)]
+        return self.walk(named, (*path, "param_groups"), len(path))
+
+    def _engine_optimizer(self, optimizer: EngineOptimizer, path: Path) -> dict[str, Any]:
+        groups = optimizer.parameters_by_group()
+        keys = self.target.parameter_keys(groups)
+        key_of = {id(p): key for pair in zip(groups, keys, strict=True) for p, key in zip(*pair, strict=True)}
+        state: dict[str | int, dict[str, Any]] = {}
+        for master in optimizer.masters:
+            fields = {MASTER: master.tensor, **master.stepped_by.state.get(master.tensor, {})}
+            for stretch in master.stretches:
+                key = key_of[id(stretch.parameter)]
+                state[key] = entry = {}
+                for name, value in fields.items():
+                    if not isinstance(value, torch.Tensor):
+                        entry[name] = self.walk(value, (*path, "state", key, name))
+                    elif name != "step" and value.shape == master.tensor.shape:
+                        entry[name] = hold_stretch(value, stretch, master.sharded)
+                    elif value.numel() == 1:
+                        entry[name] = self._state(value.clone(), (*path, "state", key, name))
+                    else:
+                        raise UnsupportedError(
+                            f"The optimizer's {name!r} is not per element, so ZeRO cannot reshard it."
+                        )
+                if is_own_master(stretch.parameter, master.tensor):
+                    entry[MASTER] = self._tensor(stretch.parameter, path)
+        self.roles[path] = Role(OPTIMIZER, {"masters": True})
+        return {"state": state, "param_groups": self._groups(optimizer.param_groups, keys, path)}
+
+
+_OPTIMIZER_KEYS = ("state", "param_groups")
+
+
+def memory_identity(tensor: torch.Tensor) -> Any:
+    """Equal for tied tensors. A split tensor's memory says nothing on a rank that has none of it."""
+    if type(tensor) is not torch.Tensor and (
+        placement.is_dtensor(tensor) or deepspeed_private.stage3_partition(tensor)
+    ):
+        return id(tensor)
+    if not (address := tensor.data_ptr()) or not tensor.numel():
+        return id(tensor)
+    return address, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg(), tensor.device
+
+
+def hold_stretch(flat: torch.Tensor, stretch: deepspeed_private.Stretch, sharded: bool) -> Held:
+    shape = deepspeed_private.shape_of(stretch.parameter)
+    parts = placement.flat_parts(shape, stretch.start, stretch.stop, flat.detach().view(-1)[stretch.offset :])
+    sharing = Sharing.SHARDED if sharded else Sharing.REPLICATED
+    return Held(DTYPE_NAMES[flat.dtype], shape, parts, sharing, Pace.OPTIMIZER_STEP, flat.device.type)
+
+
+def is_own_master(parameter: torch.Tensor, master: torch.Tensor) -> bool:
+    """ZeRO-3 in fp32 can step the weights themselves."""
+    partition = deepspeed_private.stage3_partition(parameter)
+    return bool(partition and partition.flat.untyped_storage().data_ptr() == master.untyped_storage().data_ptr())
+
+
+def _refuse_renamed_placeholder(view: ModuleView, path: Path) -> None:
+    entries = (view.state_dict[key] for name, key in view.keys.items() if name not in view.tensors)
+    if any(
+        isinstance(entry, torch.Tensor) and entry.shape == (0,) and not deepspeed_private.stage3_partition(entry)
+        for entry in entries
+    ):
+        raise UnsupportedError(f"{shown(path)} is split by ZeRO-3, and state_dict() renames its empty placeholder.")

@@ -1,0 +1,197 @@
+"""What a target is made of: its live objects by path, and the names of their tensors."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardckpt.errors import UnsupportedError, UsageError
+from shardckpt.format.values import CONTAINERS, SCALARS, Path, check_depth, children, rebuilt
+from shardckpt.state import accelerator, deepspeed_private, generators, torch_private
+from shardckpt.state.engine import EngineCounters, EngineOptimizer, expand_engine
+from shardckpt.state.torch_private import is_instance
+from shardckpt.text import dotted, shown
+
+MODEL = "model"
+
+
+class ModuleView:
+    """A module's state under names that are free of wrappers."""
+
+    def __init__(self, module: nn.Module) -> None:
+        while child := torch_private.wrapped_child(module):
+            module = getattr(module, child)
+        self.module = module
+        if any(is_instance(part, "torch.distributed.fsdp", "FullyShardedDataParallel") for part in module.modules()):
+            raise UnsupportedError("FSDP1 (FullyShardedDataParallel) is not supported. Use FSDP2 (fully_shard).")
+        stock = getattr(module.state_dict, "__func__", None) is nn.Module.state_dict
+        # First, because FSDP2 puts its sharded parameters back in a state_dict hook.
+        self.state_dict = module.state_dict(keep_vars=True) if stock else module.state_dict()
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.submodules: dict[str, nn.Module] = {}
+        self._has_wrappers = False
+        self._walk(module, "")
+        self.keys = {self.plain_name(key): key for key in self.state_dict}
+
+    def _walk(self, module: nn.Module, prefix: str) -> None:
+        wrapped = torch_private.wrapped_child(module)
+        self._has_wrappers |= wrapped is not None
+        self.submodules[prefix] = module
+        self.tensors.update((prefix + name, t) for name, t in torch_private.own_tensors(module) if t is not None)
+        for name, child in torch_private.submodules(module).items():
+            if child is not None:
+                self._walk(child, prefix if name == wrapped else f"{prefix}{name}.")
+
+    def plain_name(self, key: str) -> str:
+        if not self._has_wrappers:
+            return key
+        kept = []
+        module: Any = self.module
+        for part in key.split("."):
+            # Some wrappers take their own name out of the keys, and some leave it in.
+            while module is not None and (wrapped := torch_private.wrapped_child(module)) and part != wrapped:
+                module = getattr(module, wrapped)
+            if module is None or not torch_private.wrapped_child(module):
+                kept.append(part)
+            module = None if module is None else torch_private.submodules(module).get(part)
+        return ".".join(kept)
+
+    def live(self, name: str) -> torch.Tensor | None:
+        """The parameter or buffer, where the state dict's entry is that and no copy."""
+        tensor, entry = self.tensors.get(name), self.state_dict[self.keys[name]]
+        if tensor is entry or tensor is None:
+            return tensor
+        if not isinstance(entry, torch.Tensor) or (entry.shape, entry.dtype) != (tensor.shape, tensor.dtype):
+            return None
+        if type(entry) is not torch.Tensor or entry.is_meta:
+            return tensor if type(entry) is type(tensor) or entry.is_meta else None
+        same = entry.layout is torch.strided and (entry.data_ptr(), entry.stride()) == (
+            tensor.data_ptr(),
+            tensor.stride(),
+        )
+        return tensor if same else None
+
+
+def stateful(value: Any) -> Any:
+    """The value's state_dict and load_state_dict, or None."""
+    if isinstance(value, type):
+        return None
+    if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
+        return value
+    return generators.as_stateful(value)
+
+
+def is_container(value: Any) -> bool:
+    return type(value) in CONTAINERS
+
+
+class Target:
+    """`root` is the caller's target with engines and accelerators replaced by their entries."""
+
+    def __init__(self, target: Any) -> None:
+        self.given = target
+        self.is_bare_module = isinstance(target, nn.Module) and not deepspeed_private.is_engine(target)
+        if isinstance(target, nn.Module) or accelerator.is_accelerator(target):
+            target = {MODEL: target}
+        elif not isinstance(target, Mapping):
+            raise UsageError(
+                f"A target is a module, a DeepSpeed engine or a dict, not {type(target).__name__}. "
+                'Put it in a dict: {"name": value}.'
+            )
+        self.engines: list[Any] = []
+        self.modules: dict[Path, ModuleView] = {}
+        self.optimizers: dict[Path, Any] = {}
+        self.root = self._expand(target if is_container(target) else dict(target), ())
+
+    def _expand(self, node: Any, path: Path) -> Any:
+        """Returns `node` itself unless something in it had to be replaced."""
+        if deepspeed_private.is_engine(node) or accelerator.is_accelerator(node):
+            return self._expand({MODEL: node}, path)
+        if isinstance(node, nn.Module):
+            self.modules[path] = ModuleView(node)
+        elif isinstance(node, torch.optim.Optimizer | EngineOptimizer):
+            self.optimizers[path] = node = _bare_optimizer(node, path)
+        elif isinstance(node, EngineCounters):
+            self.engines.append(node.engine)
+        elif is_container(node):
+            check_depth(len(path), path)
+            entries = _spread(node, path) if isinstance(node, dict) else node
+            changes = {
+                key: expanded
+                for key, item in children(entries)
+                if type(item) not in _NEVER_EXPANDED and (expanded := self._expand(item, (*path, key))) is not item
+            }
+            if changes:
+                return rebuilt(entries, [(key, changes.get(key, item)) for key, item in children(entries)])
+            return entries
+        return node
+
+    @property
+    def step(self) -> int | None:
+        return self.engines[0].global_steps if self.engines else None
+
+    @cached_property
+    def parameter_paths(self) -> dict[int, Path]:
+        """By id. Of tied parameters, the one whose dotted path is the smallest."""
+        paths: dict[int, Path] = {}
+        for path, tensor in sorted(
+            self._named_tensors(self.root, ()), key=lambda named: dotted(named[0]), reverse=True
+        ):
+            paths[id(tensor)] = path
+        return paths
+
+    def _named_tensors(self, node: Any, path: Path) -> Iterator[tuple[Path, torch.Tensor]]:
+        if isinstance(node, nn.Module):
+            yield from (((*path, name), tensor) for name, tensor in self.modules[path].tensors.items())
+        elif isinstance(node, torch.Tensor):
+            yield path, node
+        elif is_container(node):
+            for key, item in children(node):
+                yield from self._named_tensors(item, (*path, key))
+
+    def parameter_keys(self, groups: list[list[Any]]) -> list[list[str | int]]:
+        """What an optimizer's state is stored under: a dotted path or, for a stranger to the target, a position."""
+        keys: list[list[str | int]] = []
+        count = 0
+        for group in groups:
+            paths = [self.parameter_paths.get(id(parameter)) for parameter in group]
+            keys.append([count + at if path is None else dotted(path) for at, path in enumerate(paths)])
+            count += len(group)
+        if len({key for group in keys for key in group}) != len({id(p) for group in groups for p in group}):
+            raise UsageError("Two parameters have the same dotted path in the target. Rename one of its keys.")
+        return keys
+
+
+_NEVER_EXPANDED = frozenset((*SCALARS, torch.Tensor, nn.Parameter))
+
+
+def _bare_optimizer(optimizer: Any, path: Path) -> Any:
+    if is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
+        raise UnsupportedError(f"{shown(path)} is a ZeroRedundancyOptimizer, which is not supported. Use FSDP2.")
+    return accelerator.bare_optimizer(optimizer)
+
+
+def _spread(entries: dict[Any, Any], path: Path) -> dict[Any, Any]:
+    """A lone engine or accelerator puts its entries beside the caller's. Several stay under their own keys."""
+    candidates = [(key, value) for key, value in entries.items() if type(value) not in _NEVER_EXPANDED]
+    for is_bundle, expand in (
+        (accelerator.is_accelerator, accelerator.expand),
+        (deepspeed_private.is_engine, expand_engine),
+    ):
+        found = [(key, value) for key, value in candidates if is_bundle(value)]
+        if len(found) == 1:
+            key, bundle = found[0]
+            inner = expand(bundle)
+            same = [*inner.values(), getattr(bundle, "optimizer", bundle), getattr(bundle, "basic_optimizer", bundle)]
+            others = {name: value for name, value in entries.items() if name != key}
+            if clashes := [name for name in inner if name in others and not any(others[name] is own for own in same)]:
+                raise UsageError(
+                    f"{shown((*path, key))} is saved as {', '.join(inner)}: rename your own {clashes[0]!r}."
+                )
+            kept = {
+                name: value for name, value in others.items() if value is None or not any(value is own for own in same)
+            }
+            return _spread({**kept, **inner}, path)
+    return entries

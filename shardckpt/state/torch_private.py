@@ -1,0 +1,101 @@
+"""Every use of a private attribute of torch."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+_WRAPPED_CHILD = {
+    ("torch.nn.parallel.distributed", "DistributedDataParallel"): "module",
+    ("torch.nn.parallel.data_parallel", "DataParallel"): "module",
+    ("torch._dynamo.eval_frame", "OptimizedModule"): "_orig_mod",
+    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"): "_checkpoint_wrapped_module",
+}
+# Their load hooks only rename keys, reshard, or fill in keys that old files lack.
+_HARMLESS_HOOKS = ("torch.nn.modules.", "torch.distributed.", "torch._dynamo.")
+WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """isinstance, without importing the class: if nobody has, there are no instances."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """The attribute under which a wrapper keeps the real module."""
+    if module._modules:
+        for (home, name), child in _WRAPPED_CHILD.items():
+            if child in module._modules and is_instance(module, home, name):
+                return child
+    return None
+
+
+def submodules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    yield from module._parameters.items()
+    yield from module._buffers.items()
+
+
+def _function_of(hook: Any) -> Any:
+    return getattr(hook, "hook", hook)
+
+
+def transforms_on_load(module: nn.Module) -> bool:
+    """Whether load_state_dict may do anything to this module's values but copy them."""
+    steps = (module.load_state_dict, module._load_from_state_dict, *module._load_state_dict_pre_hooks.values())
+    return not all(getattr(_function_of(step), "__module__", "").startswith(_HARMLESS_HOOKS) for step in steps)
+
+
+def has_post_load_hooks(module: nn.Module) -> bool:
+    return bool(module._load_state_dict_post_hooks)
+
+
+def optimizer_has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return any(getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", None) for when in ("pre", "post"))
+
+
+def module_versions(state_dict: Any) -> dict[str, Any] | None:
+    versions = getattr(state_dict, "_metadata", None)
+    return dict(versions) if isinstance(versions, dict) else None
+
+
+def set_module_versions(state_dict: Any, versions: Any) -> None:
+    state_dict._metadata = versions
+
+
+def is_flat_parameter(tensor: torch.Tensor) -> bool:
+    return getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False)
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    return dtensor._local_tensor
+
+
+def split_factor(placement: Any) -> int | None:
+    """1 for Shard, the factor for a strided shard, and None for any other placement."""
+    name = type(placement).__name__
+    return 1 if name == "Shard" else int(placement.split_factor) if name == "_StridedShard" else None
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    return [tensor._indices(), tensor._values()]
+
+
+def quantized(data: torch.Tensor, scale: Any, zero_point: Any, axis: int | None) -> torch.Tensor:
+    if axis is None:
+        return torch._make_per_tensor_quantized_tensor(data, scale, zero_point)
+    return torch._make_per_channel_quantized_tensor(data, scale, zero_point, axis)
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
