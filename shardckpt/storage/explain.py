@@ -28,7 +28,7 @@ _CAUSES: dict[int | None, tuple[str, str]] = {
 
 def storage_error(doing: str, number: int | None, detail: str, facts: str = "") -> StorageError:
     cause, advice = _CAUSES.get(number, ("the storage failed", "Check the disk or the network, then repeat the call."))
-    code = f"{errno.errorcode[number]}: " if number in errno.errorcode else ""
+    code = f"{errno.errorcode[number]}: " if number and number in errno.errorcode else ""
     kind = NoSpaceError if number in OUT_OF_SPACE else StorageError
     error = kind(" ".join(filter(None, (f"Cannot {doing}: {cause} ({code}{detail}).", facts, advice))))
     error.errno = number

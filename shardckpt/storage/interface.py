@@ -1,5 +1,6 @@
 """What a storage must provide. Failures are OSError with a POSIX errno."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -39,6 +40,12 @@ class Storage(Protocol):
 
     def write(self, path: str, data: bytes | memoryview) -> None:
         """Creates a file, or raises FileExistsError. The data is durable on return; the name needs `sync`."""
+
+    def stream(self, path: str) -> AbstractContextManager[Callable[[bytes | memoryview], None]]:
+        """Like `write`, for a file that does not fit in memory."""
+
+    def rename(self, source: str, path: str) -> None:
+        """Replaces `path` in one step. Checkpoints never need it."""
 
     def link(self, source: str, path: str) -> None:
         """Gives `path` the content of `source` without moving the bytes through this process."""

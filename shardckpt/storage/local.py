@@ -5,7 +5,7 @@ import io
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from shardckpt.format.shard import ALIGNMENT
@@ -84,6 +84,21 @@ class LocalStorage:
             write_all(file, view[done:])
             if view:
                 linux.flush_to_device(file.fileno())
+
+    @contextmanager
+    def stream(self, path: str) -> Iterator[Callable[[bytes | memoryview], None]]:
+        with io.FileIO(path, "x") as file:
+
+            def append(data: bytes | memoryview) -> None:
+                write_all(file, memoryview(data))
+                if len(data) >= _DIRECT_FROM_BYTES:
+                    linux.drop_cached(file.fileno())  # starts the write-back, so that the last fsync has little to do
+
+            yield append
+            linux.flush_to_device(file.fileno())
+
+    def rename(self, source: str, path: str) -> None:
+        os.replace(source, path)
 
     def link(self, source: str, path: str) -> None:
         os.link(source, path)

@@ -18,7 +18,7 @@ from shardckpt.text import log, printable
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
 
-BACKOFF_SECONDS: tuple[float, ...] = (0.05, 0.2, 0.5, 1, 2, 4, 8)
+BACKOFF_SECONDS: tuple[float, ...] = (0.05, 0.2, 0.5, 1, 2, 4, 8, 15)
 _PASSING = frozenset(
     (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY, errno.EINTR)
     + (errno.ECONNRESET, errno.ECONNREFUSED, errno.ECONNABORTED, errno.ENOTCONN)
@@ -51,6 +51,10 @@ class Location:
         return printable(self.path)
 
     @property
+    def is_remote(self) -> bool:
+        return "://" in self.path
+
+    @property
     def name(self) -> str:
         return os.path.basename(self.path)
 
@@ -61,7 +65,7 @@ class Location:
     @property
     def public(self) -> Path | str:
         """What results show: a Path, or a URL."""
-        return self.path if "://" in self.path else Path(self.path)
+        return self.path if self.is_remote else Path(self.path)
 
     def list(self) -> dict[str, Entry]:
         """The folder's entries; none where it does not exist."""
