@@ -86,7 +86,7 @@ def compare(reports: list[dict[str, Any]]) -> tuple[list[str], dict[str, int]]:
     replicas = {entry for blob in {report["replicas"] for report in reports} for entry in unpack(blob)}
     if unequal := sorted(name for (_, name), count in Counter(entry[:2] for entry in replicas).items() if count > 1):
         raise RankError(
-            f"These should be the same on all ranks, and are not: {some_of(unequal)}. Saving one rank's copy would lose "
+            f"These should be the same on all ranks, and are not: {some_of(unequal)}. One rank's copy would lose "
             "the others. Declare them with shardckpt.sharded() or shardckpt.per_rank(), or keep the ranks in step."
         )
     values = {entry for blob in {report["values"] for report in reports} for entry in unpack(blob)}

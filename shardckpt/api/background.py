@@ -114,6 +114,9 @@ class _BackgroundSave(Draft):
                     ]
                 stage.released.set()
 
+    def fence(self, *_: object) -> None:
+        self.before_step.released.wait()
+
     def check_unchanged(self) -> None:
         if self._changed:
             raise UsageError(
@@ -193,8 +196,7 @@ def start(
         raise
     if overlap:
         # On every optimizer: DeepSpeed's engines step a torch optimizer before they touch any weight.
-        released = save.before_step.released
-        one_at_a_time.fence = register_optimizer_step_pre_hook(lambda *_: released.wait() and None)
+        one_at_a_time.fence = register_optimizer_step_pre_hook(save.fence)
     return save.future
 
 

@@ -169,9 +169,9 @@ class Committer:
     def _take(self, reports: list[dict[str, Any]]) -> None:
         self._needed = sum(report["missing"] for report in reports)
         self._stored = [shard for report in reports for shard in report["shards"]]
-        failures = [(rank, *report["failure"]) for rank, report in enumerate(reports) if "failure" in report]
+        failures = [(rank, report["failure"]) for rank, report in enumerate(reports) if "failure" in report]
         # One that waiting cannot cure comes first.
-        for rank, number, detail in sorted(failures, key=lambda failure: failure[1] in OUT_OF_SPACE):
+        for rank, (number, detail) in sorted(failures, key=lambda failure: failure[1][0] in OUT_OF_SPACE):
             raise OSError(number, detail + (f", on rank {rank}" if len(reports) > 1 else ""))
 
     def _make_room(self, place: Location, know_what_is_needed: bool) -> None:

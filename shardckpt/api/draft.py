@@ -1,48 +1,45 @@
 """A checkpoint that is planned and not yet written."""
 
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardckpt.api import agreement
 from shardckpt.api.commit import Draft
 from shardckpt.api.planner import Description, Numbering, Planner
 from shardckpt.api.team import Team
 from shardckpt.format.index import index_bytes
-from shardckpt.format.manifest import COMPRESSION, TRAINABLE_ONLY, Manifest
+from shardckpt.format.manifest import COMPRESSION, Manifest, Role
 from shardckpt.format.values import Path, encode
-from shardckpt.state.capture import Capture
 from shardckpt.stream.devices import Transfers
 from shardckpt.stream.packing import pack, parts_of
-from shardckpt.stream.tensors import Held
 from shardckpt.stream.writer import SHARD_BYTES, Job
 from shardckpt.text import dotted
+
+
+class RankState(NamedTuple):
+    """What one rank has to save. Its tensors are Held."""
+
+    tree: Any
+    roles: dict[Path, Role]
+    partial: str | None
+    own_values: dict[Path, Any]
+    generators: Any
 
 
 class TreeDraft(Draft):
     """Making it settles everything with the other ranks and encodes every plain value. No tensor is copied yet."""
 
-    def __init__(
-        self,
-        team: Team,
-        capture: Capture,
-        step: int | None,
-        compress: bool,
-        generators: Any = None,
-        base: dict[Path, Held] | None = None,
-        partial: str | None = None,
-    ) -> None:
+    def __init__(self, team: Team, state: RankState, step: int | None, compress: bool) -> None:
         self.step = step
-        self._partial = TRAINABLE_ONLY if base else partial
+        self._partial = state.partial
         self._requires = (COMPRESSION,) if compress else ()
-        tree, own_values = agreement.settle(team, capture, base or {})
         own = Numbering()
         self._own = {
             "rank": team.rank,  # also keeps apart the indexes of ranks that store nothing
-            "own_values": encode(own_values, lambda tensor, path: -1 - own(tensor, (*path[0], *path[1:]))),
+            "own_values": encode(state.own_values, lambda tensor, path: -1 - own(tensor, (*path[0], *path[1:]))),
             "own_tensors": [(tensor.dtype, tensor.shape, tensor.device) for tensor in own.tensors],
-            "generators": encode(generators, own),
+            "generators": encode(state.generators, own),
         }
-        description, self._planner = Description(tree, capture.roles), Planner()
+        description, self._planner = Description(state.tree, state.roles), Planner()
         parts = list(description.parts(team.exchange(description.report, self._planner.plan), team.rank))
         for at, (tensor, path) in enumerate(zip(own.tensors, own.paths, strict=True)):
             for box, source in tensor.parts:

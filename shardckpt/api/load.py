@@ -150,7 +150,8 @@ class _Loader:
             raise
         except Exception as error:
             raise MismatchError(
-                f"An object refused its state from {loading.checkpoint.folder}: {type(error).__name__}: {error} {_TOUCHED}"
+                f"An object refused its state from {loading.checkpoint.folder}: "
+                f"{type(error).__name__}: {error} {_TOUCHED}"
             ) from error
         if self._resuming and self._generators is None:
             why = (

@@ -201,7 +201,8 @@ def _union(a: Any, b: Any, path: Path) -> Any:
     if isinstance(a, _Slot) and isinstance(b, _Slot):
         if a.kind[:2] != b.kind[:2]:
             raise RankError(
-                f"{shown(path)} is {a.kind.dtype} {a.kind.shape} on one rank and {b.kind.dtype} {b.kind.shape} on another."
+                f"{shown(path)} is {a.kind.dtype} {a.kind.shape} on one rank "
+                f"and {b.kind.dtype} {b.kind.shape} on another."
             )
         if b.final() is not a.final():
             b.final().merged_into = a.final()

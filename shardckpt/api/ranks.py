@@ -24,5 +24,5 @@ def team_for(call: str, group: Any, alone: bool, timeout: float | timedelta | No
         return Team()
     if dist.get_rank(group) < 0:
         raise UsageError(f"Rank {dist.get_rank()} is not in the group that was passed.")
-    ranks = dist.get_process_group_ranks(group or dist.group.WORLD)  # type: ignore[arg-type]
+    ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
     return StoreTeam(default_store(), ranks, dist.get_rank(group), call, seconds) if len(ranks) > 1 else Team()

@@ -8,14 +8,15 @@ from typing import Any, TypedDict
 
 from typing_extensions import Unpack
 
-from shardckpt.api import background
-from shardckpt.api.draft import TreeDraft
+from shardckpt.api import agreement, background
+from shardckpt.api.draft import RankState, TreeDraft
 from shardckpt.api.options import WriteOptions
 from shardckpt.api.ranks import team_for
 from shardckpt.api.retention import Retention, check_whole_number
 from shardckpt.api.team import Team
 from shardckpt.api.transaction import SaveResult, write_checkpoint
 from shardckpt.format import limits
+from shardckpt.format.manifest import TRAINABLE_ONLY
 from shardckpt.state import base_model, generators
 from shardckpt.state.capture import Capture
 from shardckpt.state.target import Target
@@ -110,4 +111,6 @@ def _prepare(
         base = base_model.frozen_base(capture) if options.get("trainable_only") else {}
         # Last, because a state_dict() call may draw random numbers.
         random_state = capture.walk(generators.capture_globals(), ())
-        return team, TreeDraft(team, capture, step, write_options.compress, random_state, base), write_options
+        tree, own_values = agreement.settle(team, capture, base)
+        state = RankState(tree, capture.roles, TRAINABLE_ONLY if base else None, own_values, random_state)
+        return team, TreeDraft(team, state, step, write_options.compress), write_options

@@ -47,7 +47,8 @@ def _located(options: WriteOptions, reference: tuple[int, str]) -> Location:
 def _carry_out(order: dict[str, Any], team: Team, draft: Draft, options: WriteOptions) -> dict[str, Any]:
     if order["do"] == "wait":
         return {}
-    folder, report = _located(options, order["folder"]), {}
+    report: dict[str, Any] = {}
+    folder = _located(options, order["folder"])
     sources = [_located(options, source) for source in order["sources"]]
     try:
         if team.rank:

@@ -28,10 +28,11 @@ class Finding:
 
 @dataclass(frozen=True)
 class VerifyResult:
-    """True when nothing is wrong."""
+    """True when nothing is wrong. Without `checksums`, the format lets only its structure and sizes be checked."""
 
     checked: tuple[Path | str, ...]
     findings: tuple[Finding, ...]
+    checksums: bool = True
 
     @property
     def ok(self) -> bool:

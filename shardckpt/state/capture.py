@@ -67,7 +67,7 @@ class Capture:
         return key if special is None else special
 
     def _tensor(self, tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED, like: Any = None) -> Any:
-        if tensor.is_meta or isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+        if tensor.is_meta or nn.parameter.is_lazy(tensor):
             raise UsageError(f"Cannot save {shown(path)}: it has no data yet (it is on the meta device, or lazy).")
         if not placement.is_dense(tensor):
             special = leaves.tagged(tensor, path)

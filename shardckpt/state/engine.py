@@ -27,7 +27,7 @@ class EngineCounters:
     engine: Any
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: int(getattr(self.engine, name)) for name in COUNTERS}
+        state: dict[str, Any] = {name: int(getattr(self.engine, name)) for name in COUNTERS}
         if scaler := deepspeed_private.dynamic_loss_scaler(self.engine):
             state["loss_scale"] = {name: getattr(scaler, name) for name in LOSS_SCALE_FIELDS}
         if deepspeed_private.pending_micro_steps(self.engine):

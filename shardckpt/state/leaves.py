@@ -16,7 +16,7 @@ from shardckpt.format.values import OMITTED, Path, Tagged, map_leaves
 from shardckpt.state import torch_private
 from shardckpt.text import shown
 
-_INLINE_ARRAY_BYTES = 4096
+INLINE_ARRAY_BYTES = 4096
 _NUMPY_DTYPE = re.compile(r"[<>|=]?[biufcSUmM][0-9]{1,9}(\[[0-9]{0,9}[a-zA-Z]{1,2}\])?")
 _COMPRESSED_INDICES = {
     "sparse_csr": ("crow_indices", "col_indices"),
@@ -71,9 +71,9 @@ def _tagged_array(value: Any, path: Path) -> Tagged:
         raise UnsupportedError(f"Cannot save {shown(path)}: NumPy's dtype {value.dtype} is not supported.")
     if isinstance(value, np.generic):
         return Tagged("npscalar", (value.dtype.str, value.tobytes() if value.dtype.itemsize else b""))
-    if value.nbytes <= _INLINE_ARRAY_BYTES:
+    if value.nbytes <= INLINE_ARRAY_BYTES:
         return Tagged("ndarray", (value.dtype.str, value.shape, value.tobytes()))
-    data = np.require(value, requirements="CW").reshape(-1).view(np.uint8)
+    data = np.require(value, requirements=["C", "W"]).reshape(-1).view(np.uint8)
     return Tagged("ndarray", (value.dtype.str, value.shape, torch.from_numpy(data)))
 
 

@@ -29,7 +29,8 @@ def plan_module(loading: Loading, view: ModuleView, saved: Any, path: Path, save
     saved = _without_wrapper_prefix(saved, view)
     if view.keys and saved.keys().isdisjoint(view.keys):
         loading.problems.append(
-            f"{shown(path)}: no name matches. The checkpoint has {some_of(saved, 3)}; the target has {some_of(view.keys, 3)}"
+            f"{shown(path)}: no name matches. The checkpoint has {some_of(saved, 3)}; "
+            f"the target has {some_of(view.keys, 3)}"
         )
         return
     loading.note_unexpected(path, (name for name in saved if name not in view.keys))
@@ -84,7 +85,7 @@ def _stage(loading: Loading, view: ModuleView, name: str, saved: Any, path: Path
     entry, live = view.state_dict[view.keys[name]], view.tensors.get(name)
     if deepspeed_private.stage3_partition(live):
         raise UnsupportedError(f"{shown(path)} is split by ZeRO-3 and has a load hook, which would need it whole.")
-    if isinstance(entry, torch.Tensor) and not isinstance(entry, nn.parameter.UninitializedTensorMixin):
+    if isinstance(entry, torch.Tensor) and not nn.parameter.is_lazy(entry):
         if live is not None:
             loading.real(live)
         if placement.is_dtensor(entry):

@@ -11,7 +11,6 @@ import torch
 from shardckpt.errors import UsageError
 from shardckpt.format.values import (
     ABSENT,
-    PER_RANK,
     SCALARS,
     Path,
     Tagged,
@@ -44,10 +43,10 @@ def plan_load(loading: Loading) -> None:
         loading.problems.append(f"the checkpoint holds a {type(tree).__name__}, not a dict; use read()")
         return
     lone_module = target.is_bare_module or deepspeed_private.is_engine(target.given)
-    root_is_state_dict = lone_module and not isinstance(tree.get(MODEL), dict)
     walk = _Walk(loading)
-    if root_is_state_dict:
-        plan_module(loading, target.modules[(MODEL,)], tree, (MODEL,), ())
+    if lone_module and not isinstance(tree.get(MODEL), dict):
+        at = weights_path(tree)
+        plan_module(loading, target.modules[(MODEL,)], lookup(tree, at), (MODEL,), at)
         walk.container({key: item for key, item in target.root.items() if key != MODEL}, {}, {}, ())
     else:
         walk.container(target.root, target.given, tree, ())
@@ -61,6 +60,12 @@ def plan_load(loading: Loading) -> None:
     ]
     if not loading.matched and not loading.problems:
         loading.unmatched = f"The checkpoint has {some_of(tree)}; the target has {some_of(target.root)}"
+
+
+def weights_path(tree: Any) -> Path:
+    """Where a model's weights are: under one of the customary keys, or else at the root."""
+    keys = (MODEL, "module", "state_dict", "model_state_dict")
+    return next(((key,) for key in keys if isinstance(lookup(tree, (key,)), dict)), ())
 
 
 class _Walk:
@@ -94,35 +99,42 @@ class _Walk:
         return None
 
     def _entry(self, item: Any, parent: Any, saved: Any, path: Path) -> _Value | None:
+        """Returns a value only for an entry that has to be assigned."""
         loading = self.loading
-        if saved is ABSENT:
-            if isinstance(item, EngineCounters):  # saved by another framework
-                step = loading.checkpoint.manifest.step
-                self.assignments.append(partial(item.load_state_dict, {} if step is None else {"global_steps": step}))
-            else:
-                loading.missing(path)
-            return None
-        if path in loading.target.modules:
-            return plan_module(loading, loading.target.modules[path], saved, path, path)
-        if path in loading.target.optimizers and is_optimizer_state(saved):
+        if saved is ABSENT and isinstance(item, EngineCounters):  # saved by another framework
+            step = loading.checkpoint.manifest.step
+            self.assignments.append(partial(item.load_state_dict, {} if step is None else {"global_steps": step}))
+        elif saved is ABSENT:
+            loading.missing(path)
+        elif path in loading.target.modules:
+            plan_module(loading, loading.target.modules[path], saved, path, path)
+        elif path in loading.target.optimizers and is_optimizer_state(saved):
             plan = plan_engine_optimizer if isinstance(item, EngineOptimizer) else plan_optimizer
-            return self.optimizers.append(partial(plan, loading, item, saved, path))
-        if isinstance(item, EngineOptimizer):
-            return loading.problems.append(f"{shown(path)}: the checkpoint holds no optimizer state here")
+            self.optimizers.append(partial(plan, loading, item, saved, path))
+        elif isinstance(item, EngineOptimizer):
+            loading.problems.append(f"{shown(path)}: the checkpoint holds no optimizer state here")
+        else:
+            return self._other_entry(item, parent, saved, path)
+        return None
+
+    def _other_entry(self, item: Any, parent: Any, saved: Any, path: Path) -> _Value | None:
+        loading = self.loading
         descend = is_container(item) and any(_is_live(leaf) for _, leaf in leaves(item))
-        if not descend or (type(saved) is Tagged and saved == PER_RANK):
-            saved = saved if isinstance(saved, StoredTensor) else loading.own(saved, path)
-            if saved is ABSENT:
-                return None
+        if not isinstance(saved, StoredTensor) and (not descend or type(saved) is Tagged):
+            saved = loading.own(saved, path)
+        if saved is ABSENT:
+            return None
         if descend:
-            given = parent[path[-1]] if lookup(parent, path[-1:]) is not ABSENT else item
+            given = lookup(parent, path[-1:])
             return self.container(item, given if is_container(given) else item, saved, path)
-        if _is_fillable(item):
-            return loading.fill(item, saved, path)
         loading.matched = True
-        if type(item) not in SCALARS and stateful(item) is not None:
-            return self.objects.append(partial(self._object, item, saved, path))
-        return loading.stage(saved, path)
+        if _is_fillable(item):
+            loading.fill(item, saved, path)
+        elif type(item) not in SCALARS and stateful(item) is not None:
+            self.objects.append(partial(self._object, item, saved, path))
+        else:
+            return loading.stage(saved, path)
+        return None
 
     def _object(self, item: Any, saved: Any, path: Path) -> None:
         loading, source = self.loading, stateful(item)

@@ -99,3 +99,18 @@ def quantized(data: torch.Tensor, scale: Any, zero_point: Any, axis: int | None)
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def tensor_recipe(arguments: tuple[Any, ...], dtype: torch.dtype | None) -> tuple[Any, tuple[Any, ...]]:
+    """How torch.load rebuilds a tensor. Newer dtypes have no storage class, so they are named apart."""
+    return (
+        (torch._utils._rebuild_tensor_v3, (*arguments, dtype))
+        if dtype
+        else (torch._utils._rebuild_tensor_v2, arguments)
+    )
+
+
+def storage_contents(storage: Any) -> tuple[type, int, torch.Tensor]:
+    """A typed storage's class as pickled, its number of elements, and its bytes."""
+    data = torch.empty(0, dtype=torch.uint8).set_(storage._untyped_storage)
+    return getattr(torch, storage._pickle_storage_type()), storage._size(), data

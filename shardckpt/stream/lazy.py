@@ -1,6 +1,6 @@
 """Fills tensors from lazy ones: those stored in a checkpoint, and those computed or read from a foreign file."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import cycle
@@ -98,7 +98,7 @@ def read_box(tensor: TensorLeaf, box: Box | None = None, dtype: str | None = Non
     return out
 
 
-def in_slabs(tensors: Iterable[TensorLeaf]) -> Iterator[Request]:
+def in_slabs(tensors: Iterable[TensorLeaf]) -> Generator[Request, None, None]:
     """The tensors' values in order, a few at a time. Each slab is valid until the next is asked for.
 
     The next batch is read while the caller works on this one.

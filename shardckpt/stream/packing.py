@@ -70,7 +70,8 @@ class PackedShard:
     def chunk_digests(self) -> bytes | None:
         if self.pace is not Pace.FROZEN or not all(self._is_plain_memory(part.source) for part in self.parts):
             return None
-        digests, pending, room = [], [], self.chunk_size
+        pending: list[memoryview] = []
+        digests, room = [], self.chunk_size
         for part in self.parts:
             view = bytes_of(part.source)
             while len(view) >= room:

@@ -1,0 +1,91 @@
+"""Describes a checkpoint's tree without reading a tensor."""
+
+import reprlib
+from collections.abc import Iterator
+from typing import Any
+
+from shardckpt.api.run import Run, one_checkpoint
+from shardckpt.cli import display
+from shardckpt.conversion.verify import is_run
+from shardckpt.format.values import CONTAINERS, Path, Tagged, TensorLeaf, children, lookup, tensors_in
+from shardckpt.storage.explain import explaining
+from shardckpt.storage.location import Location
+from shardckpt.text import byte_size, dotted
+
+
+def describe(location: Location, step: int | None) -> dict[str, Any]:
+    with explaining(f"inspect {location}"):
+        if is_run(location):
+            folder = one_checkpoint(Run(location), step)
+            tree, manifest = folder.open().tree, folder.manifest
+            facts = (
+                folder.location.public,
+                "shardckpt checkpoint",
+                manifest.step,
+                len(manifest.indexes),
+                manifest.partial,
+            )
+        else:
+            from shardckpt.conversion.sources import open_source  # imports torch
+
+            source = open_source(location)
+            tree, facts = source.tree, (location.public, source.kind, source.step, 1, source.problem or source.partial)
+    tensors = {id(tensor): tensor for _, tensor in tensors_in(tree)}.values()
+    return {
+        **dict(zip(("path", "kind", "step", "ranks", "partial"), facts, strict=True)),
+        "tensors": len(tensors),
+        "bytes": sum(tensor.nbytes for tensor in tensors),
+        "entries": list(_entries(tree, (), {})),
+    }
+
+
+def _entries(node: Any, path: Path, seen: dict[int, str]) -> Iterator[dict[str, Any]]:
+    entry: dict[str, Any] = {"key": dotted(path), "path": [key if type(key) is str else _short(key) for key in path]}
+    if isinstance(node, TensorLeaf):
+        tie = {"tied_to": seen[id(node)]} if id(node) in seen else {}
+        seen.setdefault(id(node), entry["key"])
+        yield {**entry, "dtype": node.dtype, "shape": node.shape, "bytes": node.nbytes, **tie}
+    elif (
+        type(node) in CONTAINERS
+        and node
+        and (isinstance(node, dict) or any(type(x) in CONTAINERS or isinstance(x, TensorLeaf) for x in node))
+    ):
+        for key, child in children(node):
+            yield from _entries(child, (*path, key), seen)
+    else:
+        yield {**entry, "value": _short(node)}
+
+
+def _short(value: Any) -> str:
+    if type(value) is not Tagged:
+        return "<a very large integer>" if type(value) is int and value.bit_length() > 4096 else reprlib.repr(value)
+    if value.kind == "object":
+        return f"<{lookup(value.value, ('type_name',))}, kept as data>"
+    return (
+        f"<{value.kind} {_short(value.value)}>"
+        if value.kind in ("dtype", "device", "size", "path")
+        else f"<{value.kind}>"
+    )
+
+
+def show(description: dict[str, Any]) -> None:
+    step = "no step" if description["step"] is None else f"step {description['step']}"
+    ranks = f", {description['ranks']} ranks" if description["ranks"] > 1 else ""
+    partial = f", partial ({description['partial']})" if description["partial"] else ""
+    size = f"{description['tensors']:,} tensors, {byte_size(description['bytes'])}"
+    display.say(f"{description['path']}: {description['kind']}, {step}{ranks}, {size}{partial}")
+    rows: list[tuple[str, ...]] = []
+    above: list[str] = []
+    for entry in description["entries"]:
+        *parents, name = entry["path"] or [""]
+        for depth, parent in enumerate(parents):
+            if above[: depth + 1] != parents[: depth + 1]:
+                rows.append(("  " * depth + parent, ""))
+        above = parents
+        if "value" in entry:
+            text = entry["value"]
+        else:
+            size = f"tied to {entry['tied_to']}" if "tied_to" in entry else byte_size(entry["bytes"])
+            text = f"{entry['dtype']:<9} {list(entry['shape'])!s:<18} {size}"
+        rows.append(("  " * len(parents) + name, text))
+    display.table(rows)

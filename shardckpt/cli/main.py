@@ -1,0 +1,220 @@
+"""The commands. Each is one call of the public API."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+import shardckpt
+from shardckpt.cli import display
+from shardckpt.cli.display import as_json, progress_bar, say
+from shardckpt.errors import DamagedError, ShardckptError, StorageError
+from shardckpt.storage.location import locate
+from shardckpt.text import byte_size, log, printable, some_of
+
+FOUND_DAMAGE, BAD_REQUEST, STORAGE_FAILED = 1, 2, 3
+
+app = typer.Typer(
+    help="Fast, verified, reshardable checkpoints for PyTorch.",
+    epilog="Exit codes: 0 done; 1 damage or differences found; 2 bad request; 3 the storage failed; 130 interrupted.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Step = Annotated[int | None, typer.Option(help="This step's checkpoint, not the newest.")]
+RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or URL.")]
+AnySource = Annotated[str, typer.Argument(help="A run, one checkpoint, or a foreign file or folder.")]
+Fallback = Annotated[str | None, typer.Option(help="The run's fallback folder.")]
+
+
+@app.command()
+def ls(run: RunFolder, fallback: Fallback = None, json: Json = False) -> None:
+    """List a run's checkpoints, the newest last."""
+    found = shardckpt.checkpoints(run, fallback=fallback)
+    if json:
+        return as_json(found)
+    rows: list[tuple[object, ...]] = [("FOLDER", "STEP", "STATUS", "SIZE", "RANKS", "SAVED", "NOTES")]
+    for each in found:
+        saved = each.created and each.created.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+        notes = "; ".join(filter(None, (*(f"pin: {pin}" for pin in each.pins), each.partial, each.problem)))
+        name = locate(each.path).name if fallback is None else each.path
+        rows.append((name, each.step, each.status, byte_size(each.size), each.ranks, saved, notes))
+    display.table(rows)
+
+
+@app.command()
+def inspect(path: AnySource, step: Step = None, json: Json = False) -> None:
+    """Show a checkpoint's tree, with shapes, dtypes and sizes."""
+    from shardckpt.cli.inspect import describe, show
+
+    (as_json if json else show)(describe(locate(path), step))
+
+
+@app.command()
+def verify(
+    path: AnySource,
+    step: Annotated[int | None, typer.Option(help="Only this step, not all.")] = None,
+    json: Json = False,
+) -> None:
+    """Read every byte, and report everything that is wrong."""
+    with progress_bar("Verifying") as progress:
+        result = shardckpt.verify(path, step=step, progress=progress)
+    if json:
+        as_json({"ok": result.ok, **vars(result)})
+    for checked in () if json else result.checked:
+        findings = [finding for finding in result.findings if finding.path == checked]
+        sound = (
+            "ok" if result.checksums else "complete (this format has no checksums, so changed values would not show)"
+        )
+        say(f"{checked}: {'DAMAGED' if findings else sound}")
+        for finding in findings:
+            say(f"  {finding.problem}")
+            if finding.tensors:
+                say(f"    It costs {some_of(finding.tensors, 20)}.")
+    if not result.ok:
+        raise typer.Exit(FOUND_DAMAGE)
+
+
+@app.command()
+def convert(
+    src: AnySource,
+    dst: Annotated[str, typer.Argument(help="A run folder; or a .pt or .safetensors file, by its name.")],
+    to: Annotated[str | None, typer.Option(help="run, pt, state-dict, safetensors, hf or peft.")] = None,
+    step: Annotated[int | None, typer.Option(help="The step to take from a run, or to give a foreign source.")] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help="A dotted key to keep, with wildcards. Can be repeated.")
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="Cast the weights, from the fp32 master where there is one.")
+    ] = None,
+    merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Fold the LoRA adapter into the weights.")] = False,
+    base: Annotated[str | None, typer.Option(help="The base model to merge into, where the source has none.")] = None,
+    adapter: Annotated[str | None, typer.Option(help="Which adapter to export or merge.")] = None,
+    config: Annotated[
+        str | None, typer.Option(help="A config.json or adapter_config.json that the source lacks.")
+    ] = None,
+    salvage: Annotated[bool, typer.Option("--salvage", help="Recover the whole tensors of a damaged file.")] = False,
+    compress: Annotated[bool, typer.Option("--compress", help="Compress the run's shards, losslessly.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace existing files, or add to an existing run.")] = False,
+    json: Json = False,
+) -> None:
+    """Convert between runs, torch files, DeepSpeed, DCP, safetensors, Hugging Face and PEFT."""
+    with progress_bar("Converting") as progress:
+        result = shardckpt.convert(
+            src,
+            dst,
+            to=to,
+            step=step,
+            only=only or None,
+            dtype=dtype,
+            merge_lora=merge_lora,
+            base=base,
+            adapter=adapter,
+            config=config,
+            salvage=salvage,
+            compress=compress,
+            force=force,
+            progress=progress,
+        )
+    if json:
+        return as_json(result)
+    say(f"Wrote {result.path} ({_sizes(result.bytes_written, result.bytes_reused)}) from a {result.source}.")
+    if result.left_out:
+        say(f"Left out, as this format holds only weights: {some_of(result.left_out)}.")
+    for heading, names in (("Kept as inert data", result.objects), ("PARTIAL RESULT. Lost", result.lost)):
+        for line in [f"{heading}:", *(f"  {name}" for name in names)] if names else ():
+            say(line)
+
+
+@app.command()
+def cp(
+    src: Annotated[str, typer.Argument(help="A run or one checkpoint.")],
+    dst: Annotated[str, typer.Argument(help="The run folder or URL to copy into.")],
+    step: Step = None,
+    json: Json = False,
+) -> None:
+    """Copy one checkpoint, verified. Repeat the command to finish an interrupted copy."""
+    with progress_bar("Copying") as progress:
+        result = shardckpt.copy(src, dst, step=step, progress=progress)
+    if json:
+        return as_json(result)
+    say(f"Copied to {result.path} ({_sizes(result.bytes_written, result.bytes_reused)}).")
+
+
+@app.command()
+def diff(a: str, b: str, json: Json = False) -> None:
+    """Show which tensors and values differ between two checkpoints, and by how much."""
+    with progress_bar("Comparing") as progress:
+        differences = shardckpt.diff(a, b, progress=progress)
+    if json:
+        as_json(differences)
+    else:
+        display.table([(each.key, each.description) for each in differences] or [("No differences.",)])
+    if differences:
+        raise typer.Exit(FOUND_DAMAGE)
+
+
+@app.command()
+def prune(
+    run: RunFolder,
+    keep: Annotated[int | None, typer.Option(help="Keep this many of the newest.")] = None,
+    keep_every: Annotated[int | None, typer.Option(help="Also keep steps that are a multiple of this.")] = None,
+    damaged: Annotated[bool, typer.Option("--damaged", help="Delete damaged checkpoints too.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be deleted.")] = False,
+    fallback: Fallback = None,
+    json: Json = False,
+) -> None:
+    """Delete debris and old checkpoints. The newest intact one and pinned ones always stay."""
+    gone = shardckpt.prune(run, keep=keep, keep_every=keep_every, damaged=damaged, dry_run=dry_run, fallback=fallback)
+    if json:
+        return as_json({"dry_run": dry_run, "deleted": gone})
+    for line in [f"{'Would delete' if dry_run else 'Deleted'} {path}" for path in gone] or ["Nothing to delete."]:
+        say(line)
+
+
+@app.command()
+def pin(
+    run: RunFolder,
+    step: Step = None,
+    label: Annotated[str, typer.Option(help='Any label but "kept" moves here from where it was.')] = "kept",
+    json: Json = False,
+) -> None:
+    """Exempt a checkpoint from pruning."""
+    path = shardckpt.pin(run, step=step, label=label)
+    return as_json({"path": path}) if json else say(f"Pinned {path}.")
+
+
+@app.command()
+def unpin(run: RunFolder, step: Step = None, json: Json = False) -> None:
+    """Remove a checkpoint's pins."""
+    path = shardckpt.unpin(run, step=step)
+    return as_json({"path": path}) if json else say(f"Unpinned {path}.")
+
+
+def _sizes(written: int, reused: int) -> str:
+    return f"{byte_size(written)} written, {byte_size(reused)} already there" if reused else byte_size(written)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"warning: {printable(record.getMessage())}", file=sys.stderr)
+
+
+def main() -> None:
+    log.addHandler(_Warnings(logging.WARNING))
+    try:
+        app(prog_name="shardckpt")
+    except ShardckptError as error:
+        print(f"error: {error}", file=sys.stderr)
+        if "--json" in sys.argv:
+            as_json({"error": type(error).__name__, "message": str(error)})
+        sys.exit(
+            FOUND_DAMAGE
+            if isinstance(error, DamagedError)
+            else STORAGE_FAILED
+            if isinstance(error, StorageError)
+            else BAD_REQUEST
+        )

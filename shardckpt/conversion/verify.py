@@ -1,0 +1,39 @@
+"""verify, for runs and for every source that convert takes."""
+
+from shardckpt.api.run import Run
+from shardckpt.api.verify import Finding, VerifyResult, verify_run
+from shardckpt.errors import DamagedError
+from shardckpt.format.values import tensors_in
+from shardckpt.storage.explain import explaining
+from shardckpt.storage.location import Location, PathLike, locate
+from shardckpt.stream.workers import ProgressCallback
+from shardckpt.text import dotted
+
+_WITH_CHECKSUMS = ("torch file", "DeepSpeed checkpoint", "DCP checkpoint")
+
+
+def is_run(location: Location) -> bool:
+    entry = location.stat()
+    return bool(entry and entry.is_folder and Run(location).folders)
+
+
+def verify(dir: PathLike, *, step: int | None = None, progress: ProgressCallback | None = None) -> VerifyResult:
+    """Checks every checkpoint of a run, one checkpoint, or a foreign file or folder. Damage is returned, not raised."""
+    location = locate(dir)
+    with explaining(f"verify {location}"):
+        return verify_run(location, step, progress) if is_run(location) else _verify_foreign(location, progress)
+
+
+def _verify_foreign(location: Location, progress: ProgressCallback | None) -> VerifyResult:
+    from shardckpt.conversion.sources import damage_in, open_source  # these import torch
+
+    checked = (location.public,)
+    try:
+        source = open_source(location)
+    except DamagedError as error:
+        return VerifyResult(checked, (Finding(location.public, str(error)),), False)
+    damage = damage_in(list(tensors_in(source.tree)), progress)
+    if source.problem:
+        damage.setdefault(source.problem, [])
+    findings = (Finding(location.public, problem, tuple(map(dotted, lost))) for problem, lost in damage.items())
+    return VerifyResult(checked, tuple(findings), source.kind in _WITH_CHECKSUMS)
