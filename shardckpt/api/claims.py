@@ -158,9 +158,9 @@ class Claim:
 
     def release(self) -> None:
         if self.owner in _mine:
+            _mine.discard(self.owner)
             with suppress(OSError):
                 self.folder.storage.remove((self.folder / self.owner).path)
-            _mine.discard(self.owner)
 
 
 def delete(seen: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:

@@ -20,7 +20,7 @@ from shardckpt.storage.explain import OUT_OF_SPACE, detail_of, storage_error
 from shardckpt.storage.location import Location
 from shardckpt.stream.reader import size_problem
 from shardckpt.stream.writer import Job, write_checked
-from shardckpt.text import byte_size, log
+from shardckpt.text import byte_size, log, some_of
 
 Order = dict[str, Any]
 Orders = Generator[Order, list[Any], None]
@@ -167,6 +167,11 @@ class Committer:
         return (places.index(folder.parent), folder.name) if folder.parent in places else (places.index(folder), "")
 
     def _take(self, reports: list[dict[str, Any]]) -> None:
+        if blind := [rank for rank, report in enumerate(reports) if "unshared" in report]:
+            raise StorageError(
+                f"Rank {some_of(blind)} does not see the folder that rank 0 made in {self._options.dir}. All ranks must "
+                "save to one shared filesystem or bucket: a checkpoint spread over local disks could not be resumed."
+            )
         self._needed = sum(report["missing"] for report in reports)
         self._stored = [shard for report in reports for shard in report["shards"]]
         failures = [(rank, report["failure"]) for rank, report in enumerate(reports) if "failure" in report]

@@ -95,6 +95,15 @@ def move_pin(run: Run, label: str, to: Folder) -> None:
             (folder.location / pin_file(label)).remove()
 
 
+def delete_run(dir: PathLike) -> None:
+    """For trainers, which keep each checkpoint in a run of its own and decide themselves when it goes."""
+    location = locate(dir)
+    with explaining(f"delete {location}"):
+        for folder in Run(location).folders:
+            claims.delete(folder)
+        location.remove_folder_if_empty()
+
+
 def prune(
     dir: PathLike,
     *,

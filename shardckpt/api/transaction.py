@@ -10,7 +10,7 @@ from shardckpt.api.commit import Committer, Draft
 from shardckpt.api.options import WriteOptions
 from shardckpt.api.run import Committed, examine
 from shardckpt.api.team import Team
-from shardckpt.errors import DamagedError, StorageError
+from shardckpt.errors import DamagedError
 from shardckpt.format.index import ShardRecord, index_name
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.explain import detail_of
@@ -51,8 +51,8 @@ def _carry_out(order: dict[str, Any], team: Team, draft: Draft, options: WriteOp
     folder = _located(options, order["folder"])
     sources = [_located(options, source) for source in order["sources"]]
     try:
-        if team.rank:
-            _require_shared(folder / order["owner"], team.patience)
+        if team.rank and not _appears(folder / order["owner"], team.patience):
+            return {"unshared": True}
         if order["distrust"]:
             trust.revoke_all()
         known = _compressed_shards(sources, team.rank) if options.compress else {}
@@ -74,15 +74,13 @@ def _carry_out(order: dict[str, Any], team: Team, draft: Draft, options: WriteOp
     return {**report, "shards": stored, "missing": missing}
 
 
-def _require_shared(claim: Location, patience: float) -> None:
+def _appears(file: Location, patience: float) -> bool:
     deadline = time.monotonic() + patience
-    while not claim.stat():
+    while not file.stat():
         if time.monotonic() > deadline:
-            raise StorageError(
-                f"This rank does not see {claim.parent}, which the first rank made. All ranks must save to one "
-                "shared filesystem or bucket: a checkpoint spread over local disks could not be resumed."
-            )
+            return False
         pause(0.1)
+    return True
 
 
 def _compressed_shards(sources: list[Location], rank: int) -> dict[str, ShardRecord]:

@@ -65,7 +65,7 @@ def plan_module(loading: Loading, view: ModuleView, saved: Any, path: Path, save
 
 
 def _can_fill(tensor: torch.Tensor) -> bool:
-    return placement.is_dense(tensor) or hasattr(tensor, "__tensor_flatten__")
+    return not nn.parameter.is_lazy(tensor) and (placement.is_dense(tensor) or hasattr(tensor, "__tensor_flatten__"))
 
 
 def _without_wrapper_prefix(saved: dict[Any, Any], view: ModuleView) -> dict[Any, Any]:

@@ -46,15 +46,18 @@ class Pairing:
         keys = saved_groups if positional and groups else loading.target.parameter_keys(groups)
         self.key_of: dict[int, str | int] = {}
         self.group_numbers: list[int | None] = []
+        skipped = set()
         for parameters, names in zip(groups, keys, strict=True):
             for parameter, key in zip(parameters, names, strict=True):
-                if key in group_of:
+                if loading.skips((key,)) or loading.skips((*path, "state", key)):  # a skipped weight starts afresh
+                    skipped.add(key)
+                elif key in group_of:
                     self.key_of[id(parameter)] = key
                 elif type(key) is int:
                     loading.unfit.append(
                         f"{shown(path)}: parameter {key} has no name; put its module in the target too"
                     )
-                elif parameter.requires_grad and not loading.skips((*path, "state", key)):
+                elif parameter.requires_grad:
                     loading.missing((*path, "state", key))
             exact = [saved_groups.index(names)] if names in saved_groups else None
             self.group_numbers.append(
@@ -62,7 +65,7 @@ class Pairing:
             )
         if groups:
             loading.matched |= bool(self.key_of)
-            claimed = set(self.key_of.values())
+            claimed = {*self.key_of.values(), *skipped}
             loading.note_unexpected((*path, "state"), (key for key in saved["state"] if key not in claimed))
 
     def _one_of(self, numbers: list[int], names: list[Any]) -> int | None:

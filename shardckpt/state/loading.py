@@ -38,13 +38,14 @@ class Loading:
         self.matched = False
         self.unmatched: str | None = None  # set where this rank loads nothing at all
         self.group_order: dict[int, tuple[list[int], int]] = {}  # by id of param_groups: each group's saved position
-        self._rank, self._ranks, self._skip = rank, ranks, skip
+        self._rank, self._ranks = rank, ranks
+        self._skip = tuple(f"{key}." for key in skip)
         self._staged: dict[int, torch.Tensor] = {}
         self._sources: dict[Any, StoredTensor] = {}
         self._replacements: dict[int, torch.Tensor] = {}
 
     def skips(self, path: Path) -> bool:
-        if self._skip and dotted(path) in self._skip:
+        if self._skip and f"{dotted(path)}.".startswith(self._skip):
             self.skipped.append(f"{shown(path)}: skipped as asked")
             return True
         return False

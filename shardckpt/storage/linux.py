@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 from shardckpt.format.shard import ALIGNMENT
 
@@ -71,12 +72,12 @@ def flush_to_device(descriptor: int) -> None:
 
 
 def describe_filesystem(folder: str) -> str:
-    mount = os.path.realpath(folder)
-    while not os.path.ismount(mount):
-        mount = os.path.dirname(mount)
     kinds = {}
     with suppress(OSError), open("/proc/self/mounts", errors="replace") as table:
         kinds = {fields[1]: fields[2] for fields in map(str.split, table)}
+    path = Path(folder).resolve()
+    # A btrfs subvolume passes for a mount point, so the table comes first.
+    mount = next(str(at) for at in (path, *path.parents) if (str(at) in kinds if "/" in kinds else os.path.ismount(at)))
     return f"{kinds.get(mount, 'the filesystem')} at {mount}"
 
 

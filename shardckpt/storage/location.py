@@ -98,20 +98,29 @@ class Location:
 
     def make_folders(self) -> None:
         """Creates this folder and any missing parents, durably."""
+        self._make_with_parents()
+        # Also those that existed: whoever made them may have died before syncing.
+        folder = self
+        while folder.parent != folder:
+            folder = folder.parent
+            try:
+                folder.sync()
+            except OSError as error:
+                if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                    raise
+
+    def _make_with_parents(self) -> None:
         try:
             self.make_folder()
         except FileNotFoundError:
             if self.parent == self:
                 raise
-            self.parent.make_folders()
+            self.parent._make_with_parents()
             with suppress(FileExistsError):
                 self.make_folder()
         except OSError:
             if not self.stat():
                 raise
-        # Also when it existed: whoever made it may have died before syncing.
-        with suppress(PermissionError):
-            self.parent.sync()
 
     def write(self, data: bytes | memoryview) -> None:
         """Creates the file. After a failed write or fsync nothing of it can be trusted, so a retry starts over."""

@@ -1,0 +1,39 @@
+import os
+
+# Before torch is imported: many test processes share a few cores.
+os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", AWS_EC2_METADATA_DISABLED="true")
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from shardckpt.storage import location
+
+pytest.register_assert_rewrite("support")
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture(autouse=True)
+def short_backoff(monkeypatch):
+    monkeypatch.setattr(location, "BACKOFF_SECONDS", (0.001,) * 3)
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    """Shards of 256 KiB, so that small states have many."""
+    from shardckpt.stream import packing
+
+    monkeypatch.setattr(packing, "SHARD_BYTES", 256 << 10)
+
+
+@pytest.fixture
+def one_writer(monkeypatch):
+    """So that file operations come in one order."""
+    monkeypatch.setattr("shardckpt.stream.writer.WRITE_THREADS", 1)

@@ -1,0 +1,105 @@
+"""Random histories of save, crash, damage, prune and resume, against a list of what must be loadable."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from support.disk import Disk, Killed
+
+import shardckpt
+
+pytestmark = pytest.mark.usefixtures("one_writer")
+steps, keeps = st.integers(1, 4), st.none() | st.integers(1, 3)
+
+
+@dataclass
+class Saved:
+    folder: str
+    step: int
+    value: int
+    intact: bool = True
+
+
+class Run(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.disk, self.saves, self.values = Disk(), [], iter(range(1, 1000))
+
+    @property
+    def run(self):
+        return self.disk / "run"
+
+    @property
+    def intact(self):
+        return [saved for saved in self.saves if saved.intact]
+
+    def state(self, value):
+        return {"value": torch.full((9,), value), "base": torch.nn.Parameter(torch.ones(9), requires_grad=False)}
+
+    def forget_pruned(self, keep):
+        """At most `keep` intact ones stay, unless the run cannot know that some of those it kept are damaged."""
+        listed = {each.path.name for each in shardckpt.checkpoints(self.run) if each.status != "incomplete"}
+        must_stay = self.saves if keep is None else [saved for saved in self.saves[-keep:] if saved.intact]
+        assert all(saved.folder in listed for saved in must_stay + self.intact[-1:])
+        self.saves = [saved for saved in self.saves if saved.folder in listed]
+
+    @rule(step=steps, keep=keeps, compress=st.booleans())
+    def save(self, step, keep, compress):
+        value = next(self.values)
+        result = shardckpt.save(self.state(value), self.run, step=step, keep=keep, compress=compress)
+        self.saves.append(Saved(result.path.name, step, value))
+        self.forget_pruned(keep)
+        assert keep is None or len(self.intact) <= keep + self.crashes
+
+    crashes = 0
+
+    @rule(step=steps, keep=keeps, at=st.integers(0, 90), outcome=st.integers(0, 50))
+    def crash_while_saving(self, step, keep, at, outcome):
+        value, known = next(self.values), {saved.folder for saved in self.saves}
+        self.disk.fail(at, Killed, for_good=True)
+        with suppress(Killed):
+            shardckpt.save(self.state(value), self.run, step=step, keep=keep)
+        images = [self.disk.after_kill(), *self.disk.after_power_cuts()]
+        self.disk = images[outcome % len(images)]
+        self.crashes += 1
+        with suppress(shardckpt.NotFoundError):
+            listed = [each.path.name for each in shardckpt.checkpoints(self.run) if each.status != "incomplete"]
+            self.saves += [Saved(folder, step, value) for folder in listed if folder not in known]
+            self.forget_pruned(keep)
+
+    @precondition(lambda self: self.intact)
+    @rule(which=st.integers(0, 9), file=st.integers(0, 9))
+    def damage(self, which, file):
+        entries = self.disk.node(f"/run/{self.intact[which % len(self.intact)].folder}").entries
+        unmarked = "incomplete" not in entries
+        files = [node for name, node in entries.items() if node.data and (unmarked or name != "manifest")]
+        victim = files[file % len(files)]
+        victim.data = victim.durable = victim.data[:-1] + bytes([victim.data[-1] ^ 1])
+        victim.version = -victim.version
+        for saved in self.saves:
+            saved.intact &= victim not in self.disk.node(f"/run/{saved.folder}").entries.values()
+
+    @precondition(lambda self: self.saves)
+    @rule(keep=st.integers(1, 3))
+    def prune(self, keep):
+        shardckpt.prune(self.run, keep=keep)
+        self.forget_pruned(keep)
+
+    @invariant()
+    def resume_gives_the_newest_intact(self):
+        target = self.state(0)
+        run = self.disk.after_kill() / "run"  # a copy, so that the run itself does not learn of its damage
+        if self.saves and not self.intact:
+            with pytest.raises(shardckpt.DamagedError):
+                shardckpt.resume(target, run)
+        else:
+            newest = self.intact[-1] if self.intact else Saved("", 0, 0)
+            assert (shardckpt.resume(target, run), target["value"].unique().item()) == (newest.step, newest.value)
+
+
+TestRun = Run.TestCase
+TestRun.settings = settings(max_examples=100, stateful_step_count=15)
