@@ -169,8 +169,8 @@ class Committer:
     def _take(self, reports: list[dict[str, Any]]) -> None:
         if blind := [rank for rank, report in enumerate(reports) if "unshared" in report]:
             raise StorageError(
-                f"Rank {some_of(blind)} does not see the folder that rank 0 made in {self._options.dir}. All ranks must "
-                "save to one shared filesystem or bucket: a checkpoint spread over local disks could not be resumed."
+                f"Rank {some_of(blind)} does not see the folder that rank 0 made in {self._options.dir}. All ranks "
+                "must save to one shared filesystem or bucket: a checkpoint spread over local disks cannot be resumed."
             )
         self._needed = sum(report["missing"] for report in reports)
         self._stored = [shard for report in reports for shard in report["shards"]]

@@ -24,12 +24,25 @@ class _Counters:
     def state_dict(self) -> dict[str, Any]:
         if self.accelerator.step % self.accelerator.gradient_accumulation_steps:
             log.warning("This save is in the middle of gradient accumulation, so a resumed run will not be exact.")
-        return {"step": self.accelerator.step, "epochs": [loader.iteration for loader in self.accelerator._dataloaders]}
+        return {"step": self.accelerator.step, "loaders": list(map(_shuffling, self.accelerator._dataloaders))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.accelerator.step = state["step"]
-        for loader, epoch in zip(self.accelerator._dataloaders, state["epochs"], strict=False):
-            loader.set_epoch(epoch)
+        for loader, saved in zip(self.accelerator._dataloaders, state["loaders"], strict=False):
+            loader.set_epoch(saved["epoch"])
+            if saved["seed"] is not None:
+                loader.get_sampler().initial_seed = saved["seed"]
+
+
+def _shuffling(loader: Any) -> dict[str, Any]:
+    # The epoch is counted only once the loop asks for a batch after the last.
+    at_last_batch = loader.end_of_dataloader and loader.gradient_state.active_dataloader is loader
+    sampler = loader.get_sampler() if loader.batch_sampler is not None else None
+    return {"epoch": loader.iteration + at_last_batch, "seed": getattr(sampler, "initial_seed", None)}
+
+
+def bare_loader(loader: Any) -> Any:
+    return getattr(loader, "base_dataloader", loader)
 
 
 def expand(accelerator: Any) -> dict[str, Any]:
@@ -44,9 +57,9 @@ def expand(accelerator: Any) -> dict[str, Any]:
         "model": accelerator._models,
         "optimizer": [] if engines else accelerator._optimizers,
         "scheduler": [each.scheduler for each in accelerator._schedulers if each.scheduler not in in_engines],
+        "accelerator": [_Counters(accelerator)],  # before the loaders, whose order depends on it
         "data": [each for each in accelerator._dataloaders if getattr(each, "use_stateful_dataloader", False)],
         "scaler": [accelerator.scaler] if accelerator.scaler is not None else [],
         "custom": accelerator._custom_objects,
-        "accelerator": [_Counters(accelerator)],
     }
     return {f"{kind}_{at}" if at else kind: each for kind, objects in kinds.items() for at, each in enumerate(objects)}

@@ -21,7 +21,7 @@ from shardckpt.format.values import (
     replaced,
     tensors_in,
 )
-from shardckpt.state import deepspeed_private, placement
+from shardckpt.state import accelerator, deepspeed_private, placement
 from shardckpt.state.engine import EngineCounters, EngineOptimizer
 from shardckpt.state.load_module import plan_module
 from shardckpt.state.load_optimizer import is_optimizer_state, plan_optimizer
@@ -149,7 +149,7 @@ class _Walk:
             if _is_data_loader(item):
                 # Its iterator draws a seed from torch's generator when it is made. An unbroken run made it
                 # before the save, so make it now, before the generators are restored.
-                item.state_dict()
+                accelerator.bare_loader(item).state_dict()
 
         loading.steps.append(load)
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 import pytest  # noqa: F401
 import torch._dynamo
 import torch.distributed.fsdp
-import torch.distributed.tensor.parallel  # noqa: F401
+import torch.distributed.tensor.parallel
 
 import shardckpt
 

@@ -1,0 +1,93 @@
+"""The `checkpoint-N` folders of a Hugging Face Trainer: each is a run of one checkpoint, or the stock Trainer's."""
+
+import json
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import shardckpt
+from shardckpt.api.retention import delete_run
+from shardckpt.storage.explain import explaining
+from shardckpt.text import log
+
+STATE_KEY = "trainer_state"
+STATE_FILE = "trainer_state.json"
+_NAME = re.compile(r"checkpoint-([0-9]+)")
+_STOCK_OPTIMIZERS = ("optimizer*", "global_step*")
+
+
+def by_step(output: Path) -> dict[int, Path]:
+    """The oldest first."""
+    matches = ((_NAME.fullmatch(folder.name), folder) for folder in output.glob("checkpoint-*/"))
+    return dict(sorted((int(match[1]), folder) for match, folder in matches if match and folder.is_dir()))
+
+
+def newest_in(folder: Path | str) -> shardckpt.Checkpoint | None:
+    """None for a stock folder."""
+    with suppress(shardckpt.NotFoundError):
+        return next(reversed(shardckpt.checkpoints(folder)), None)
+    return None
+
+
+def newest_intact(candidates: list[Path], needs_optimizer: bool) -> Path:
+    problems: list[str] = []
+    for folder in reversed(candidates):
+        if problem := _problem(folder, needs_optimizer):
+            problems.append(problem)
+            continue
+        if problems:
+            log.warning("Using %s, and passing over damage: %s", folder, " ".join(problems))
+        if checkpoint := newest_in(folder):
+            write_state_file(folder, shardckpt.read(checkpoint.path, keys=[STATE_KEY])[STATE_KEY])
+        return folder
+    raise shardckpt.DamagedError(f"There is no intact checkpoint to resume from: {' '.join(problems[:8])}")
+
+
+def _problem(folder: Path, needs_optimizer: bool) -> str | None:
+    if not folder.is_dir():
+        raise shardckpt.NotFoundError(f"{folder} is not a folder. Check the path.")
+    checkpoint = newest_in(folder)
+    if checkpoint and checkpoint.status == "incomplete":
+        return f"The save of {folder} never finished."
+    if checkpoint is None:
+        try:
+            json.loads((folder / STATE_FILE).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return f"The save of {folder} never finished: it has no whole {STATE_FILE}."
+        if needs_optimizer and not any(any(folder.glob(pattern)) for pattern in _STOCK_OPTIMIZERS):
+            return f"{folder} has no optimizer state. To go on without it, set save_only_model=True."
+    try:
+        findings = shardckpt.verify(checkpoint.path if checkpoint else folder).findings
+    except (shardckpt.NotFoundError, shardckpt.UnsupportedError):
+        if checkpoint:
+            raise
+        return None  # a layout that only the stock Trainer reads
+    return findings[0].problem if findings else None
+
+
+def write_state_file(folder: Path, text: str) -> None:
+    """The Trainer and other tools read this copy. The one that counts is in the checkpoint."""
+    file = folder / STATE_FILE
+    with explaining(f"write {file}"):
+        if not file.exists() or file.read_bytes() != text.encode():
+            file.write_bytes(text.encode())
+
+
+def rotate(output: Path, step: int, limit: int | None, best: str | None) -> None:
+    """Like the stock rotation, but by step and not by mtime. Damaged folders neither count nor go."""
+    if not limit or limit < 0:
+        return
+    whole, unfinished = [], []
+    # Steps beyond this one are left from an earlier run.
+    for number, folder in sorted(by_step(output).items(), key=lambda item: item[0] <= step):
+        checkpoint = newest_in(folder)
+        if checkpoint.status == "committed" if checkpoint else (folder / STATE_FILE).exists():
+            whole.append(folder)
+        elif number < step and checkpoint and checkpoint.status == "incomplete":
+            unfinished.append(folder)
+    protected = {f"checkpoint-{step}", Path(best or "").name}
+    surplus = [folder for folder in whole if folder.name not in protected][: max(0, len(whole) - limit)]
+    for folder in (*unfinished, *surplus):
+        delete_run(folder)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,88 @@
+"""Real training with Lightning's Trainer and ModelCheckpoint."""
+
+import pytest
+import torch
+from support.files import names
+from support.ranks import on_ranks
+from support.trees import assert_same, frozen
+
+import shardckpt
+
+lightning = pytest.importorskip("lightning.pytorch")
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment  # noqa: E402
+
+from shardckpt.integrations.lightning import CheckpointIO  # noqa: E402
+
+DATA = torch.randn(16, 6, generator=torch.Generator().manual_seed(0))
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, rate=0.01, config=None):
+        super().__init__()
+        self.save_hyperparameters()
+        torch.manual_seed(0)
+        self.layers = torch.nn.Sequential(torch.nn.Linear(6, 5), torch.nn.BatchNorm1d(5), torch.nn.Linear(5, 1))
+
+    def training_step(self, batch):
+        self.log("score", -abs(self.current_epoch - 1.2))
+        return (self.layers(batch) - 1).square().mean()
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), lr=self.hparams.rate)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+def fit(folder, epochs, resume=None, ours=True, save_last=True, devices=1, config=None):
+    model = Model(config=config)
+    keeper = lightning.callbacks.ModelCheckpoint(
+        folder, "{epoch}", "score", save_last=save_last, save_top_k=2, mode="max"
+    )
+    plugins = [CheckpointIO()] * ours + [TorchElasticEnvironment()] * (devices > 1)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(
+        max_epochs=epochs, callbacks=[keeper], plugins=plugins, accelerator="cpu", devices=devices, **quiet
+    )
+    trainer.fit(model, torch.utils.data.DataLoader(DATA, 4), ckpt_path=resume)
+    return frozen(model)
+
+
+@pytest.mark.parametrize("save_last", [True, "link"])
+@pytest.mark.parametrize("began_with_ours", [True, False])
+def test_resuming_and_top_k_equal_the_stock_run(tmp_path, run, save_last, began_with_ours):
+    unbroken = fit(tmp_path / "stock", 4, ours=False, save_last=save_last)
+    fit(run, 2, ours=began_with_ours, save_last=save_last)
+    assert_same(fit(run, 4, "last", save_last=save_last), unbroken)
+    assert names(run) == names(tmp_path / "stock") == ["epoch=1.ckpt", "epoch=2.ckpt", "last.ckpt"]
+    assert len(shardckpt.checkpoints(run / "last.ckpt")) == 1
+
+
+def test_last_shares_its_shards_with_the_top_checkpoint(run):
+    fit(run, 1)
+    assert {file.stat().st_nlink for file in run.glob("last.ckpt/*/*.safetensors")} == {2}
+
+
+def test_saving_over_a_link_leaves_what_it_pointed_to(run):
+    first = fit(run, 2, save_last="link")
+    fit(run, 3, run / "last.ckpt")
+    assert_same(shardckpt.read(run / "epoch=1.ckpt")["state_dict"], first)
+
+
+def test_a_converted_checkpoint_opens_with_load_from_checkpoint(run, tmp_path):
+    omegaconf = pytest.importorskip("omegaconf")
+    weights = fit(run, 1, config=omegaconf.OmegaConf.create({"sizes": [1, 2]}))
+    shardckpt.convert(run / "last.ckpt", tmp_path / "plain.ckpt")
+    model = Model.load_from_checkpoint(tmp_path / "plain.ckpt")
+    assert_same(frozen(model), weights)
+    assert model.hparams.config == {"sizes": [1, 2]}
+
+
+def test_a_stock_file_converts_with_its_step(run, tmp_path):
+    weights = fit(run, 2, ours=False)
+    assert shardckpt.convert(run / "last.ckpt", tmp_path / "converted").step == 8
+    assert_same(shardckpt.read(tmp_path / "converted")["state_dict"], weights)
+
+
+def test_ddp_saves_from_rank_0_alone(tmp_path, run):
+    unbroken = on_ranks(2, fit, tmp_path / "stock", 3, None, False, True, 2)[0]
+    on_ranks(2, fit, run, 2, None, True, True, 2)
+    assert_same(on_ranks(2, fit, run, 3, run / "last.ckpt", True, True, 2)[0], unbroken)

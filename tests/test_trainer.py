@@ -1,0 +1,211 @@
+"""Real training with the Hugging Face Trainer, stopped and resumed."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from support.files import flip, names, shards
+from support.language_models import logits, tiny_gpt2, with_lora
+from support.ranks import in_new_process, on_ranks
+from support.setups import whole
+from support.trees import assert_same
+
+import shardckpt
+
+transformers = pytest.importorskip("transformers")
+from shardckpt.integrations.transformers import Trainer, TrainerMixin  # noqa: E402
+
+DATA = [{"input_ids": row, "labels": row} for row in torch.randint(50, (24, 8), generator=torch.manual_seed(0))]
+
+
+class Seq2Seq(TrainerMixin, transformers.Seq2SeqTrainer):
+    pass
+
+
+class StopAt(transformers.TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step == self.step
+
+
+def zero(stage):
+    buckets = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
+    automatic = dict.fromkeys(
+        ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
+    )
+    return {"deepspeed": {"zero_optimization": {"stage": stage, **buckets}, **automatic}}
+
+
+def build(folder, kind=Trainer, stop=None, lora=False, own=None, **settings):
+    defaults = {"max_steps": 8, "save_steps": 2, "per_device_train_batch_size": 4, "learning_rate": 0.01}
+    quiet = {"disable_tqdm": True, "report_to": [], "logging_steps": 1, "use_cpu": True, "optim": "adamw_torch"}
+    if torch.distributed.is_initialized():
+        quiet["ddp_backend"] = "gloo"
+    arguments = (transformers.Seq2SeqTrainingArguments if kind is Seq2Seq else transformers.TrainingArguments)(
+        str(folder), **{**defaults, **quiet, **settings}
+    )
+    model = with_lora(tiny_gpt2()) if lora else tiny_gpt2()
+    return kind(model, arguments, train_dataset=DATA, eval_dataset=DATA[:4], callbacks=[StopAt(stop)], **own or {})
+
+
+def weights(trainer):
+    if trainer.is_deepspeed_enabled:
+        from deepspeed.utils import safe_get_full_fp32_param
+
+        return {
+            name: safe_get_full_fp32_param(p).clone() for name, p in trainer.model.named_parameters() if p.requires_grad
+        }
+    return {name: whole(parameter) for name, parameter in trainer.model.named_parameters()}
+
+
+def train(folder, resume=None, options=None, **more):
+    trainer = build(folder, **options or {}, **more)
+    trainer.train(resume_from_checkpoint=resume)
+    return weights(trainer), [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("stock"), kind=transformers.Trainer)
+
+
+@pytest.mark.parametrize(
+    "stop, options",
+    [
+        (4, {}),
+        (6, {}),  # the end of an epoch
+        (4, {"kind": Seq2Seq}),
+        (4, {"own": {"async_save": True}}),
+        (4, {"own": {"async_save": True, "save_options": {"overlap": True, "compress": True}}}),
+    ],
+)
+def test_a_resumed_run_ends_on_the_weights_of_the_unbroken_stock_run(run, unbroken, stop, options):
+    train(run, stop=stop, **options)
+    assert_same(train(run, True, **options), unbroken)
+    assert names(run) == [f"checkpoint-{step}" for step in (2, 4, 6, 8)]
+    assert json.loads((run / "checkpoint-8/trainer_state.json").read_text())["global_step"] == 8
+
+
+def test_resume_passes_over_half_written_and_damaged_folders(run, unbroken, caplog):
+    train(run)
+    (run / "checkpoint-10").mkdir()
+    (run / "checkpoint-8/step-00000008/manifest").rename(run / "checkpoint-8/step-00000008/incomplete")
+    flip(shards(run / "checkpoint-6/step-00000006")[0])
+    (run / "checkpoint-4/trainer_state.json").write_text("{")
+    with pytest.raises(shardckpt.DamagedError, match="checkpoint-6"):
+        train(run, str(run / "checkpoint-6"))
+    assert_same(train(run, True), unbroken)
+    assert f"Using {run / 'checkpoint-4'}" in caplog.text
+    shutil.rmtree(run / "checkpoint-8")
+    assert_same(train(run, str(run / "checkpoint-6")), unbroken)
+
+
+def test_a_run_can_switch_from_the_stock_trainer(run, unbroken):
+    train(run, kind=transformers.Trainer)
+    (run / "checkpoint-8/optimizer.pt").unlink()
+    flip(run / "checkpoint-6/optimizer.pt", (run / "checkpoint-6/optimizer.pt").stat().st_size // 2)
+    with pytest.raises(shardckpt.DamagedError, match="no optimizer state"):
+        train(run, str(run / "checkpoint-8"))
+    assert_same(train(run, True, save_total_limit=2), unbroken)
+    assert names(run) == ["checkpoint-6", "checkpoint-8"]
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+def test_the_best_model_survives_rotation_and_is_loaded_at_the_end(tmp_path, async_save):
+    # The highest loss as "best", so that the best is not the last.
+    options = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "save_total_limit": 2}
+    options.update(metric_for_best_model="loss", greater_is_better=True)
+    stock = train(tmp_path / "stock", kind=transformers.Trainer, **options)
+    assert_same(train(tmp_path / "ours", own={"async_save": async_save}, **options), stock)
+    assert names(tmp_path / "ours") == names(tmp_path / "stock") == ["checkpoint-2", "checkpoint-8"]
+
+
+@pytest.mark.parametrize("save_options", [{}, {"trainable_only": True}])
+def test_peft_resumes_and_shares_its_base(tmp_path, run, save_options):
+    options = {"lora": True, "own": {"save_options": save_options}}
+    train(run, stop=4, **options)
+    assert_same(train(run, True, **options), train(tmp_path / "stock", kind=transformers.Trainer, lora=True))
+    links = [file.stat().st_nlink for file in run.glob("checkpoint-8/*/*.safetensors")]
+    assert max(links) == (1 if save_options else 4)
+
+
+def test_save_model_and_convert_give_ordinary_model_folders(run, tmp_path):
+    trainer = build(run, save_only_model=True)
+    trainer.train()
+    trainer.save_model(tmp_path / "saved")
+    shardckpt.convert(run / "checkpoint-8", tmp_path / "converted", to="hf")
+    assert set(shardckpt.read(run / "checkpoint-8")) == {"model", "trainer_state"}
+    for folder in ("saved", "converted"):
+        assert_same(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder)), logits(trainer.model))
+
+
+def test_a_failed_background_save_ends_training_with_its_error(run):
+    def fail(*_):
+        raise RuntimeError("the save broke")
+
+    with pytest.raises(RuntimeError, match="the save broke"):
+        train(run, own={"async_save": True, "save_options": {"progress": fail}})
+
+
+def test_a_trainer_without_the_private_methods_is_refused(run, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_prepare_for_training")
+    with pytest.raises(shardckpt.UnsupportedError, match="_prepare_for_training.*Install transformers"):
+        build(run)
+
+
+def test_options_that_the_trainer_decides_are_refused(run):
+    with pytest.raises(shardckpt.UsageError, match="not keep"):
+        build(run, own={"save_options": {"keep": 3}})
+
+
+def train_sharded(folder, resume, options):
+    """accelerate starts FSDP only where it believes that it has GPUs."""
+    from accelerate import PartialState
+    from accelerate.utils import DistributedType
+
+    arguments = transformers.TrainingArguments
+    devices = arguments.__dict__["_setup_devices"]
+
+    def as_if_on_gpus(self):
+        device = devices.__get__(self, arguments)
+        PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+        return device
+
+    arguments._setup_devices = property(as_if_on_gpus)
+    trainer = build(folder, **options, fsdp=True, fsdp_config={"version": 2})
+    trainer.train(resume_from_checkpoint=resume)
+    assert trainer.is_fsdp_enabled and all(hasattr(p, "placements") for p in trainer.model.parameters())
+    return weights(trainer), None
+
+
+DISTRIBUTED = {
+    "ddp": (train, {}),
+    "fsdp2": (train_sharded, {}),
+    "zero2": (train, {**zero(2), "gradient_accumulation_steps": 2, "own": {"async_save": True}}),
+    "zero3": (train, {**zero(3), "eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}),
+    "zero3 lora": (train, {**zero(3), "lora": True}),
+}
+
+
+@pytest.mark.parametrize("name", DISTRIBUTED)
+def test_many_ranks_resume_exactly_and_at_another_world_size(tmp_path, run, name):
+    function, options = DISTRIBUTED[name]
+    unbroken = on_ranks(2, function, run, None, options)[0]
+    assert_same(on_ranks(2, function, tmp_path / "same", str(run / "checkpoint-4"), options)[0], unbroken)
+    # With a learning rate of zero to come, the last checkpoint shows what three ranks had loaded.
+    stopped = {**options, "stop": 9, "load_best_model_at_end": False}
+    on_ranks(3, function, tmp_path / "three", str(run / "checkpoint-8"), {**stopped, "max_steps": 9, "save_steps": 1})
+    before, after = (shardckpt.read(folder) for folder in (run / "checkpoint-8", tmp_path / "three/checkpoint-9"))
+    assert_same(after["model"], before["model"])
+    assert {int(fields["step"]) for fields in after["optimizer"]["state"].values()} == {9}
+
+
+def test_a_stock_deepspeed_run_can_switch_too(run):
+    stock = on_ranks(2, train, run, None, {**zero(2), "kind": transformers.Trainer})[0]
+    for step in (6, 8):
+        shutil.rmtree(run / f"checkpoint-{step}")
+    assert_same(on_ranks(2, train, run, True, zero(2))[0], stock)
+    assert in_new_process(train, run, True)[1][:8] == stock[1]
