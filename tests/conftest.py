@@ -37,3 +37,19 @@ def small_shards(monkeypatch):
 def one_writer(monkeypatch):
     """So that file operations come in one order."""
     monkeypatch.setattr("shardckpt.stream.writer.WRITE_THREADS", 1)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    from support import s3_server
+
+    pytest.importorskip("s3fs")
+    if not s3_server.is_installed():
+        pytest.skip("needs SeaweedFS's `weed` on the PATH")
+    server = s3_server.S3Server(tmp_path_factory.mktemp("s3"))
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        yield server
+    server.stop()

@@ -27,7 +27,7 @@ def continues_exactly(kinds, root):
             shardckpt.save(setup.target, root / f"{kind}-resumed", step=6)
         shardckpt.save(first.target, root / kind, step=6)
         for checkpoint in shardckpt.checkpoints(root / f"{kind}-resumed"):
-            assert shardckpt.diff(root / kind, checkpoint.path) == [], kind
+            assert_same(shardckpt.read(checkpoint.path), shardckpt.read(root / kind), kind)
     return True
 
 

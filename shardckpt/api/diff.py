@@ -55,18 +55,14 @@ def _flat(tree: Any, path: Path = ()) -> dict[Path, Any]:
 def _text(leaf: Any) -> str:
     if isinstance(leaf, set | frozenset):
         return "{" + ", ".join(sorted(map(repr, leaf))) + "}"
-    return (
-        f"{leaf.dtype} {leaf.shape}"
-        if isinstance(leaf, TensorLeaf)
-        else hex(leaf)
-        if type(leaf) is int and leaf.bit_length() > 256
-        else repr(leaf)
-    )
+    if isinstance(leaf, TensorLeaf):
+        return f"{leaf.dtype} {leaf.shape}"
+    return hex(leaf) if type(leaf) is int and leaf.bit_length() > 256 else repr(leaf)
 
 
 def _compare(pairs: dict[Path, tuple[Any, Any]], progress: ProgressCallback | None) -> dict[Path, Difference]:
     tracker = Progress(progress, sum(x.nbytes for x, _ in pairs.values()))
-    streams = zip(*(in_slabs(pair[side] for pair in pairs.values()) for side in (0, 1)), strict=True)
+    streams = zip(*(in_slabs([pair[side] for pair in pairs.values()]) for side in (0, 1)), strict=True)
     found = {}
     for path, (x, y) in pairs.items():
         changed, largest = 0, torch.zeros((), dtype=torch.float64)

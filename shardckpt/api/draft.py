@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from shardckpt.api.commit import Draft
 from shardckpt.api.planner import Description, Numbering, Planner
 from shardckpt.api.team import Team
+from shardckpt.format import envelope
 from shardckpt.format.index import index_bytes
 from shardckpt.format.manifest import COMPRESSION, Manifest, Role
 from shardckpt.format.values import Path, encode
@@ -39,6 +40,7 @@ class TreeDraft(Draft):
             "own_tensors": [(tensor.dtype, tensor.shape, tensor.device) for tensor in own.tensors],
             "generators": encode(state.generators, own),
         }
+        envelope.require_room(envelope.pack(self._own))
         description, self._planner = Description(state.tree, state.roles), Planner()
         parts = list(description.parts(team.exchange(description.report, self._planner.plan), team.rank))
         for at, (tensor, path) in enumerate(zip(own.tensors, own.paths, strict=True)):

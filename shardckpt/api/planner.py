@@ -11,7 +11,7 @@ from shardckpt.errors import RankError
 from shardckpt.format import limits
 from shardckpt.format.boxes import Box, Shape, tiles, whole
 from shardckpt.format.dtypes import ITEMSIZE
-from shardckpt.format.envelope import pack, unpack
+from shardckpt.format.envelope import pack, require_room, unpack
 from shardckpt.format.manifest import OPTIMIZER, Role
 from shardckpt.format.values import (
     Path,
@@ -110,6 +110,7 @@ class Planner:
         fields = {"tree": merged.tree, "roles": merged.roles, "layouts": pack(layouts), "tensors": pack(tensors)}
         # A msgpack map of four entries, put together from values that are already packed.
         self.contents = b"\x84" + b"".join(pack(name) + value for name, value in fields.items())
+        require_room(self.contents)
         return {"layouts": layouts, "layout_of": layout_of, "variants": variants, "numbers": merged.numbers}
 
 

@@ -211,10 +211,5 @@ def main() -> None:
         print(f"error: {error}", file=sys.stderr)
         if "--json" in sys.argv:
             as_json({"error": type(error).__name__, "message": str(error)})
-        sys.exit(
-            FOUND_DAMAGE
-            if isinstance(error, DamagedError)
-            else STORAGE_FAILED
-            if isinstance(error, StorageError)
-            else BAD_REQUEST
-        )
+        codes = {DamagedError: FOUND_DAMAGE, StorageError: STORAGE_FAILED}
+        sys.exit(next((code for kind, code in codes.items() if isinstance(error, kind)), BAD_REQUEST))

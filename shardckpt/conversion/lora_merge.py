@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardckpt.conversion.peft_adapter import DEFAULT, PREFIX, adapter_part, adapters_of
-from shardckpt.conversion.source import Source
+from shardckpt.conversion.source import Source, json_object
 from shardckpt.conversion.tensors import Derived
 from shardckpt.errors import MismatchError, UnsupportedError, UsageError
 from shardckpt.format.boxes import Box, cut, whole
@@ -77,7 +77,9 @@ def merged(
                 raise MismatchError(
                     f"The base model has no {key}. Pass the model that the adapter was trained on with --base."
                 )
-            if uses[id(result[key])] > 1 or (base is not None and slot != "lora_A" and "lm_head.weight" not in result):
+            if uses[id(result[key])] > 1 or (
+                base is not None and slot != "lora_A" and _may_be_tied(key, result, details)
+            ):
                 raise UnsupportedError(f"{key} is tied to another weight, which merging would change too.")
             with parsing(f"The adapter of {module_name}"):
                 result[key] = _merge_layer(
@@ -86,6 +88,12 @@ def merged(
         elif slot not in _PAIRS.values():
             raise UnsupportedError(f"Cannot merge an adapter that has {slot}.")
     return result
+
+
+def _may_be_tied(embedding: str, weights: dict[str, TensorLeaf], details: dict[str, Any]) -> bool:
+    """A model's files leave out a head that is tied to the token embedding."""
+    vocabulary = json_object(details.get("config", "{}"), "The recorded config").get("vocab_size")
+    return "lm_head.weight" not in weights and vocabulary in (None, *weights[embedding].shape[:1])
 
 
 def _require_mergeable(config: dict[str, Any], onto_other_base: bool) -> None:

@@ -73,6 +73,12 @@ def seal(magic: bytes, fields: dict[str, Any]) -> bytes:
     return magic + digest(body) + body
 
 
+def require_room(packed: bytes) -> None:
+    """Refuses, before any shard is written, what would make a manifest or an index too large."""
+    if len(packed) > min(limits.METADATA_STORED_BYTES, limits.METADATA_RAW_BYTES) // 2:
+        seal(b"", {"": packed})
+
+
 def unseal(magic: bytes, data: bytes, file: object) -> dict[str, Any]:
     if not data:
         raise DamagedError(f"{file} is empty.")

@@ -9,7 +9,7 @@ import zstandard
 _SAMPLE_BYTES = 4096
 _WORTHWHILE = 0.97
 # Exponent bytes shrink by entropy coding alone. Looking for short matches costs time and makes them larger.
-_PARAMETERS = zstandard.ZstdCompressionParameters.from_level(1, hash_log=6, min_match=7, target_length=64)
+_PARAMETERS = zstandard.ZstdCompressionParameters.from_level(1, hash_log=6, min_match=7)
 _contexts = threading.local()
 
 

@@ -34,7 +34,7 @@ _SAVE_OPTIONS = ("compress", "verify", "trainable_only", "reuse", "wait_for_spac
 _ASYNC_OPTIONS = ("overlap", "memory_budget")
 
 if TYPE_CHECKING:
-    _Base = transformers.Trainer
+    from transformers import Trainer as _Base
 else:
     _Base = object
 

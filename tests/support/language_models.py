@@ -23,5 +23,6 @@ def with_lora(model, seed=0, **options):
 
 
 def logits(model):
+    model.eval()
     with torch.no_grad():
-        return model.eval()(input_ids=TOKENS).logits
+        return model(input_ids=TOKENS).logits
