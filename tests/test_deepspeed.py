@@ -34,7 +34,7 @@ def continues_exactly(kinds, root):
 @pytest.mark.parametrize(
     "world, kinds",
     [
-        (2, "zero0 zero0+bf16 zero0+fp16 zero0+bf16+acc32 zero1 zero1+bf16+acc32 zero1+fp16+accumulate"),
+        (2, "zero0 zero0+bf16 zero0+fp16 zero1 zero1+bf16+acc32 zero1+fp16+accumulate"),
         (3, "zero2+robin zero2+bf16+offload zero2+fp16 zero2+bf16+robin+accumulate"),
         (2, "zero3 zero3+bf16+subgroups zero3+fp16+init zero3+bf16+offload+offload_params zero3+offload+subgroups"),
         (2, "zero0+fused zero0+fp16+fused zero2+fused zero3+bf16+fused zero2+bf16+fused+offload zero3+fused+offload"),

@@ -46,7 +46,7 @@ class SaveOptions(TypedDict, total=False):
 
 def save(target: Any, dir: PathLike, *, step: int | None = None, **options: Unpack[SaveOptions]) -> SaveResult:
     """Commits a new checkpoint of `target` in the run folder `dir`, and returns once it is durable."""
-    with background.one_at_a_time, ExitStack() as stack:
+    with background.one_at_a_time, paused_collection(), ExitStack() as stack:
         result = write_checkpoint(*_prepare(stack, target, dir, step, options))
     log.info("Saved %s.", result.path)
     return result

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -17,10 +18,10 @@ from shardckpt.storage.interface import Entry, File
 from shardckpt.storage.location import Location
 from shardckpt.stream import trust
 from shardckpt.stream.buffers import Buffer, borrow, copy_memory, memory_at
-from shardckpt.stream.workers import Progress, ProgressCallback, run_parallel
+from shardckpt.stream.workers import Progress, ProgressCallback, cores, run_parallel
 
 READ_THREADS = 8
-_READ_BYTES = 8 << 20
+_READ_BYTES = 16 << 20
 _WINDOW_BYTES = _READ_BYTES + 2 * ALIGNMENT
 _CACHED_READ_BYTES = 1 << 20  # small enough to be hashed while it is still in the CPU's cache
 
@@ -76,32 +77,46 @@ class ShardReader:
         tasks = [task for shard, spans in wanted.items() for task in _tasks(shard, spans)]
         tracker = Progress(progress, sum(map(_stored_length, tasks)))
 
-        def work(task: _Task) -> None:
-            with borrow(_WINDOW_BYTES) as window:
-                try:
-                    (self.folder / task.shard.name).reading(lambda file: self._read_task(file, task, window))
-                except (FileNotFoundError, IsADirectoryError):
-                    self._damaged(task.shard, task.chunks, "is missing")
+        uncached: list[_Task] = []
+
+        def read_if_cached(file: File, task: _Task) -> bool:
+            shard, chunks, _ = task
+            cached = file.is_cached(shard.position(chunks.start) if chunks else 0, _stored_length(task))
+            if cached:
+                self._read_task(file, task, cached=True)
+            return cached
+
+        def read_from_device(file: File, task: _Task) -> bool:
+            file.bypass_cache()
+            self._read_task(file, task, cached=False)
+            return True
+
+        def work(read: Callable[[File, _Task], bool], task: _Task) -> None:
+            try:
+                if not (self.folder / task.shard.name).reading(lambda file: read(file, task)):
+                    return uncached.append(task)
+            except (FileNotFoundError, IsADirectoryError):
+                self._damaged(task.shard, task.chunks, "is missing")
             tracker.advance(_stored_length(task))
 
-        run_parallel(tasks, work, threads)
+        if not self.from_device:
+            # Cached reads wait for nothing, so more threads than cores would only fight over the GIL.
+            run_parallel(tasks, partial(work, read_if_cached), min(threads, cores()))
+        run_parallel(tasks if self.from_device else uncached, partial(work, read_from_device), threads)
 
-    def _read_task(self, file: File, task: _Task, window: Buffer) -> None:
+    def _read_task(self, file: File, task: _Task, cached: bool) -> None:
         shard, chunks, spans = task
-        position = shard.position(chunks.start) if chunks else 0
-        cached = not self.from_device and file.is_cached(position, _stored_length(task))
-        if not cached:
-            file.bypass_cache()
-        if not chunks:
-            header = window.view[: shard.header_size]
-            if digest(header[: file.read_into(header, 0)]) != shard.header_digest:
-                self._damaged(shard, chunks, "has a header that does not match its digest")
-            return
-        for run, span in _runs(task) if cached and not shard.compressed else [(chunks, None)]:
-            if span is None:
-                self._read_through_window(file, _Task(shard, run, spans), window)
-            else:
-                self._read_into_place(file, shard, run, span)
+        with borrow(_WINDOW_BYTES) as window:
+            if not chunks:
+                header = window.view[: shard.header_size]
+                if digest(header[: file.read_into(header, 0)]) != shard.header_digest:
+                    self._damaged(shard, chunks, "has a header that does not match its digest")
+                return
+            for run, span in _runs(task) if cached and not shard.compressed else [(chunks, None)]:
+                if span is None:
+                    self._read_through_window(file, _Task(shard, run, spans), window)
+                else:
+                    self._read_into_place(file, shard, run, span)
 
     def _read_into_place(self, file: File, shard: ShardRecord, chunks: range, span: Span) -> None:
         start, stop = shard.data_offset(chunks.start), shard.data_offset(chunks.stop)

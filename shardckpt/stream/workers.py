@@ -22,10 +22,12 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) 
     pending = iter(items)
     failures: list[BaseException] = []
     stop = threading.Event()
+    all_started = threading.Event()  # a thread at work would hold the GIL against the start of the next
     finished = threading.Semaphore(0)
 
     def worker() -> None:
         cancellation.obey(stop)
+        all_started.wait()
         try:
             for item in pending:
                 if stop.is_set():
@@ -46,6 +48,7 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) 
             except RuntimeError:  # Python 3.12 starts no threads during exit, when a save may still be pending
                 break
             started.append(thread)
+        all_started.set()
         for _ in started:
             while not finished.acquire(timeout=0.1):
                 cancellation.check()
@@ -55,6 +58,7 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) 
                 work(item)
     finally:
         stop.set()
+        all_started.set()
         for thread in started:
             thread.join()
     if failures:

@@ -2,8 +2,9 @@
 
 import errno
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
+from threading import Semaphore
 from typing import Protocol
 
 from shardckpt.errors import DamagedError
@@ -60,6 +61,8 @@ class ShardWriter:
     read_back: bool = False
     compressed_before: dict[str, ShardRecord] = field(default_factory=dict)  # by the uncompressed name
     on_stored: Callable[[Job], None] | None = None
+    # A journal lets concurrent fsyncs return together. One filled slot waits, to keep the disk busy as they refill.
+    _disk: Semaphore = field(default_factory=lambda: Semaphore(max(1, WRITE_THREADS - 1)), init=False)
 
     def write(self, jobs: Sequence[Job], progress: ProgressCallback | None = None, only_reuse: bool = False) -> None:
         tracker = Progress(progress, sum(job.size for job in jobs))
@@ -98,7 +101,8 @@ class ShardWriter:
             data = read_whole(job.home, job.record, slot.view)
         file = self.folder / job.record.name
         try:
-            write_checked(file, data, self.read_back)
+            with nullcontext() if file.is_remote else self._disk:
+                write_checked(file, data, self.read_back)
         except OSError:
             with suppress(OSError):  # gives back the space
                 file.storage.remove(file.path)

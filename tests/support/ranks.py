@@ -3,10 +3,12 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -26,6 +28,7 @@ def free_port():
 
 
 def _rank(rank, world, port, folder, environment, call):
+    os.setpgid(0, 0)  # so that its own children end with it
     os.environ.update(environment)
     try:
         if world:
@@ -65,6 +68,8 @@ def on_ranks(world, function, *arguments, environment=None):
         finally:
             for process in ranks:
                 if process.pid:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
                     process.kill()
                     process.join()
     return [results[rank] for rank in range(len(ranks))]

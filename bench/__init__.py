@@ -1,0 +1,1 @@
+"""Times shardckpt beside its peers. docs/benchmarks.md has the method."""

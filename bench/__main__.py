@@ -1,0 +1,36 @@
+"""python -m bench [SUITE ...] [--device cuda] [--folder DIR] [--repeats N]"""
+
+import argparse
+import tempfile
+import warnings
+from importlib import import_module
+from pathlib import Path
+
+import shardckpt
+from bench.measure import Settings
+
+SUITES = ("core", "background", "small", "compression", "lora", "memory", "ranks", "scale", "trainer", "s3", "cuda")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; core by default")
+    parser.add_argument("--device", default="cpu", help="with cuda, the default is core, background and cuda")
+    parser.add_argument("--folder", type=Path, default=Path("runs"), help="on the disk to measure")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="where core draws its chart")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"there is no suite {min(unknown)}")
+    warnings.simplefilter("ignore")
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for name in arguments.suites or (["core"] if arguments.device == "cpu" else ["core", "background", "cuda"]):
+        print(f"\n## {name}", flush=True)
+        with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as folder:
+            settings = Settings(Path(folder), arguments.device, arguments.repeats, arguments.chart)
+            import_module(f"bench.{name}").main(settings)
+        shardckpt.release_buffers()
+
+
+if __name__ == "__main__":
+    main()

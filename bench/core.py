@@ -1,0 +1,75 @@
+"""Durable saves and in-place loads of GPT-2 + AdamW, interleaved with every peer."""
+
+from pathlib import Path
+
+import torch
+
+from bench import tools
+from bench.measure import (
+    Settings,
+    Timings,
+    clear,
+    extra_memory,
+    in_fresh_processes,
+    interleaved,
+    make_cold,
+    make_warm,
+    table,
+    target,
+)
+from bench.states import flat_tensors, size_of, training_state
+
+PEERS = (tools.Safetensors, tools.Dcp, tools.TorchSave, tools.TorchCheckpointing, tools.Moonclip)
+COLUMNS = {"save": "Durable save", "cold": "Cold load", "warm": "Warm load"}
+
+
+def _memory(kind: type[tools.Tool], action: str, settings: Settings) -> float:
+    return extra_memory(getattr(kind(), action), training_state(settings.device), settings.folder / "memory")
+
+
+def main(settings: Settings) -> None:
+    state, filled, timings = training_state(settings.device), training_state(settings.device), Timings()
+    raw, ours, *peers = everyone = tools.installed(tools.RawWrites, tools.Shardckpt, *PEERS)
+    folder = settings.folder / "checkpoint"
+    for tool in interleaved(everyone, settings.repeats):
+        timings.time((tool.name, "save"), tool.save, state, folder)
+        for cache, prepare in {"cold": make_cold, "warm": make_warm}.items() if tool is not raw else ():
+            for tensor in flat_tensors(filled).values():
+                tensor.zero_()
+            prepare(folder)
+            timings.time((tool.name, cache), tool.load, filled, folder)
+            assert all(map(torch.equal, flat_tensors(filled).values(), flat_tensors(state).values())), tool.name
+        clear(folder)
+    rows = []
+    for tool in everyone:
+        actions = () if tool is raw else ("save", "load")
+        memory = [in_fresh_processes(0, _memory, type(tool), action, settings)[0] for action in actions]
+        clear(settings.folder / "memory")
+        save, cold, warm = (timings.get((tool.name, column)) for column in COLUMNS)
+        rows.append((tool.name, save, timings[(tool.name, "save"), "cpu"], cold, warm, *(memory or (None, None))))
+    heading = (f"{size_of(state) / 1e9:.2f} GB", "Save, s", "Its CPU, s", "Cold load, s", "Warm load, s")
+    table((*heading, "Save, extra MiB", "Load, extra MiB"), rows)
+    best = {column: min(timings[peer.name, column] for peer in peers) for column in COLUMNS}
+    target("save / best peer's", timings[ours.name, "save"] / best["save"], at_most=1)
+    target("save / raw writes", timings[ours.name, "save"] / timings[raw.name, "save"], at_most=1.1)
+    target("save's CPU / DCP's", timings[(ours.name, "save"), "cpu"] / timings[("DCP", "save"), "cpu"], at_most=1 / 3)
+    target("best peer's cold load / ours", best["cold"] / timings[ours.name, "cold"], at_least=2)
+    target("warm load / best peer's", timings[ours.name, "warm"] / best["warm"], at_most=1)
+    if settings.chart:
+        _draw([tool.name for tool in everyone], timings, settings.chart)
+
+
+def _draw(names: list[str], timings: Timings, file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 2.6), layout="constrained")
+    for axes, (column, title) in zip(figure.subplots(1, 3, sharey=True), COLUMNS.items(), strict=True):
+        seconds = [timings.get((name, column)) or 0 for name in reversed(names)]
+        bars = axes.barh(
+            names[::-1], seconds, color=["#1f6feb" if n == "shardckpt" else "#afb8c1" for n in names[::-1]]
+        )
+        axes.bar_label(bars, [f"{value:.2f}" if value else "" for value in seconds], padding=3)
+        axes.set(title=f"{title}, seconds", xticks=[], xlim=(0, max(seconds) * 1.2))
+        axes.tick_params(left=False)
+        axes.spines[:].set_visible(False)
+    figure.savefig(file, dpi=150)
