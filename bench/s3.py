@@ -33,6 +33,7 @@ def main(settings: Settings) -> None:
     os.environ.update(server.environment)
     server.start()
     try:
+        _act(TOOLS[0], "save", state, "s3://bucket/warm-up")  # the server allocates its volumes
         for number, tool in enumerate(interleaved(TOOLS, settings.repeats)):
             for action in ACTIONS:
                 timings.time((tool, action), _act, tool, action, state, f"s3://bucket/{number}")

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ def command(monkeypatch, capsys):
     def run(*arguments, code=0):
         monkeypatch.setattr(sys, "argv", ["shardckpt", *map(str, arguments)])
         monkeypatch.setattr(log, "handlers", [])
+        monkeypatch.setattr(main, "gc", Mock())  # its settings would outlast the test
         with pytest.raises(SystemExit) as exited:
             main.main()
         out, error = capsys.readouterr()

@@ -1,5 +1,6 @@
 """The commands. Each is one call of the public API."""
 
+import gc
 import logging
 import sys
 from typing import Annotated
@@ -205,6 +206,7 @@ class _Warnings(logging.Handler):
 
 def main() -> None:
     log.addHandler(_Warnings(logging.WARNING))
+    gc.set_threshold(200_000)  # importing torch would otherwise spend most of a second on collections
     try:
         app(prog_name="shardckpt")
     except ShardckptError as error:
@@ -213,3 +215,5 @@ def main() -> None:
             as_json({"error": type(error).__name__, "message": str(error)})
         codes = {DamagedError: FOUND_DAMAGE, StorageError: STORAGE_FAILED}
         sys.exit(next((code for kind, code in codes.items() if isinstance(error, kind)), BAD_REQUEST))
+    finally:
+        gc.freeze()  # and so would the exit

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from shardckpt.errors import UnsupportedError
 from shardckpt.format.boxes import cut, whole
 from shardckpt.stream.buffers import Buffer
+from shardckpt.text import byte_size
 
 # A strided or converting transfer makes a temporary of its own size on the GPU.
 SLAB_BYTES = 16 << 20
@@ -34,7 +36,12 @@ class Cuda:
         # Unlike pin_memory=True, this pins the exact size, and memory that is already aligned for O_DIRECT.
         runtime, address = torch.cuda.cudart(), buffer.address
         with torch.cuda.device(device):
-            torch.cuda.check_error(int(runtime.cudaHostRegister(address, len(buffer.view), _HOST_REGISTER_PORTABLE)))
+            code = int(runtime.cudaHostRegister(address, len(buffer.view), _HOST_REGISTER_PORTABLE))
+        if code:
+            raise UnsupportedError(
+                f"CUDA cannot pin {byte_size(len(buffer.view))} of host memory (error {code}). "
+                "Free some memory, or pass a lower memory_budget=."
+            )
 
         def unpin() -> None:
             with torch.cuda.device(device):

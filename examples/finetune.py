@@ -1,0 +1,43 @@
+"""Fine-tunes distilgpt2 in a plain loop. Kill it at any moment and start it again: the losses are the same."""
+
+import argparse
+from pydoc_data.topics import topics
+
+import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import shardckpt
+
+MODEL = "distilbert/distilgpt2"
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("run", nargs="?", default="runs/distilgpt2")
+parser.add_argument("--steps", type=int, default=12)
+parser.add_argument("--save-every", type=int, default=4)
+arguments = parser.parse_args()
+
+torch.manual_seed(0)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+text = " ".join(" ".join(topics.values()).split()[:400])  # the start of Python's own help
+tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[0]
+data = StatefulDataLoader(tokens.unfold(0, 32, 32), batch_size=2, shuffle=True)
+model = AutoModelForCausalLM.from_pretrained(MODEL).to(device).train()
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.steps)
+
+state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": data}
+step = shardckpt.resume(state, arguments.run)
+print(f"starting after step {step}", flush=True)
+while step < arguments.steps:
+    for batch in data:
+        loss = model(batch.to(device), labels=batch.to(device)).loss
+        loss.backward()
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        step += 1
+        print(f"step {step} loss {loss.item()!r}", flush=True)
+        if step % arguments.save_every == 0:
+            print(f"saved {shardckpt.save(state, arguments.run, step=step, keep=1).path}", flush=True)
+        if step == arguments.steps:
+            break
