@@ -159,3 +159,25 @@ def overlapped(kind, run):
 )
 def test_overlap_on_many_ranks_and_deepspeed_engines(run, kind):
     assert_same(*on_ranks(2, overlapped, kind, run)[0])
+
+
+def changed_under_fsdp(run):
+    setup, gate = build("fsdp", 0), Gate()
+    slow_down_copies(setattr, gate)
+    future = shardckpt.save_async(setup.target, run, overlap=True)
+    with torch.no_grad():
+        setup.module.up.weight.mul_(2)
+    gate.opened.set()
+    return str(future.exception())
+
+
+def test_a_change_to_a_dtensor_before_the_fence_fails_the_save(run):
+    assert all("model.up.weight changed" in message for message in on_ranks(2, changed_under_fsdp, run))
+
+
+@pytest.mark.parametrize("variable", ["LOCAL_WORLD_SIZE", "LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"])
+def test_the_ranks_of_a_host_share_the_default_budget(run, monkeypatch, small_shards, variable):
+    monkeypatch.setattr("shardckpt.api.background.host_memory", lambda: 8_000_000)
+    monkeypatch.setenv(variable, "4")
+    shardckpt.save_async(tensors(0, count=10), run).result()
+    assert 250_000 < len(snapshot._kept[0].view) <= 500_000

@@ -185,3 +185,19 @@ def stage3_alone(run):
 def test_one_rank_cannot_save_its_partition_as_if_it_were_the_model(run):
     on_ranks(2, stage3_alone, run)
     assert not run.exists()
+
+
+def with_a_skipped_layer(run):
+    first, second = build("zero2", 0), build("zero3", 1)
+    first.train(range(2))
+    shardckpt.save(first.engine, run)
+    second.train([0])
+    before = second.gathered()["gate.weight"]["value"]
+    shardckpt.load(second.engine, run, skip=["model.gate"])
+    after = second.gathered()
+    assert_same([after["up.weight"], after["gate.weight"]["value"]], [first.gathered()["up.weight"], before])
+    return bool(after["gate.weight"]["exp_avg"].any())
+
+
+def test_a_skipped_layer_keeps_its_weights_and_starts_its_moments_afresh(run):
+    assert on_ranks(2, with_a_skipped_layer, run) == [False, False]

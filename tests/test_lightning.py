@@ -86,3 +86,12 @@ def test_ddp_saves_from_rank_0_alone(tmp_path, run):
     unbroken = on_ranks(2, fit, tmp_path / "stock", 3, None, False, True, 2)[0]
     on_ranks(2, fit, run, 2, None, True, True, 2)
     assert_same(on_ranks(2, fit, run, 3, run / "last.ckpt", True, True, 2)[0], unbroken)
+
+
+def test_an_unfinished_save_does_not_take_the_name(run):
+    plugin = CheckpointIO()
+    with pytest.raises(ZeroDivisionError):
+        plugin.save_checkpoint({"t": torch.ones(2)}, run / "hpc_ckpt_1.ckpt", {"progress": lambda *_: 1 / 0})
+    assert not list(run.glob("*ckpt*"))
+    plugin.save_checkpoint({"t": torch.ones(2)}, run / "hpc_ckpt_1.ckpt")
+    assert names(run) == ["hpc_ckpt_1.ckpt"]

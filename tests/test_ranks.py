@@ -279,3 +279,20 @@ def store_size_after(run, saves):
 
 def test_saves_leave_nothing_behind_in_the_job_s_store(tmp_path):
     assert on_ranks(2, store_size_after, tmp_path / "a", 1) == on_ranks(2, store_size_after, tmp_path / "b", 10)
+
+
+def own_state():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return {"data": StatefulDataLoader(range(8)), "expert": shardckpt.per_rank(torch.ones(2))}
+
+
+def load_own_state(run):
+    return failure_of(shardckpt.load, own_state(), run)[1]
+
+
+def test_one_rank_s_own_state_does_not_pass_for_that_of_many(run):
+    pytest.importorskip("torchdata")
+    shardckpt.save(own_state(), run)
+    for message in on_ranks(2, load_own_state, run):
+        assert "skip=['data']" in message and "skip=['expert']" in message

@@ -215,3 +215,17 @@ def test_an_absent_step_lists_those_there_are(run):
     save_steps(run, [1, 2])
     with pytest.raises(shardckpt.NotFoundError, match="no checkpoint of step 7. It has 2, 1"):
         shardckpt.resume({"x": 0}, run, step=7)
+
+
+def test_skip_reaches_into_plain_dicts_but_not_into_objects(run):
+    shardckpt.save({"meta": {"epoch": 3, "best": 0.1}, "scaler": torch.amp.GradScaler("cpu")}, run)
+    target = {"meta": {"epoch": 0, "best": 9.0}}
+    shardckpt.load(target, run, skip=["meta.best"])
+    assert target == {"meta": {"epoch": 3, "best": 9.0}}
+    with pytest.raises(shardckpt.UsageError, match="as a whole"):
+        shardckpt.load({"scaler": torch.amp.GradScaler("cpu")}, run, skip=["scaler.scale"])
+
+
+def test_a_pin_outlasts_damage_to_the_manifest(run):
+    flip(save_steps(run, [1], pin=True)[0].path / "manifest")
+    assert shardckpt.prune(run, damaged=True) == []

@@ -209,3 +209,12 @@ def test_a_stock_deepspeed_run_can_switch_too(run):
         shutil.rmtree(run / f"checkpoint-{step}")
     assert_same(on_ranks(2, train, run, True, zero(2))[0], stock)
     assert in_new_process(train, run, True)[1][:8] == stock[1]
+
+
+def test_a_rerun_replaces_stock_files_and_rotation_spares_pins(run):
+    train(run, kind=transformers.Trainer)
+    train(run, stop=2)
+    shardckpt.pin(run / "checkpoint-2")
+    train(run, str(run / "checkpoint-2"), save_total_limit=1)
+    assert names(run) == ["checkpoint-2", "checkpoint-8"]
+    assert not list(run.glob("*/*.safetensors")) and not list(run.glob("*/optimizer.pt"))

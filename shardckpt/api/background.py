@@ -6,11 +6,13 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardckpt.api.commit import Draft
 from shardckpt.api.draft import TreeDraft
 from shardckpt.api.options import WriteOptions
+from shardckpt.api.ranks import is_distributed
 from shardckpt.api.team import Team
 from shardckpt.api.transaction import SaveResult, write_checkpoint
 from shardckpt.errors import UsageError
@@ -23,6 +25,7 @@ from shardckpt.stream.writer import Job
 from shardckpt.text import log, some_of
 
 _OVERLAP_COPY_THREADS = 2  # leaves the cores to the training that is going on
+_RANKS_ON_THIS_HOST = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 
 
 class _SaveFuture(Future[SaveResult]):
@@ -64,10 +67,12 @@ class _BackgroundSave(Draft):
         self.before_step = _Stage([job for job in by_pace if job not in self.at_once.waiting])
         self.jobs = sorted(by_pace, key=lambda job: job in self._snapshot.offsets)  # the streamed ones first
         self._versions = [
-            (part.name, part.source, torch_private.version(part.source))
+            (part.name, tensor, torch_private.version(tensor))
             for job, shard in zip(draft.jobs, draft.shards, strict=True)
             if job in self.before_step.waiting
             for part in shard.parts
+            for tensor in (part.source, part.tensor.wrapper)
+            if tensor is not None
         ]
         self._changed: list[str] = []
         self._lock = threading.Lock()
@@ -201,7 +206,9 @@ def start(
 
 
 def _default_budget() -> int:
-    return host_memory() // 4 // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    counts = (int(value) for name in _RANKS_ON_THIS_HOST if (value := os.environ.get(name, "")).isdigit())
+    # Where no launcher says, there may be a rank for each GPU.
+    return host_memory() // 4 // max(1, next(counts, torch.cuda.device_count() if is_distributed() else 1))
 
 
 def wait() -> None:

@@ -90,10 +90,10 @@ class Committer:
         except NotFoundError as error:
             raise UsageError(str(error)) from None
         except OSError:
-            # The fallback can take over from a dead mount only while the order of the checkpoints is still known.
-            if not (options.fallback and self._failed_over and options.dir in _latest):
+            # Either folder can do without the other only while the order of the checkpoints is still known.
+            if not (options.fallback and options.dir in _latest):
                 raise
-            self._run = Run(options.fallback)
+            self._run = Run(options.fallback if self._failed_over else options.dir)
         else:
             if options.fallback:
                 _latest[options.dir] = _next_identity(self._run)
@@ -189,10 +189,10 @@ class Committer:
         files = {name: size for name, size, _ in self._stored} | dict(indexes)
         claim.check()
         self._see(claim.folder, files)
-        run = self._scan()
-        sequence, identity = _next_identity(run)
-        if run.location != self._options.dir and _latest[self._options.dir][0] > sequence:
-            sequence, identity = _latest[self._options.dir]
+        sequence, identity = _next_identity(self._scan())
+        if self._options.fallback:
+            sequence, identity = max((sequence, identity), _latest[self._options.dir])
+            _latest[self._options.dir] = sequence + 1, identity
         data = self._draft.manifest(identity, sequence, tuple(name for name, _ in indexes), files)
         if self._options.pin_label:
             (claim.folder / pin_file(self._options.pin_label)).touch()

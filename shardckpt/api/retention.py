@@ -126,8 +126,8 @@ def prune(
             raise run.not_found()
         doomed: list[Folder] = [*filter(claims.is_abandoned, clearable_debris(run)), *retention.proven_surplus(run)]
         if damaged:
-            suspects = [folder for folder in run.committed if folder.problem and not folder.pins]
-            doomed += [*run.without_manifest, *(folder for folder in suspects if findings_in(folder))]
+            suspects = [folder for folder in run.folders if folder.problem and not folder.pins]
+            doomed += [folder for folder in suspects if not isinstance(folder, Committed) or findings_in(folder)]
         return [folder.location.public for folder in doomed if dry_run or claims.delete(folder)]
 
 

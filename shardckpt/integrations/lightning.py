@@ -9,6 +9,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 import shardckpt
 from shardckpt.api.retention import delete_run
+from shardckpt.format.digests import digest
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 
@@ -43,15 +44,16 @@ class CheckpointIO(TorchCheckpointIO):
             **self._save_options,
             **(storage_options or {}),
         }
-        if _is_file_or_link(path):  # it goes only once its successor is whole
-            staged = f"{path}.new"
-            shardckpt.save(tree, staged, **options)
-            with explaining(f"move {staged} to {path}"):
-                os.remove(path)
-                os.rename(staged, path)
-                locate(path).parent.sync()
-        else:
+        location = locate(path)
+        if location.is_remote or (os.path.isdir(path) and not os.path.islink(path)):
             shardckpt.save(tree, path, **options)
+        else:  # Lightning resumes from whatever has the name, so a new folder gets it only once it is whole
+            staged = location.parent / f".saving-{digest(os.fsencode(location.name)).hex()}"
+            shardckpt.save(tree, staged.path, **options)
+            with explaining(f"move {staged} to {location}"):
+                location.remove()
+                location.storage.rename(staged.path, location.path)
+                location.parent.sync()
         self._previous = path
 
     def load_checkpoint(self, path: PathLike, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -66,10 +68,6 @@ class CheckpointIO(TorchCheckpointIO):
             delete_run(path)
         else:
             super().remove_checkpoint(path)
-
-
-def _is_file_or_link(path: PathLike) -> bool:
-    return os.path.isfile(path) or os.path.islink(path)
 
 
 def _is_folder(path: PathLike) -> bool:

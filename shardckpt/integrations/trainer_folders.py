@@ -14,7 +14,15 @@ from shardckpt.text import log
 STATE_KEY = "trainer_state"
 STATE_FILE = "trainer_state.json"
 _NAME = re.compile(r"checkpoint-([0-9]+)")
-_STOCK_OPTIMIZERS = ("optimizer*", "global_step*")
+_STOCK_OPTIMIZERS = ("optimizer.pt", "optimizer.bin", "optimizer_[0-9]*", "global_step*")
+_STOCK_FILES = (
+    *_STOCK_OPTIMIZERS,
+    "model*.safetensors*",
+    "pytorch_model*",
+    "adapter_model.*",
+    "scheduler.pt",
+    "latest",
+)
 
 
 def by_step(output: Path) -> dict[int, Path]:
@@ -74,14 +82,26 @@ def write_state_file(folder: Path, text: str) -> None:
             file.write_bytes(text.encode())
 
 
+def remove_stock_files(folder: Path) -> None:
+    """The stock Trainer would have written over them. Left here, they would pass for this step's weights."""
+    with explaining(f"remove an earlier run's files from {folder}"):
+        for path in [path for pattern in _STOCK_FILES for path in folder.glob(pattern)]:
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+
 def rotate(output: Path, step: int, limit: int | None, best: str | None) -> None:
-    """Like the stock rotation, but by step and not by mtime. Damaged folders neither count nor go."""
+    """Like the stock rotation, but by step and not by mtime. Pinned and damaged runs neither count nor go."""
     if not limit or limit < 0:
         return
     whole, unfinished = [], []
     # Steps beyond this one are left from an earlier run.
     for number, folder in sorted(by_step(output).items(), key=lambda item: item[0] <= step):
         checkpoint = newest_in(folder)
+        if checkpoint and checkpoint.pins:
+            continue
         if checkpoint.status == "committed" if checkpoint else (folder / STATE_FILE).exists():
             whole.append(folder)
         elif number < step and checkpoint and checkpoint.status == "incomplete":

@@ -54,6 +54,10 @@ class TrainerMixin(_Base):
         super().__init__(*args, **kwargs)
         if self.args.push_to_hub and self.args.hub_strategy != "end":
             log.warning("Checkpoints are not pushed to the Hub. save_model() and push_to_hub() still push the model.")
+        if self.args.enable_jit_checkpoint and self.args.world_size > 1:
+            log.warning(
+                "enable_jit_checkpoint lets ranks save at different steps, which fails. Use shardckpt.Preemption."
+            )
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._previous_folder = None
@@ -122,6 +126,7 @@ class TrainerMixin(_Base):
         if state is not None:
             try:
                 trainer_folders.rotate(folder.parent, step, self.args.save_total_limit, best)
+                trainer_folders.remove_stock_files(folder)
                 trainer_folders.write_state_file(folder, state)
             except shardckpt.ShardckptError as error:
                 log.warning("%s is saved, but tidying up after it failed: %s", folder, error)

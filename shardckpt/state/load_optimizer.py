@@ -46,11 +46,12 @@ class Pairing:
         keys = saved_groups if positional and groups else loading.target.parameter_keys(groups)
         self.key_of: dict[int, str | int] = {}
         self.group_numbers: list[int | None] = []
-        skipped = set()
+        self.skipped: set[str | int] = set()
         for parameters, names in zip(groups, keys, strict=True):
             for parameter, key in zip(parameters, names, strict=True):
                 if loading.skips((key,)) or loading.skips((*path, "state", key)):  # a skipped weight starts afresh
-                    skipped.add(key)
+                    self.skipped.add(key)
+                    self.key_of[id(parameter)] = key
                 elif key in group_of:
                     self.key_of[id(parameter)] = key
                 elif type(key) is int:
@@ -64,8 +65,8 @@ class Pairing:
                 self._one_of(exact or sorted({group_of[k] for k in names if k in group_of}), names)
             )
         if groups:
-            loading.matched |= bool(self.key_of)
-            claimed = {*self.key_of.values(), *skipped}
+            loading.matched |= len(self.key_of) > len(self.skipped)
+            claimed = set(self.key_of.values())
             loading.note_unexpected((*path, "state"), (key for key in saved["state"] if key not in claimed))
 
     def _one_of(self, numbers: list[int], names: list[Any]) -> int | None:
@@ -85,6 +86,8 @@ class Pairing:
 
     def state_of(self, parameter: Any) -> dict[str, Any]:
         key = self.key_of.get(id(parameter), ABSENT)
+        if key in self.skipped:
+            return {}
         fields = self._loading.own(self._saved["state"].get(key, {}), (*self._path, "state", key))
         return {} if fields is ABSENT else dict(fields)
 

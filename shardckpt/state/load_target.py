@@ -119,7 +119,7 @@ class _Walk:
 
     def _other_entry(self, item: Any, parent: Any, saved: Any, path: Path) -> _Value | None:
         loading = self.loading
-        descend = is_container(item) and any(_is_live(leaf) for _, leaf in leaves(item))
+        descend = is_container(item) and (loading.skips_inside(path) or any(_is_live(leaf) for _, leaf in leaves(item)))
         if not isinstance(saved, StoredTensor) and (not descend or type(saved) is Tagged):
             saved = loading.own(saved, path)
         if saved is ABSENT:
@@ -138,6 +138,11 @@ class _Walk:
 
     def _object(self, item: Any, saved: Any, path: Path) -> None:
         loading, source = self.loading, stateful(item)
+        if loading.skips_inside(path):
+            raise UsageError(f"{shown(path)} takes its state as a whole, so skip= cannot name a part of it.")
+        # Even where all ranks were at the same batch, that is another place in the data at another world size.
+        if _is_data_loader(item) and not loading.has_same_ranks(path):
+            return
         templates = {}
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         if distributed and any(tensors_in(saved)) and not _is_data_loader(item):

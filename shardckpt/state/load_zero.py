@@ -73,7 +73,8 @@ def _plan_state(
         values = [fields[name] for _, fields in saved if name in fields]
         if not isinstance(values[0], StoredTensor):
             state[name] = max(values, key=float) if name == "step" else values[0]
-            if odd := [key for key, (_, fields) in zip(keys, saved, strict=True) if fields.get(name) != state[name]]:
+            differing = (key for key, (_, fields) in zip(keys, saved, strict=True) if fields.get(name) != state[name])
+            if odd := [key for key in differing if key not in pairing.skipped]:
                 loading.unfit.append(
                     f"{shown(path)}: ZeRO keeps one {name!r} for a whole group, and that of {some_of(odd, 3)} differs"
                 )

@@ -15,7 +15,7 @@ from shardckpt.state.leaves import type_name, untagged
 from shardckpt.state.target import Target
 from shardckpt.stream.lazy import read_box
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
-from shardckpt.stream.tensors import Held, Request, allocate, slabs
+from shardckpt.stream.tensors import Held, Request, Sharing, allocate, slabs
 from shardckpt.text import dotted, shown
 
 _COMPARE_BYTES = 32 << 20
@@ -56,16 +56,24 @@ class Loading:
     def note_unexpected(self, path: Path, names: Iterable[Any]) -> None:
         self.unexpected[shown(path)] = [shown((*path, name)) for name in names if not self.skips((*path, name))]
 
+    def has_same_ranks(self, path: Path) -> bool:
+        """For state that belongs to one rank. Notes a problem otherwise."""
+        if self.checkpoint.ranks != self._ranks:
+            self.problems.append(
+                f"{shown(path)}: it belongs to one rank, and the world size was {self.checkpoint.ranks} and is now "
+                f"{self._ranks}. To go on without it, pass skip=[{dotted(path)!r}]"
+            )
+        return self.checkpoint.ranks == self._ranks
+
+    def skips_inside(self, path: Path) -> bool:
+        return any(key.startswith(f"{dotted(path)}.") for key in self._skip)
+
     def own(self, saved: Any, path: Path) -> Any:
         """Puts this rank's values in the place of PER_RANK marks. ABSENT, with a problem noted, if that cannot be."""
         marks = [at for at, leaf in leaves(saved) if type(leaf) is Tagged and leaf == PER_RANK]
         if not marks:
             return saved
-        if self.checkpoint.ranks != self._ranks:
-            self.problems.append(
-                f"{shown(path)}: saved for each of {self.checkpoint.ranks} ranks, and this load has {self._ranks}. "
-                f"To go on without it, pass skip=[{dotted(path)!r}]"
-            )
+        if not self.has_same_ranks(path):
             return ABSENT
         values = self.checkpoint.own_values(self._rank)
         return replaced(saved, {at: values.get((*path, *at), ABSENT) for at in marks})
@@ -105,7 +113,9 @@ class Loading:
             return self._fill_subclass(tensor, saved, path)
         tensor = self.real(tensor)
         held = placement.hold(tensor, path)
-        if not self.fits(saved, held.shape, path):
+        if not self.fits(saved, held.shape, path) or (
+            held.sharing is Sharing.PER_RANK and not self.has_same_ranks(path)
+        ):
             return
         if saved.dtype != held.dtype:
             saved = self.master_of(saved)

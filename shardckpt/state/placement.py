@@ -78,7 +78,10 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
         parts = [(box, tensor.detach() if tensor.requires_grad else tensor)] if 0 not in box.size else []
     if len(shape) > limits.DIMENSIONS:
         limits.enforce(f"The number of dimensions of {shown(path)}", len(shape), limits.DIMENSIONS)
-    return Held(DTYPE_NAMES[local.dtype], shape, parts, sharing, pace, "cpu" if local.is_cpu else local.device.type)
+    held = Held(DTYPE_NAMES[local.dtype], shape, parts, sharing, pace, "cpu" if local.is_cpu else local.device.type)
+    if local is not tensor and is_dtensor(tensor):
+        held.wrapper = tensor
+    return held
 
 
 def flat_parts(shape: Shape, start: int, stop: int, flat: torch.Tensor) -> Parts:

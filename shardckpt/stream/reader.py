@@ -23,7 +23,8 @@ from shardckpt.stream.workers import Progress, ProgressCallback, cores, run_para
 READ_THREADS = 8
 _READ_BYTES = 16 << 20
 _WINDOW_BYTES = _READ_BYTES + 2 * ALIGNMENT
-_CACHED_READ_BYTES = 1 << 20  # small enough to be hashed while it is still in the CPU's cache
+_SMALL_RUN_BYTES = 1 << 20  # stays in the CPU's cache between being copied and being hashed
+_FEW_SPANS = 64
 
 
 class Span(NamedTuple):
@@ -121,21 +122,24 @@ class ShardReader:
     def _read_into_place(self, file: File, shard: ShardRecord, chunks: range, span: Span) -> None:
         start, stop = shard.data_offset(chunks.start), shard.data_offset(chunks.stop)
         target = memory_at(span.address + start - span.start, stop - start)
-        count = max(1, _CACHED_READ_BYTES // shard.chunk_size)
-        for first in range(0, len(chunks), count):
-            view = target[first * shard.chunk_size : (first + count) * shard.chunk_size]
-            length = file.read_into(view, shard.position(chunks[first]))
-            self._check(shard, chunks[first : first + count], view[:length])
+        for run in _small_runs(shard, chunks):
+            view = target[shard.data_offset(run.start) - start : shard.data_offset(run.stop) - start]
+            self._check(shard, run, view[: file.read_into(view, shard.position(run.start))])
 
     def _read_through_window(self, file: File, task: _Task, window: Buffer) -> None:
-        shard, chunks, _ = task
+        shard, chunks, spans = task
         position = shard.position(chunks.start)
         lead = position % ALIGNMENT
         length = file.read_into(window.view[: round_up(lead + _stored_length(task))], position - lead)
         stored = window.view[lead:length]
-        intact = self._check(shard, chunks, stored)
         if not shard.compressed:
-            return self._deliver(task, window)
+            only_memory = len(spans) <= _FEW_SPANS and not any(span.deliver for span in spans)
+            for run in _small_runs(shard, chunks) if only_memory else [chunks]:
+                offset = shard.position(run.start) - position
+                self._check(shard, run, stored[offset:])
+                self._deliver(_Task(shard, run, spans), window, offset)
+            return
+        intact = self._check(shard, chunks, stored)
         with borrow(_WINDOW_BYTES) as expanded:
             base = shard.data_offset(chunks.start)
             for chunk in intact:
@@ -144,7 +148,7 @@ class ShardReader:
                     planes.decompress(stored[shard.position(chunk) - position :], shard.compressed.sizes[chunk], out)
                 except (ValueError, ZstdError):
                     self._damaged(shard, range(chunk, chunk + 1), "is malformed: a chunk does not decompress")
-            self._deliver(task, expanded)
+            self._deliver(task, expanded, 0)
 
     def _check(self, shard: ShardRecord, chunks: range, stored: memoryview) -> list[int]:
         intact = []
@@ -163,15 +167,16 @@ class ShardReader:
             start = stop
         return intact
 
-    def _deliver(self, task: _Task, buffer: Buffer) -> None:
+    def _deliver(self, task: _Task, buffer: Buffer, offset: int) -> None:
+        """The task's data lies at `offset` in the buffer."""
         base, end = task.shard.data_offset(task.chunks.start), task.shard.data_offset(task.chunks.stop)
         try:
             for span_start, span_stop, address, deliver in task.spans:
                 start, stop = max(span_start, base), min(span_stop, end)
                 if start < stop and address:
-                    copy_memory(address + start - span_start, buffer.address + start - base, stop - start)
+                    copy_memory(address + start - span_start, buffer.address + offset + start - base, stop - start)
                 elif start < stop and deliver:
-                    deliver(buffer, start - base, start, stop)
+                    deliver(buffer, offset + start - base, start, stop)
         finally:
             if self.settle:
                 self.settle()
@@ -187,6 +192,11 @@ class ShardReader:
 def _stored_length(task: _Task) -> int:
     shard, chunks, _ = task
     return shard.position(chunks.stop) - shard.position(chunks.start) if chunks else shard.header_size
+
+
+def _small_runs(shard: ShardRecord, chunks: range) -> Iterator[range]:
+    count = max(1, _SMALL_RUN_BYTES // shard.chunk_size)
+    return (chunks[first : first + count] for first in range(0, len(chunks), count))
 
 
 def _tasks(shard: ShardRecord, spans: list[Span]) -> list[_Task]:

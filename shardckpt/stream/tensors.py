@@ -37,7 +37,7 @@ class Pace(IntEnum):
 class Held(TensorLeaf):
     """A logical tensor, and the boxes of it that this process has."""
 
-    __slots__ = ("parts", "sharing", "pace", "device")
+    __slots__ = ("parts", "sharing", "pace", "device", "wrapper")
 
     def __init__(
         self, dtype: str, shape: Shape, parts: list[tuple[Box, Any]], sharing: Sharing, pace: Pace, device: str
@@ -48,6 +48,7 @@ class Held(TensorLeaf):
         self.sharing = sharing
         self.pace = pace
         self.device = device
+        self.wrapper: torch.Tensor | None = None  # a DTensor counts its changes apart from its local tensor
 
 
 class Request(NamedTuple):
