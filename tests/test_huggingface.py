@@ -74,10 +74,10 @@ def test_a_missing_or_foreign_shard_is_named(sharded, run):
 
 
 def test_dtype_reaches_the_config_and_force_clears_old_shards(sharded, run):
-    shardckpt.save(tiny_gpt2(1), run)
+    shardckpt.save({"model": tiny_gpt2(1), "extra": torch.ones(1)}, run)
     with pytest.raises(shardckpt.UsageError, match="--force"):
         shardckpt.convert(run, sharded, to="hf")
-    shardckpt.convert(run, sharded, to="hf", dtype=torch.bfloat16, force=True)
+    shardckpt.convert(run, sharded, to="hf", only=["*"], dtype=torch.bfloat16, force=True)
     assert [file.name for file in sharded.glob("model*")] == ["model.safetensors"]
     assert_same(logits(from_pretrained(sharded)), logits(tiny_gpt2(1).bfloat16()))
 

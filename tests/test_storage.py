@@ -20,6 +20,8 @@ from shardckpt.storage import location
 from shardckpt.storage.location import locate
 from shardckpt.stream.buffers import Buffer
 
+pytestmark = pytest.mark.xdist_group("s3")
+
 
 @pytest.fixture
 def url(s3_server):

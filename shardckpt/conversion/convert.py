@@ -86,7 +86,8 @@ def convert(
         source.tree = select(
             source.tree, None if only is None else [only] if isinstance(only, str) else list(only), origin
         )
-        left_out = [] if to in ("run", "pt") else _keep_only_weights(source, picked=only is not None)
+        picked = only is not None and to not in ("hf", "peft")  # a model's folder never holds more than the model
+        left_out = [] if to in ("run", "pt") else _keep_only_weights(source, picked)
         lost = _check(source, salvage, progress)
         if to == "run":
             result = write_checkpoint(
