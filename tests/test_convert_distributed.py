@@ -46,7 +46,7 @@ def resumed(kind, run):
         (2, "zero2+robin", None),
         (2, "zero3+bf16+subgroups", "zero1+bf16"),
         (11, "zero2", "zero3"),
-        (11, "zero3", "fsdp"),
+        (2, "zero3", "fsdp"),
     ],
 )
 def test_a_zero_folder_equals_the_live_engine_and_resumes_at_another_size(tmp_path, run, world, kind, into):

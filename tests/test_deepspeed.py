@@ -12,6 +12,7 @@ from support.trees import assert_same
 import shardckpt
 
 pytest.importorskip("deepspeed")
+compiles_adam = pytest.mark.xdist_group("fused")  # or a second worker would wait for the compiler too
 
 
 def continues_exactly(kinds, root):
@@ -37,7 +38,11 @@ def continues_exactly(kinds, root):
         (2, "zero0 zero0+bf16 zero0+fp16 zero1 zero1+bf16+acc32 zero1+fp16+accumulate"),
         (3, "zero2+robin zero2+bf16+offload zero2+fp16 zero2+bf16+robin+accumulate"),
         (2, "zero3 zero3+bf16+subgroups zero3+fp16+init zero3+bf16+offload+offload_params zero3+offload+subgroups"),
-        (2, "zero0+fused zero0+fp16+fused zero2+fused zero3+bf16+fused zero2+bf16+fused+offload zero3+fused+offload"),
+        pytest.param(
+            2,
+            "zero0+fused zero0+fp16+fused zero2+fused zero3+bf16+fused zero2+bf16+fused+offload zero3+fused+offload",
+            marks=compiles_adam,
+        ),
         (2, "ddp fsdp tp"),
         (4, "hsdp fsdp+tp"),
     ],
@@ -74,6 +79,7 @@ def between_fused_and_torch_adam(run):
     return target.gathered()["up.weight"]["step"]
 
 
+@compiles_adam
 def test_fused_and_torch_adam_take_over_from_each_other(run):
     assert on_ranks(2, between_fused_and_torch_adam, run) == [3, 3]
 

@@ -33,7 +33,7 @@ def run_blocks(page, folder):
     return True
 
 
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path):
     assert in_new_process(run_blocks, page, tmp_path) is True
 
@@ -75,7 +75,6 @@ def test_the_torchrun_example_resumes_on_another_number_of_ranks(run):
     assert [(each.step, each.ranks) for each in shardckpt.checkpoints(run)] == [(10, 2), (20, 1)]
 
 
-@pytest.mark.timeout(600)
 def test_distilgpt2_resumes_bit_for_bit_after_a_sigkill(tmp_path):
     command = [sys.executable, ROOT / "examples/kill_and_resume.py", "--save-every=2"]
     printed = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout

@@ -91,6 +91,14 @@ def test_keep_every_and_pins(run):
     assert [(each.step, each.pins) for each in shardckpt.checkpoints(run)] == [(10, ("best",)), (11, ())]
 
 
+def test_a_commit_that_a_crash_left_marked_stays_within_keep(run):
+    (save_steps(run, [1])[0].path / "incomplete").touch()
+    save_steps(run, [2], keep=2)
+    assert steps(run) == [1, 2]
+    save_steps(run, [3], keep=2)
+    assert steps(run) == [2, 3]
+
+
 def test_pruning_touches_only_our_own_files(run):
     (first,) = save_steps(run, [1])
     (first.path / "notes.txt").write_text("mine")

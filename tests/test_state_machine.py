@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from support.disk import Disk, Killed
@@ -22,6 +22,7 @@ class Saved:
     step: int
     value: int
     intact: bool = True
+    acknowledged: bool = True
 
 
 class Run(RuleBasedStateMachine):
@@ -59,16 +60,21 @@ class Run(RuleBasedStateMachine):
 
     @rule(step=steps, keep=keeps, at=st.integers(0, 90), outcome=st.integers(0, 50))
     def crash_while_saving(self, step, keep, at, outcome):
-        value, known = next(self.values), {saved.folder for saved in self.saves}
+        value = next(self.values)
         self.disk.fail(at, Killed, for_good=True)
         with suppress(Killed):
             shardckpt.save(self.state(value), self.run, step=step, keep=keep)
         images = [self.disk.after_kill(), *self.disk.after_power_cuts()]
         self.disk = images[outcome % len(images)]
         self.crashes += 1
+        listed = []
         with suppress(shardckpt.NotFoundError):
             listed = [each.path.name for each in shardckpt.checkpoints(self.run) if each.status != "incomplete"]
-            self.saves += [Saved(folder, step, value) for folder in listed if folder not in known]
+        # A commit that a kill cut off was never acknowledged, so a later power cut may still take it.
+        self.saves = [saved for saved in self.saves if saved.acknowledged or saved.folder in listed]
+        known = {saved.folder for saved in self.saves}
+        self.saves += [Saved(folder, step, value, acknowledged=False) for folder in listed if folder not in known]
+        if self.saves:
             self.forget_pruned(keep)
 
     @precondition(lambda self: self.intact)
@@ -102,4 +108,6 @@ class Run(RuleBasedStateMachine):
 
 
 TestRun = Run.TestCase
-TestRun.settings = settings(max_examples=100, stateful_step_count=15)
+TestRun.settings = settings(
+    max_examples=100, stateful_step_count=15, phases=[Phase.generate]
+)  # shrinking takes minutes

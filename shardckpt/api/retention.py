@@ -47,12 +47,12 @@ class Retention:
         sound = [folder for folder in run.committed if not folder.problem]
         # A marked one may still be withdrawn by its writer.
         settled = [folder for folder in sound if not folder.is_marked]
-        newest = settled[: max(1, (self.keep or 1) - coming)]
+        count = max(1, (self.keep or 1) - coming)
         return [
             folder
             for folder in reversed(sound)
-            if newest
-            and folder.manifest.sequence < newest[-1].manifest.sequence
+            if len(settled) >= count
+            and folder.manifest.sequence < settled[count - 1].manifest.sequence
             and folder is not _newest_full(run)
             and not folder.pins
             and not (self.keep_every and folder.step is not None and folder.step % self.keep_every == 0)

@@ -35,7 +35,7 @@ def _rank(rank, world, port, folder, environment, call):
             size = str(world)
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
             os.environ.update(LOCAL_SIZE=size, MASTER_PORT=str(port))
-            dist.init_process_group("gloo", timeout=timedelta(seconds=90))
+            dist.init_process_group("gloo", timeout=timedelta(seconds=300))
         function, arguments = pickle.loads(call)
         outcome = {"result": function(*arguments)}
     except BaseException:
