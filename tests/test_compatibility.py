@@ -12,14 +12,14 @@ import safetensors.torch
 import torch
 import typer
 from support import spec_reader
+from support.files import DATA
 from support.setups import Torch
 from support.trees import assert_same
-from test_values import VALUES
+from support.values import VALUES
 
 import shardckpt
 from shardckpt.cli.main import app
 
-DATA = Path(__file__).parent / "data"
 WEIGHTS = {"w": torch.arange(6000.0).view(60, 100), "h": torch.arange(-9, 9).bfloat16()}
 
 

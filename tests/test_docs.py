@@ -6,15 +6,14 @@ import runpy
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support.files import ROOT
 from support.ranks import free_port, in_new_process
 
 import shardckpt
 from shardckpt.cli.main import app
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

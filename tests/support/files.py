@@ -3,6 +3,9 @@
 import os
 from pathlib import Path
 
+ROOT = Path(__file__).parents[2]
+DATA = ROOT / "tests/data"
+
 
 def shards(folder):
     return sorted(Path(folder).glob("*.safetensors"), key=lambda file: (-file.stat().st_size, file.name))

@@ -40,3 +40,11 @@ class Forgery:
         if isinstance(manifest.get("indexes"), list):
             manifest["indexes"] = [name if each == self._index_name else each for each in manifest["indexes"]]
         (self.folder / "manifest").write_bytes(wrap(b"SHRDCKPM", manifest, version))
+
+
+class Payload:
+    def __init__(self, *recipe):
+        self.recipe = recipe
+
+    def __reduce__(self):
+        return self.recipe

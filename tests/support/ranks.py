@@ -18,7 +18,6 @@ import torch.distributed as dist
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["support.preload"])
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(Path(__file__).parents[1]), os.getenv("PYTHONPATH"))))
-DIED = "died"
 
 
 def free_port():
@@ -45,8 +44,11 @@ def _rank(rank, world, port, folder, environment, call):
     time.sleep(600)  # until all are done: the first rank hosts the store
 
 
-def on_ranks(world, function, *arguments, environment=None):
-    """Each rank's result, or DIED. A world of 0 is one new process without torch.distributed."""
+def on_ranks(world, function, *arguments, environment=None, dying=()):
+    """Each rank's result. A world of 0 is one new process without torch.distributed.
+
+    It raises if a rank raises or crashes. The ranks in `dying` must crash instead, and their result is None.
+    """
     with tempfile.TemporaryDirectory() as folder:
         # Pickled here, or multiprocessing would put each tensor in shared memory.
         shared = (world, free_port(), folder, environment or {}, pickle.dumps((function, arguments)))
@@ -62,9 +64,11 @@ def on_ranks(world, function, *arguments, environment=None):
                     if rank not in results and os.path.exists(f"{folder}/{rank}"):
                         outcome = torch.load(f"{folder}/{rank}", weights_only=False)
                         assert "error" not in outcome, outcome["error"]
+                        assert rank not in dying, f"rank {rank} was meant to die, and returned"
                         results[rank] = outcome["result"]
-                    elif not alive:
-                        results.setdefault(rank, DIED)
+                    elif rank not in results and not alive:
+                        assert rank in dying, f"rank {rank} died with exit code {process.exitcode}"
+                        results[rank] = None
         finally:
             for process in ranks:
                 if process.pid:

@@ -8,28 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.files import flip, shards
-from support.ranks import DIED, on_ranks
+from support.rank_states import failure_of, load_mixed, rows, save_mixed
+from support.ranks import on_ranks
 from support.trees import assert_same, blank, tensors
 from torch import nn
 
 import shardckpt
 from shardckpt.storage.local import LocalStorage
-
-
-def rows(value=None):
-    """This rank's part of a 12x5 tensor."""
-    full = torch.arange(60.0).view(12, 5) if value is None else torch.full((12, 5), float(value))
-    share = 12 // dist.get_world_size()
-    start = share * dist.get_rank()
-    return shardckpt.sharded(full[start : start + share].clone(), shape=(12, 5), offset=(start, 0))
-
-
-def failure_of(call, *arguments, **options):
-    start = time.monotonic()
-    try:
-        call(*arguments, **options)
-    except Exception as error:
-        return type(error), str(error), time.monotonic() - start
 
 
 def one_rank_fails(run, how, culprit):
@@ -52,11 +37,20 @@ def one_rank_fails(run, how, culprit):
 @pytest.mark.parametrize("culprit", [0, 2])
 @pytest.mark.parametrize("how", ["raises", "dies", "stalls", "never calls", "unsupported", "other step"])
 def test_the_others_name_the_rank_that_failed_and_nothing_is_committed(run, how, culprit):
-    outcomes = on_ranks(3, one_rank_fails, run, how, culprit)
-    assert (outcomes.pop(culprit) == DIED) == (how == "dies")
+    outcomes = on_ranks(3, one_rank_fails, run, how, culprit, dying=[culprit] if how == "dies" else [])
+    del outcomes[culprit]
     for kind, message, _ in outcomes:
         assert issubclass(kind, shardckpt.ShardckptError) and f"rank {culprit}" in message.lower()
     assert [each.step for each in shardckpt.checkpoints(run) if each.status != "incomplete"] == [1]
+
+
+def crash_on_rank(rank):
+    return dist.get_rank() != rank or os._exit(3)
+
+
+def test_a_crashed_rank_fails_the_test_that_started_it():
+    with pytest.raises(AssertionError, match="rank 1 died with exit code 3"):
+        on_ranks(2, crash_on_rank, 1)
 
 
 def save_after_a_failure(run):
@@ -151,24 +145,6 @@ def test_parameters_that_differ_are_refused_unless_declared(run):
     weights = on_ranks(2, experts, run)
     assert_same(shardckpt.read(run)["model"]["weight"], dict(enumerate(weights)))
     assert_same(shardckpt.read(run, rank=1)["model"]["weight"], weights[1])
-
-
-def save_mixed(run):
-    norm = nn.BatchNorm1d(2)
-    norm.running_mean += dist.get_rank() + 1
-    state = {"rows": rows(), "same": {"lr": 0.1}, "position": dist.get_rank() * 10, "norm": norm}
-    torch.manual_seed(dist.get_rank())
-    shardckpt.save(state, run, step=1)
-    return torch.rand(1).item()
-
-
-def load_mixed(run, skip):
-    target = {"rows": rows(0), "same": None, "position": None, "norm": nn.BatchNorm1d(2)}
-    torch.manual_seed(99)
-    if failure := failure_of(shardckpt.resume, target, run, skip=skip):
-        return failure[1]
-    assert_same([target["rows"], target["same"], target["norm"].running_mean], [rows(), {"lr": 0.1}, torch.ones(2)])
-    return target["position"], torch.rand(1).item()
 
 
 def test_per_rank_state_needs_the_same_world_size_or_a_skip(run):

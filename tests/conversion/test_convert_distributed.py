@@ -10,16 +10,16 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch.distributed.checkpoint as dcp
-from support.files import flip
+from support.files import DATA, flip
+from support.forgery import Payload
 from support.ranks import on_ranks
 from support.setups import build
 from support.trees import assert_same, tensors
-from test_convert_files import Payload
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import shardckpt
 
-OLDER = Path(__file__).parent / "data/deepspeed"
+OLDER = DATA / "deepspeed"
 
 
 def save_both_ways(kind, root):

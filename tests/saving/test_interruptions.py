@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import mounts
+from support.callbacks import stop_halfway
 from support.files import names
 from support.ranks import in_new_process, on_ranks, processes
 from support.trees import assert_same, blank, tensors
@@ -74,11 +75,6 @@ def test_20_power_cuts_on_ext4_lose_nothing(tmp_path):
         assert assert_whole(mount / "run", acknowledged) >= 20
 
 
-def stop_halfway(done, total):
-    if total / 2 < done < total:
-        raise KeyboardInterrupt
-
-
 @pytest.mark.parametrize("call", ["save", "convert", "copy"])
 def test_a_repeat_writes_only_the_missing_shards(run, tmp_path, small_shards, call):
     saved = tensors(0, count=40)
@@ -96,6 +92,7 @@ def test_a_repeat_writes_only_the_missing_shards(run, tmp_path, small_shards, ca
 
 
 def ctrl_c(run, save):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit SIG_IGN
     shardckpt.stream.packing.SHARD_BYTES = 256 << 10
     threads, written = threading.active_count(), []
 

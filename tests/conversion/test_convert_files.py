@@ -13,6 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 from support.files import flip, names
+from support.forgery import Payload
 from support.trees import assert_same, frozen, network, state_dicts, take_step, tensors, training_state
 
 import shardckpt
@@ -95,14 +96,6 @@ def test_a_bare_module_finds_its_weights(tmp_path, run, key, wrap):
     shardckpt.convert(tmp_path / "in.pt", run)
     shardckpt.load(target, run)
     assert_same(frozen(target), frozen(network(0)))
-
-
-class Payload:
-    def __init__(self, *recipe):
-        self.recipe = recipe
-
-    def __reduce__(self):
-        return self.recipe
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

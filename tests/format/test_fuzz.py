@@ -23,6 +23,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from support.files import DATA
 from support.forgery import Forgery
 from support.ranks import in_new_process
 from support.trees import state_dicts, training_state
@@ -138,7 +139,7 @@ TARGETS = {
     "legacy": (lambda path: make_pt(path, pickle_protocol=4, _use_new_zipfile_serialization=False), mutate_file),
     "salvage": (make_pt, lambda file, chance: mutate_file(file, chance, cut=True)),
     "zero": (
-        lambda path: shutil.copytree(Path(__file__).parent / "data/deepspeed/0.9.5-stage3-fp32", path),
+        lambda path: shutil.copytree(DATA / "deepspeed/0.9.5-stage3-fp32", path),
         lambda folder, chance: mutate_pickle(chance.choice(sorted(folder.glob("*/*.pt"))), chance),
     ),
     "dcp": (

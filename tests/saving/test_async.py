@@ -9,6 +9,7 @@ import weakref
 
 import pytest
 import torch
+from support.callbacks import Gate
 from support.files import shards
 from support.ranks import on_ranks
 from support.setups import build
@@ -18,16 +19,6 @@ import shardckpt
 from shardckpt.stream import snapshot
 from shardckpt.stream.packing import PackedShard
 from shardckpt.stream.tensors import Pace
-
-
-class Gate:
-    """A progress callback that holds the save up until it is opened."""
-
-    def __init__(self):
-        self.opened = threading.Event()
-
-    def __call__(self, *_):
-        assert self.opened.wait(60)
 
 
 def slow_down_copies(set_attribute, wait):

@@ -2,23 +2,21 @@
 
 import os
 import re
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 from support import spec_reader
-from support.files import flip, shards
+from support.files import ROOT, flip, shards
 from support.forgery import Forgery, wrap
+from support.rank_states import save_mixed
 from support.ranks import on_ranks
 from support.trees import assert_same, tensors
-from test_ranks import save_mixed
 
 import shardckpt
 from shardckpt import DamagedError, UnsupportedError
 from shardckpt.format import limits
 
-TESTS = Path(__file__).parent
 TESTED_ELSEWHERE = {
     "I1": "test_known_damage_neither_counts_toward_keep_nor_is_deleted",
     "I2": "test_saving_a_step_again_leaves_the_first_as_it_was",
@@ -34,8 +32,8 @@ TESTED_ELSEWHERE = {
 
 
 def test_every_rule_has_a_test():
-    spec = (TESTS.parent / "spec/format.md").read_text()
-    sources = "".join(file.read_text() for file in TESTS.glob("test_*.py"))
+    spec = (ROOT / "spec/format.md").read_text()
+    sources = "".join(file.read_text() for file in ROOT.glob("tests/**/test_*.py"))
     here = set(re.findall(r"def test_([A-Z]\d+)_", sources)) | {case.split()[0] for case in BAD}
     assert set(re.findall(r"\*\*\[(\w+)\]", spec)) == here | TESTED_ELSEWHERE.keys()
     assert all(f"def {name}(" in sources for name in TESTED_ELSEWHERE.values())

@@ -8,12 +8,12 @@ import uuid
 
 import pytest
 import torch
+from support.callbacks import stop_halfway
 from support.disk import Disk
+from support.rank_states import load_mixed, save_mixed
 from support.ranks import on_ranks
 from support.s3_server import KEY, SECRET
 from support.trees import assert_same, blank, tensors
-from test_interruptions import stop_halfway
-from test_ranks import load_mixed, save_mixed
 
 import shardckpt
 from shardckpt.storage import location
