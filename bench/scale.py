@@ -12,8 +12,6 @@ from typing import Any
 import torch
 
 from bench.measure import Settings, clear, extra_memory, in_fresh_processes, table, target
-from shardckpt.api.planner import Description, Planner
-from shardckpt.api.run import Run
 from shardckpt.format import names
 from shardckpt.format.boxes import Box, Shape, flat_boxes, whole
 from shardckpt.format.envelope import pack as pack_message
@@ -21,6 +19,8 @@ from shardckpt.format.envelope import unpack
 from shardckpt.format.index import ShardRecord, index_bytes, index_name
 from shardckpt.format.manifest import Manifest
 from shardckpt.format.values import tensors_in
+from shardckpt.run.listing import Run
+from shardckpt.saving.planner import Description, Planner
 from shardckpt.storage.location import locate
 from shardckpt.stream.devices import Transfers
 from shardckpt.stream.lazy import Scatter

@@ -16,37 +16,39 @@ from shardckpt.errors import (
 )
 
 if _TYPE_CHECKING:
-    from shardckpt.api.background import release_buffers, wait
     from shardckpt.api.copy import copy
-    from shardckpt.api.diff import Difference, diff
+    from shardckpt.api.diff import diff
     from shardckpt.api.load import LoadResult, load, resume
-    from shardckpt.api.preemption import Preemption
     from shardckpt.api.read import read
-    from shardckpt.api.retention import pin, prune, unpin
-    from shardckpt.api.run import Checkpoint, checkpoints
+    from shardckpt.api.runs import checkpoints, pin, prune, unpin
     from shardckpt.api.save import save, save_async
-    from shardckpt.api.transaction import SaveResult
-    from shardckpt.api.verify import Finding, VerifyResult
     from shardckpt.conversion.convert import ConvertResult, convert
     from shardckpt.conversion.verify import verify
+    from shardckpt.loading.differences import Difference
+    from shardckpt.ranks.preemption import Preemption
+    from shardckpt.run.folders import Checkpoint
+    from shardckpt.run.verify import Finding, VerifyResult
+    from shardckpt.saving.background import release_buffers, wait
+    from shardckpt.saving.transaction import SaveResult
     from shardckpt.state.leaves import ForeignObject
     from shardckpt.state.placement import per_rank, sharded
 
 # Imported on first use, so that the commands which need no torch start without it.
 _HOMES = {
-    "api.background": ("release_buffers", "wait"),
     "api.copy": ("copy",),
-    "api.diff": ("Difference", "diff"),
+    "api.diff": ("diff",),
     "api.load": ("LoadResult", "load", "resume"),
-    "api.preemption": ("Preemption",),
     "api.read": ("read",),
-    "api.retention": ("pin", "prune", "unpin"),
-    "api.run": ("Checkpoint", "checkpoints"),
+    "api.runs": ("checkpoints", "pin", "prune", "unpin"),
     "api.save": ("save", "save_async"),
-    "api.transaction": ("SaveResult",),
-    "api.verify": ("Finding", "VerifyResult"),
     "conversion.convert": ("ConvertResult", "convert"),
     "conversion.verify": ("verify",),
+    "loading.differences": ("Difference",),
+    "ranks.preemption": ("Preemption",),
+    "run.folders": ("Checkpoint",),
+    "run.verify": ("Finding", "VerifyResult"),
+    "saving.background": ("release_buffers", "wait"),
+    "saving.transaction": ("SaveResult",),
     "state.leaves": ("ForeignObject",),
     "state.placement": ("per_rank", "sharded"),
 }

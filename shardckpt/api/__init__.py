@@ -1,1 +1,1 @@
-"""The calls on a run: saving, loading, committing and retention."""
+"""The public calls. Each checks its arguments, and hands the work and the session to the layers below."""

@@ -1,12 +1,13 @@
 """copy: a verified, resumable copy of a checkpoint into another run folder."""
 
-from shardckpt.api.commit import Draft
-from shardckpt.api.options import WriteOptions
-from shardckpt.api.run import Committed, Run, one_checkpoint
-from shardckpt.api.team import Team
-from shardckpt.api.transaction import SaveResult, write_checkpoint
-from shardckpt.api.verify import findings_in
 from shardckpt.errors import UsageError
+from shardckpt.ranks.team import Team
+from shardckpt.run.folders import Committed
+from shardckpt.run.listing import Run, one_checkpoint
+from shardckpt.run.verify import findings_in
+from shardckpt.saving.coordinator import Draft
+from shardckpt.saving.options import WriteOptions
+from shardckpt.saving.transaction import SaveResult, write_checkpoint
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 from shardckpt.stream.workers import ProgressCallback

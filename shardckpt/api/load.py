@@ -10,19 +10,19 @@ from typing import Any, TypedDict
 import torch
 from typing_extensions import Unpack
 
-from shardckpt.api import background
-from shardckpt.api.choice import Choice, warn_of_fallback
-from shardckpt.api.ranks import team_for
-from shardckpt.api.run import Committed, examine
-from shardckpt.api.save import step_number
-from shardckpt.api.team import Team
+from shardckpt.api.teams import team_for
 from shardckpt.errors import DamagedError, MismatchError, ShardckptError, StorageError, UsageError
 from shardckpt.format import names
 from shardckpt.format.manifest import SALVAGED, Manifest
+from shardckpt.loading.choice import Choice, warn_of_fallback
+from shardckpt.loading.plan import LoadPlan
+from shardckpt.loading.targets import plan_load
+from shardckpt.ranks.team import Team
+from shardckpt.run.folders import Committed, examine
+from shardckpt.run.numbers import step_number
+from shardckpt.saving import background
 from shardckpt.state import fingerprint, generators
 from shardckpt.state.leaves import untagged
-from shardckpt.state.load_target import plan_load
-from shardckpt.state.loading import Loading
 from shardckpt.state.target import Target
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.explain import explaining
@@ -114,7 +114,7 @@ class _Loader:
         folder = place / order["name"] if order["name"] else place
         checkpoint = OpenCheckpoint(folder, Manifest.parse(order["manifest"], folder / names.MANIFEST))
         skip = self._options.get("skip", ())
-        self._loading = loading = Loading(
+        self._loading = loading = LoadPlan(
             self._target, checkpoint, self._team.rank, self._team.size, {skip} if isinstance(skip, str) else set(skip)
         )
         plan_load(loading)

@@ -1,22 +1,22 @@
 """save and save_async."""
 
-import operator
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, TypedDict
 
 from typing_extensions import Unpack
 
-from shardckpt.api import agreement, background
-from shardckpt.api.draft import RankState, TreeDraft
-from shardckpt.api.options import WriteOptions
-from shardckpt.api.ranks import team_for
-from shardckpt.api.retention import Retention, check_whole_number
-from shardckpt.api.team import Team
-from shardckpt.api.transaction import SaveResult, write_checkpoint
+from shardckpt.api.teams import team_for
 from shardckpt.format import limits
 from shardckpt.format.manifest import TRAINABLE_ONLY
+from shardckpt.ranks.team import Team
+from shardckpt.run.numbers import check_whole_number, step_number
+from shardckpt.run.retention import Retention
+from shardckpt.saving import agreement, background
+from shardckpt.saving.draft import RankState, TreeDraft
+from shardckpt.saving.options import WriteOptions
+from shardckpt.saving.transaction import SaveResult, write_checkpoint
 from shardckpt.state import base_model, generators
 from shardckpt.state.capture import Capture
 from shardckpt.state.target import Target
@@ -70,15 +70,6 @@ def save_async(
     with background.one_at_a_time, ExitStack() as stack:
         team, draft, write_options = _prepare(stack, target, dir, step, options)
         return background.start(stack, team, draft, write_options, overlap, memory_budget)
-
-
-def step_number(step: Any) -> int | None:
-    """Takes NumPy's and torch's integers too."""
-    if hasattr(step, "__index__") and not isinstance(step, bool):
-        with suppress(TypeError):
-            step = operator.index(step)
-    check_whole_number("step", step, limits.STEPS)
-    return step
 
 
 def _prepare(

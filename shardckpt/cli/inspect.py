@@ -4,10 +4,10 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
-from shardckpt.api.run import Run, one_checkpoint
 from shardckpt.cli import display
 from shardckpt.conversion.verify import is_run
 from shardckpt.format.values import CONTAINERS, Path, Tagged, TensorLeaf, children, lookup, tensors_in
+from shardckpt.run.listing import Run, one_checkpoint
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location
 from shardckpt.text import byte_size, dotted
@@ -26,7 +26,7 @@ def describe(location: Location, step: int | None) -> dict[str, Any]:
                 manifest.partial,
             )
         else:
-            from shardckpt.conversion.sources import open_source  # imports torch
+            from shardckpt.conversion.readers.detect import open_source  # imports torch
 
             source = open_source(location)
             tree, facts = source.tree, (location.public, source.kind, source.step, 1, source.problem or source.partial)

@@ -7,24 +7,29 @@ from functools import partial
 from pathlib import Path as FilePath
 from typing import Any
 
-from shardckpt.api.draft import RankState, TreeDraft
-from shardckpt.api.options import WriteOptions
-from shardckpt.api.read import without
-from shardckpt.api.run import Run
-from shardckpt.api.save import step_number
-from shardckpt.api.selection import Key, select
-from shardckpt.api.team import Team
-from shardckpt.api.transaction import write_checkpoint
-from shardckpt.conversion import huggingface, lora_merge, peft_adapter
-from shardckpt.conversion.output import Files, Output, publish, safetensors_file
-from shardckpt.conversion.pt_writer import write_pt
-from shardckpt.conversion.source import Source, read_json
-from shardckpt.conversion.sources import CHECKPOINT, damage_in, open_source
-from shardckpt.conversion.weights import cast_weights, named_weights, weights_of
+from shardckpt.conversion import peft_adapter
+from shardckpt.conversion.edits import lora_merge
+from shardckpt.conversion.edits.weights import cast_weights, named_weights, weights_of
+from shardckpt.conversion.readers.damage import damage_in
+from shardckpt.conversion.readers.detect import CHECKPOINT, open_source
+from shardckpt.conversion.readers.small_files import read_json
+from shardckpt.conversion.source import Source
+from shardckpt.conversion.writers.huggingface import model_files
+from shardckpt.conversion.writers.output import Files, Output, publish
+from shardckpt.conversion.writers.peft import adapter_files
+from shardckpt.conversion.writers.pt import write_pt
+from shardckpt.conversion.writers.safetensors import safetensors_file
 from shardckpt.errors import DamagedError, UsageError
 from shardckpt.format.boxes import whole
 from shardckpt.format.manifest import SALVAGED, TRAINABLE_ONLY
-from shardckpt.format.values import ABSENT, Path, Tagged, TensorLeaf, leaves, lookup, map_leaves, tensors_in
+from shardckpt.format.values import ABSENT, Path, Tagged, TensorLeaf, leaves, lookup, map_leaves, tensors_in, without
+from shardckpt.loading.selection import Key, select
+from shardckpt.ranks.team import Team
+from shardckpt.run.listing import Run
+from shardckpt.run.numbers import step_number
+from shardckpt.saving.draft import RankState, TreeDraft
+from shardckpt.saving.options import WriteOptions
+from shardckpt.saving.transaction import write_checkpoint
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate
 from shardckpt.stream.tensors import Held, Pace, Sharing
@@ -211,9 +216,9 @@ def _files(
             raise UsageError(
                 f"The source is only part of a model ({source.partial}). Use --to peft, --merge-lora or a .pt."
             )
-        return destination, huggingface.model_files(source.tree, source.details(()), dtype)
+        return destination, model_files(source.tree, source.details(()), dtype)
     if to == "peft":
-        return destination, peft_adapter.adapter_files(source.tree, source.details(()), adapter)
+        return destination, adapter_files(source.tree, source.details(()), adapter)
     if to == "safetensors":
         return destination.parent, {destination.name: safetensors_file(source.tree)}
     size = sum(tensor.nbytes for tensor in {id(tensor): tensor for _, tensor in tensors_in(source.tree)}.values())

@@ -1,9 +1,9 @@
 """verify, for runs and for every source that convert takes."""
 
-from shardckpt.api.run import Run
-from shardckpt.api.verify import Finding, VerifyResult, verify_run
 from shardckpt.errors import DamagedError
 from shardckpt.format.values import tensors_in
+from shardckpt.run.listing import Run
+from shardckpt.run.verify import Finding, VerifyResult, verify_run
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate
 from shardckpt.stream.workers import ProgressCallback
@@ -25,7 +25,8 @@ def verify(dir: PathLike, *, step: int | None = None, progress: ProgressCallback
 
 
 def _verify_foreign(location: Location, progress: ProgressCallback | None) -> VerifyResult:
-    from shardckpt.conversion.sources import damage_in, open_source  # these import torch
+    from shardckpt.conversion.readers.damage import damage_in  # these import torch
+    from shardckpt.conversion.readers.detect import open_source  # these import torch
 
     checked = (location.public,)
     try:

@@ -225,3 +225,13 @@ def replaced(node: Any, changes: dict[Path, Any]) -> Any:
     if isinstance(node, dict):
         return rebuilt(node, [(key, item) for key, item in items if item is not ABSENT])
     return rebuilt(node, [(key, None if item is ABSENT else item) for key, item in items])
+
+
+def without(tree: Any, paths: list[Path]) -> Any:
+    """A path may lead into a Tagged leaf, which then goes as a whole."""
+    gone = {}
+    for path in paths:
+        while lookup(tree, path) is ABSENT:
+            path = path[:-1]
+        gone[path] = ABSENT
+    return None if () in gone else replaced(tree, gone)

@@ -8,7 +8,7 @@ from typing import Any
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 import shardckpt
-from shardckpt.api.retention import delete_run
+from shardckpt.api.runs import delete_run
 from shardckpt.format.digests import digest
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import shardckpt
-from shardckpt.api.retention import delete_run
+from shardckpt.api.runs import delete_run
 from shardckpt.storage.explain import explaining
 from shardckpt.text import log
 

@@ -32,7 +32,7 @@ def locate(path: "PathLike | Location") -> "Location":
     if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
         raise UsageError(f"Expected a path or URL, and got {path!r:.80}.")
     if "://" in text.removeprefix("file://"):
-        from shardckpt.storage.remote import remote_storage
+        from shardckpt.storage.urls import remote_storage
 
         return Location(remote_storage(text), text.rstrip("/"))
     # Absolute, so that a background save is not moved by a later chdir.

@@ -11,8 +11,8 @@ import s3fs
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 from fsspec.asyn import sync
 
+from shardckpt.storage.fsspec_store import FsspecStorage, RemoteFile
 from shardckpt.storage.interface import Entry
-from shardckpt.storage.remote import FsspecStorage, RemoteFile
 
 PAGE_KEYS = 1000
 _BY_CODE = {"NoSuchBucket": errno.ENXIO, "RequestTimeout": errno.ETIMEDOUT, "QuotaExceeded": errno.EDQUOT}

@@ -8,7 +8,7 @@ from support.language_models import logits, tiny_gpt2, with_lora
 from support.trees import assert_same
 
 import shardckpt
-from shardckpt.conversion import huggingface
+from shardckpt.conversion.writers import huggingface
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")

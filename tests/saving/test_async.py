@@ -168,7 +168,7 @@ def test_a_change_to_a_dtensor_before_the_fence_fails_the_save(run):
 
 @pytest.mark.parametrize("variable", ["LOCAL_WORLD_SIZE", "LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"])
 def test_the_ranks_of_a_host_share_the_default_budget(run, monkeypatch, small_shards, variable):
-    monkeypatch.setattr("shardckpt.api.background.host_memory", lambda: 8_000_000)
+    monkeypatch.setattr("shardckpt.saving.background.host_memory", lambda: 8_000_000)
     monkeypatch.setenv(variable, "4")
     shardckpt.save_async(tensors(0, count=10), run).result()
     assert 250_000 < len(snapshot._kept[0].view) <= 500_000

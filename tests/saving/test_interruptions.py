@@ -18,7 +18,7 @@ from support.ranks import in_new_process, on_ranks, processes
 from support.trees import assert_same, blank, tensors
 
 import shardckpt
-from shardckpt.api import claims
+from shardckpt.run import claims
 
 
 def state(step):

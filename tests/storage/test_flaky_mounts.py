@@ -128,7 +128,7 @@ def test_a_failing_fallback_does_not_stop_saves_and_the_order_survives(mount, ru
     spare = mount.path / "spare"
     shardckpt.save(tensors(1), run, step=1, fallback=spare)
     with monkeypatch.context() as patch:
-        patch.setattr("shardckpt.api.space.is_short", lambda place, _: place.public == run)
+        patch.setattr("shardckpt.run.space.is_short", lambda place, _: place.public == run)
         assert shardckpt.save(tensors(2), run, step=2, fallback=spare).path.parent == spare
     mount.fail(open=(errno.EIO, ALWAYS))
     assert shardckpt.save(tensors(3), run, step=3, fallback=spare).path.parent == run

@@ -1,0 +1,26 @@
+"""Finds the ranks that take part in a call."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from shardckpt.errors import UsageError
+from shardckpt.ranks.job import is_distributed
+from shardckpt.ranks.store_team import StoreTeam
+from shardckpt.ranks.team import DEFAULT_TIMEOUT, Team
+from shardckpt.state.torch_private import default_store
+
+
+def team_for(call: str, group: Any, alone: bool, timeout: float | timedelta | None) -> Team:
+    seconds = (
+        timeout.total_seconds() if isinstance(timeout, timedelta) else DEFAULT_TIMEOUT if timeout is None else timeout
+    )
+    if not isinstance(seconds, int | float) or not seconds > 0:
+        raise UsageError(f"timeout is a positive number of seconds, not {timeout!r}.")
+    if alone or not is_distributed():
+        return Team()
+    if dist.get_rank(group) < 0:
+        raise UsageError(f"Rank {dist.get_rank()} is not in the group that was passed.")
+    ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+    return StoreTeam(default_store(), ranks, dist.get_rank(group), call, seconds) if len(ranks) > 1 else Team()

@@ -1,0 +1,25 @@
+"""What foreign formats call each dtype. Their safetensors files may use newer codes than our shards do."""
+
+from shardckpt.format.dtypes import DTYPES
+
+_NEWER_CODES = {
+    "complex64": "C64",
+    "float8_e8m0fnu": "F8_E8M0",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+}
+SAFETENSORS_CODES = {name: dtype.safetensors for name, dtype in DTYPES.items() if dtype.safetensors} | _NEWER_CODES
+STORAGE_DTYPES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}

@@ -1,0 +1,1 @@
+"""What a conversion can change between reading and writing."""

@@ -1,0 +1,91 @@
+"""Opens whatever a path holds, judged by its content."""
+
+import json
+
+from shardckpt.conversion import peft_adapter
+from shardckpt.conversion.readers import dcp, huggingface, peft, zero
+from shardckpt.conversion.readers.placeholders import refuse_placeholders
+from shardckpt.conversion.readers.single_file import read_file, read_whole_file
+from shardckpt.conversion.readers.small_files import named_file, read_json, read_small
+from shardckpt.conversion.regions import Region
+from shardckpt.conversion.source import Source, step_in
+from shardckpt.errors import DamagedError, NotFoundError
+from shardckpt.format.values import OMITTED, Tagged, leaves, lookup
+from shardckpt.loading.selection import whole_tree
+from shardckpt.run.listing import Run, one_checkpoint
+from shardckpt.storage.location import Location
+from shardckpt.text import some_of
+
+CHECKPOINT = "shardckpt checkpoint"
+
+
+def open_source(location: Location, step: int | None = None) -> Source:
+    """`step` chooses among a run's checkpoints."""
+    entry = location.stat()
+    if entry is None:
+        raise NotFoundError(f"{location} does not exist. Check the path.")
+    if not entry.is_folder:
+        return _read_lone_file(location)
+    run = Run(location)
+    if not run.folders:
+        return _read_folder(location, list(run.entries))
+    checkpoint = one_checkpoint(run, step).open()
+    digests = {
+        str(at[-1]): x.value for at, x in leaves(checkpoint.tree) if at and type(x) is Tagged and x.kind == OMITTED
+    }
+    manifest = checkpoint.manifest
+    return Source(CHECKPOINT, whole_tree(checkpoint), checkpoint.roles, manifest.step, manifest.partial, None, digests)
+
+
+def _read_lone_file(file: Location) -> Source:
+    source = read_file(Region.whole(file))
+    refuse_placeholders(source.tree, file)
+    for writer, key in (("ds_version", "global_steps"), ("pytorch-lightning_version", "global_step")):
+        if isinstance(lookup(source.tree, (writer,)), str):
+            source.step = step_in(source.tree, key)
+    return source
+
+
+def _read_folder(folder: Location, names: list[str]) -> Source:
+    tags = [name for name in names if name.startswith("global_step")]
+    weights = next((name for name in huggingface.WEIGHT_FILES if name in names), None)
+    exported = weights or peft_adapter.CONFIG in names
+    # People often delete the large DeepSpeed files from a Trainer folder, and leave `latest` behind.
+    if "latest" in names and (tags or not exported):
+        tag = named_file(
+            folder, read_small(folder / "latest").decode("utf-8-sig", "replace").strip(), folder / "latest"
+        )
+        if not tag.stat():
+            raise DamagedError(f"{folder / 'latest'} names {tag.name}, which is missing. Pass one tag's folder.")
+        source = zero.read_zero(tag)
+    elif zero.is_tag_folder(names):
+        return zero.read_zero(folder)
+    elif len(tags) == 1:
+        source = zero.read_zero(folder / tags[0])
+    elif dcp.METADATA in names:
+        return dcp.read_dcp(folder)
+    elif weights:
+        source = huggingface.read_model(folder, weights)
+    elif adapters := peft.adapter_folders(folder):
+        source = peft.read_adapters(adapters)
+    elif any(name.endswith(".distcp") for name in names):
+        raise DamagedError(f"{folder / dcp.METADATA} is missing: the save that made this folder never finished.")
+    else:
+        raise NotFoundError(
+            f"{folder} is no run, and no DeepSpeed, DCP, Hugging Face or PEFT folder. "
+            + (f"It holds {some_of(sorted(names), 5)}: pass the checkpoint among these." if names else "It is empty.")
+        )
+    _add_trainer_files(source, folder, names)
+    return source
+
+
+def _add_trainer_files(source: Source, folder: Location, names: list[str]) -> None:
+    details = source.details(("model",))
+    huggingface.read_configs(folder, names, details)
+    if peft_adapter.CONFIG in names and "adapters" not in details:
+        details["adapters"] = {peft_adapter.DEFAULT: json.dumps(read_json(folder / peft_adapter.CONFIG))}
+    for key in ("optimizer", "scheduler", "scaler"):
+        if f"{key}.pt" in names and key not in source.tree:
+            source.tree[key] = read_whole_file(Region.whole(folder / f"{key}.pt")).tree
+    if source.step is None and "trainer_state.json" in names:
+        source.step = step_in(read_json(folder / "trainer_state.json"), "global_step")

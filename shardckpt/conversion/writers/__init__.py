@@ -1,0 +1,1 @@
+"""One module for each format that can be exported. `output` puts their files in place."""

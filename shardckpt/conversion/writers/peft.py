@@ -1,0 +1,57 @@
+"""Writes PEFT adapter folders."""
+
+import re
+from typing import Any
+
+from shardckpt.conversion.peft_adapter import (
+    CONFIG,
+    DEFAULT,
+    MAGNITUDE,
+    PREFIX,
+    WEIGHT_FILES,
+    adapter_part,
+    adapters_of,
+    require_known_kind,
+)
+from shardckpt.conversion.writers.output import Files, json_file
+from shardckpt.conversion.writers.safetensors import safetensors_file
+from shardckpt.errors import NotFoundError, UsageError
+from shardckpt.format.values import TensorLeaf
+
+
+def adapter_files(weights: dict[str, TensorLeaf], details: dict[str, Any], wanted: str | None) -> Files:
+    adapters = adapters_of(details, wanted)
+    files: Files = {}
+    for name, config in sorted(adapters.items(), key=lambda item: item[0] == DEFAULT):
+        require_known_kind(config)
+        if len(adapters) > 1 and not re.fullmatch(r"\w[\w -]*", name):
+            raise UsageError(f"The adapter name {name!r} cannot be a folder's. Export it alone, with --adapter.")
+        folder = "" if name == DEFAULT or len(adapters) == 1 else f"{name}/"
+        files[folder + WEIGHT_FILES[0]] = safetensors_file(
+            _adapter_weights(weights, name, config, details.get("resized"))
+        )
+        files[folder + CONFIG] = json_file({**config, "inference_mode": True})
+    return files
+
+
+def _adapter_weights(
+    weights: dict[str, TensorLeaf], adapter: str, config: dict[str, Any], resized: Any
+) -> dict[str, TensorLeaf]:
+    own, wrapped = {}, set()
+    for key, tensor in weights.items():
+        if (part := adapter_part(key)) and part[2] == adapter:
+            module, slot, _, rest = part
+            wrapped.add(module)
+            own[
+                module + rest if slot == "modules_to_save" else f"{module}.{slot}{'' if slot == MAGNITUDE else rest}"
+            ] = tensor
+    if not own:
+        raise NotFoundError(f"The source holds no weights of the adapter {adapter}.")
+    for key, tensor in weights.items():
+        trained_bias = key.endswith(".bias") and (
+            config.get("bias") == "all"
+            or (config.get("bias") == "lora_only" and key.removesuffix(".base_layer.bias") in wrapped)
+        )
+        if not adapter_part(key) and ".original_module." not in key and (trained_bias or key in (resized or ())):
+            own.setdefault(key, tensor)
+    return {PREFIX + key.removeprefix(PREFIX): tensor for key, tensor in own.items()}

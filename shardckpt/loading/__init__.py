@@ -1,0 +1,1 @@
+"""From a run to live objects: choose a checkpoint, plan its reads, read, and restore."""

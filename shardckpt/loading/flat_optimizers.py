@@ -1,0 +1,103 @@
+"""Plans the load of an engine's masters and of the optimizer state that goes with them."""
+
+from typing import Any
+
+import torch
+
+from shardckpt.format.boxes import whole
+from shardckpt.format.values import Path, lookup
+from shardckpt.loading.optimizers import Pairing, step_for
+from shardckpt.loading.plan import LoadPlan
+from shardckpt.state import deepspeed_private
+from shardckpt.state.capture import MASTER, hold_stretch, is_own_master
+from shardckpt.state.deepspeed_private import Master
+from shardckpt.state.engine import EngineOptimizer
+from shardckpt.stream.lazy import fill
+from shardckpt.stream.stored import StoredTensor
+from shardckpt.stream.tensors import Request, allocate
+from shardckpt.text import shown, some_of
+
+
+def plan_masters(loading: LoadPlan, optimizer: EngineOptimizer) -> None:
+    """Every loaded weight sets its master, or the next step would undo the load. Call it after the modules."""
+    for master in optimizer.masters:
+        for stretch in master.stretches:
+            weight = loading.source_of(stretch.parameter)
+            if weight is not None and not is_own_master(stretch.parameter, master.tensor):
+                path = loading.target.parameter_paths[id(stretch.parameter)]
+                loading.read_into(hold_stretch(master.tensor, stretch, master.sharded), loading.master_of(weight), path)
+
+
+def plan_engine_optimizer(loading: LoadPlan, optimizer: EngineOptimizer, saved: dict[str, Any], path: Path) -> None:
+    pairing = Pairing(loading, optimizer.parameters_by_group(), saved, path)
+    states = {id(s.parameter): pairing.state_of(s.parameter) for master in optimizer.masters for s in master.stretches}
+    role = loading.checkpoint.roles.get(path)
+    for fields in states.values() if role and role.details.get("masters") else ():
+        fields.pop(MASTER, None)
+    _read_scalars(optimizer, states)
+    for master in optimizer.masters:
+        _plan_state(loading, master, optimizer.param_groups[master.group], states, pairing, path)
+    loading.steps.append(pairing.plan_groups(optimizer))
+    loading.overwritten.add(path)
+
+
+def _read_scalars(optimizer: EngineOptimizer, states: dict[int, dict[str, Any]]) -> None:
+    """Now, because parameters that share a master must be seen to agree on them before anything changes."""
+    requests = []
+    for master in optimizer.masters:
+        shaped = [s.parameter for s in master.stretches if deepspeed_private.shape_of(s.parameter)]
+        scalars = {"step"} | {n for p in shaped for n, v in states[id(p)].items() if getattr(v, "shape", None) == ()}
+        for stretch in master.stretches:
+            fields = states[id(stretch.parameter)]
+            for name in scalars:
+                if isinstance(stored := lookup(fields, (name,)), StoredTensor) and whole(stored.shape).volume == 1:
+                    fields[name] = allocate(stored.dtype, stored.shape)
+                    requests.append(Request(stored, whole(stored.shape), fields[name]))
+    fill(requests)
+
+
+def _plan_state(
+    loading: LoadPlan,
+    master: Master,
+    group: dict[str, Any],
+    states: dict[int, dict[str, Any]],
+    pairing: Pairing,
+    path: Path,
+) -> None:
+    current = master.stepped_by.state.get(master.tensor, {})
+    saved = [(stretch, states[id(stretch.parameter)]) for stretch in master.stretches]
+    keys = [pairing.key_of.get(id(stretch.parameter), "a new parameter") for stretch in master.stretches]
+    state: dict[str, Any] = {}
+    to_clear = []
+    for name in dict.fromkeys(name for _, fields in saved for name in fields):
+        values = [fields[name] for _, fields in saved if name in fields]
+        if not isinstance(values[0], StoredTensor):
+            state[name] = max(values, key=float) if name == "step" else values[0]
+            differing = (key for key, (_, fields) in zip(keys, saved, strict=True) if fields.get(name) != state[name])
+            if odd := [key for key in differing if key not in pairing.skipped]:
+                loading.unfit.append(
+                    f"{shown(path)}: ZeRO keeps one {name!r} for a whole group, and that of {some_of(odd, 3)} differs"
+                )
+            continue
+        flat = current.get(name)
+        if not isinstance(flat, torch.Tensor) or flat.shape != master.tensor.shape:
+            in_fp32 = getattr(master.stepped_by, "fp32_optimizer_states", False)
+            flat = torch.zeros_like(master.tensor, dtype=torch.float32 if in_fp32 else None, requires_grad=False)
+        state[name] = flat
+        for key, (stretch, fields) in zip(keys, saved, strict=True):
+            held = hold_stretch(flat, stretch, master.sharded)
+            if name in fields:
+                loading.read_into(held, fields[name], (*path, "state", key, name))
+            else:
+                to_clear += [part for _, part in held.parts]
+
+    def install() -> None:
+        for part in to_clear:
+            part.zero_()
+        if "step" in state:
+            state["step"] = step_for(master.stepped_by, group, master.tensor, state["step"])
+        master.stepped_by.state.pop(master.tensor, None)
+        if state:
+            master.stepped_by.state[master.tensor] = state
+
+    loading.steps.append(install)

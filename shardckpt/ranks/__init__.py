@@ -1,0 +1,1 @@
+"""How the ranks of one call talk to each other."""

@@ -1,0 +1,214 @@
+"""A team whose messages go through torch.distributed's key-value store.
+
+Unlike collectives, that works under any backend and from a background thread, and it shows which rank is missing.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from shardckpt import errors
+from shardckpt.errors import RankError, ShardckptError
+from shardckpt.format.digests import digest
+from shardckpt.format.envelope import pack, unpack
+from shardckpt.ranks.team import Decide, Team
+from shardckpt.storage.cancellation import pause
+from shardckpt.text import some_of
+
+_PATIENCE_SECONDS = 20.0
+_PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MB
+_COMMITTING = b"committing"
+
+
+class StoreTeam(Team):
+    """The first rank opens a session with a random name, so no message of an earlier call or job is ever misread."""
+
+    def __init__(self, store: Any, ranks: list[int], rank: int, call: str, timeout: float) -> None:
+        self.rank, self.size = rank, len(ranks)
+        self.name = "shardckpt/" + digest(pack(ranks)).hex()[:16]
+        self.patience = min(timeout / 2, _PATIENCE_SECONDS)
+        self._store, self._ranks, self.call, self._timeout = store, ranks, call, timeout
+        self._session = ""
+        self._round = 0
+        self._present = 0  # ranks that will read the last answer
+        self._over = False
+        self._keys: set[str] = set()
+
+    def exchange(self, report: Any, decide: Decide) -> Any:
+        return self._exchange({"call": self.call, "report": report}, decide)
+
+    def _exchange(self, message: dict[str, Any], decide: Decide) -> Any:
+        self._over = True  # unless this round ends well
+        try:
+            answer = self._follow(message) if self.rank else self._lead(message, decide)
+        except RuntimeError as error:
+            if not type(error).__name__.startswith("Dist"):
+                raise
+            raise RankError(
+                f"Lost the job's store during {self.call}: rank 0 or the launcher has died ({error})."
+            ) from error
+        self._round += 1
+        self._over = False
+        return answer
+
+    def _lead(self, own: dict[str, Any], decide: Decide) -> Any:
+        if not self._session:
+            self._session = os.urandom(8).hex()
+            self._store.set(self.name, self._session)
+        keys = [self._key(rank) for rank in range(self.size)]
+        self._put(keys[0], None)
+        for _ in self._polls():
+            if self._store.check(keys):
+                break
+        messages = [own, *map(self._get, keys[1:])]
+        self._present = sum("error" not in message for message in messages[1:])
+        try:
+            self._raise_failures(messages)
+            answer = decide([message["report"] for message in messages])
+        except Exception as error:
+            self._put(self._key("answer"), own if "error" in own else self._described(error))
+            raise
+        self._put(self._key("answer"), {"answer": answer})
+        return answer
+
+    def _raise_failures(self, messages: list[dict[str, Any]]) -> None:
+        for message in messages:
+            if "error" in message:
+                raise _rebuilt(message)
+        calls = {message["call"]: rank for rank, message in zip(self._ranks, messages, strict=True)}
+        if len(calls) > 1:
+            raise RankError(
+                "The ranks disagree: " + some_of(f"rank {rank} called {call}" for call, rank in calls.items()) + "."
+            )
+
+    def _follow(self, message: dict[str, Any]) -> Any:
+        if self._round:
+            self._put(self._key(self.rank), message)
+        for _ in self._polls():
+            if not self._round:
+                self._join(message)
+            if self._session and "error" in message:
+                return None
+            if self._session and self._store.check([self._key("answer")]):
+                break
+        answer = self._get(self._key("answer"))
+        self._present = 1
+        if "error" in answer:
+            raise _rebuilt(answer)
+        return answer["answer"]
+
+    def _join(self, message: dict[str, Any]) -> None:
+        """Called again and again in the first round, since the session on offer may be a dead leader's."""
+        offered = self._store.get(self.name).decode() if self._store.check([self.name]) else "-"
+        if offered not in ("-", self._session):
+            taken = (f"{self.name}/{offered}/{key}" for key in (f"0/{self.rank}", "outcome"))
+            if not any(self._store.check([key]) for key in taken):
+                self._session = offered
+                self._put(self._key(self.rank), message)
+
+    def _polls(self) -> Iterator[None]:
+        """Yields until the timeout, or until another rank has given up. Blocking calls would hold the store's lock."""
+        start = time.monotonic()
+        while True:
+            yield
+            waited = time.monotonic() - start
+            if waited > self._timeout:
+                raise RankError(self._give_up(self._who_is_missing()))
+            if waited > 0.05 and self._session and self._store.check([self._outcome]):
+                if (outcome := self._store.get(self._outcome)) != _COMMITTING:
+                    raise RankError(outcome.decode())
+            pause(min(0.0002 + waited / 20, 0.02 + self.size / 10_000))
+
+    def _who_is_missing(self) -> str:
+        absent = [at for at in range(self.size) if self._session and not self._store.check([self._key(at)])] or [0]
+        who = ("rank " if len(absent) == 1 else "ranks ") + some_of(self._ranks[at] for at in absent)
+        if self._round == 0:
+            return (
+                f"Waited {self._timeout:g} s for {who} to call {self.call}. Every rank must make this call; "
+                "to act on one rank only, pass alone=True."
+            )
+        return (
+            f"Waited {self._timeout:g} s for {who} during {self.call}: it has died or stalled, or timeout= is too low."
+        )
+
+    def _give_up(self, reason: str) -> str:
+        outcome = self._store.compare_set(self._outcome, "", reason) if self._session else reason.encode()
+        if not self.rank:  # stay until the others have read why
+            self._present = sum(self._store.check([self._key(at)]) for at in range(1, self.size))
+        return f"{reason} The commit had begun, and may still finish." if outcome == _COMMITTING else outcome.decode()
+
+    def commit_or_fail(self) -> None:
+        self._keys.add(self._outcome)
+        if (outcome := self._store.compare_set(self._outcome, "", _COMMITTING.decode())) != _COMMITTING:
+            raise RankError(outcome.decode())
+
+    def leave(self, error: BaseException | None) -> None:
+        with suppress(RankError, RuntimeError):
+            if error is not None and not isinstance(error, Exception):
+                self._give_up(f"Rank {self._ranks[self.rank]} was interrupted during {self.call}.")
+            elif error is not None and not self._over:
+                self._present = 0
+                with suppress(ShardckptError):
+                    self._exchange(self._described(error), lambda _: None)
+            if self._session and not self.rank:
+                self._close(clean=error is None)
+            elif self._session and (self._present or self._store.check([self._outcome])):
+                self._store.add(self._left, 1)
+
+    def _close(self, clean: bool) -> None:
+        """This rank may host the store, and exit as soon as it returns."""
+        deadline = time.monotonic() + min(self._timeout, 5)
+        self._store.set(self.name, "-")
+        if not clean and self._store.check([self._outcome]):
+            self._present = sum(self._store.check([self._key(at)]) for at in range(1, self.size))
+        while self._store.add(self._left, 0) < self._present:
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.0005)
+        for key in (*self._keys, self._left) if clean else ():
+            self._store.delete_key(key)
+
+    def _described(self, error: BaseException) -> dict[str, Any]:
+        ours = isinstance(error, ShardckptError)
+        kind = (
+            next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in vars(errors))
+            if ours
+            else "RankError"
+        )
+        text = str(error) if ours else f"{type(error).__name__}: {error}"
+        named = text if ours and self._over else f"Rank {self._ranks[self.rank]} failed: {text}"
+        return {"error": kind, "text": named, "errno": getattr(error, "errno", None)}
+
+    def _key(self, slot: int | str) -> str:
+        return f"{self.name}/{self._session}/{self._round}/{slot}"
+
+    @property
+    def _outcome(self) -> str:
+        return f"{self.name}/{self._session}/outcome"
+
+    @property
+    def _left(self) -> str:
+        return f"{self.name}/{self._session}/left"
+
+    def _put(self, key: str, message: Any) -> None:
+        data = pack(message)
+        parts = [data[start : start + _PART_BYTES] for start in range(0, len(data), _PART_BYTES)]
+        for number, part in enumerate(parts[1:], 1):
+            self._store.set(f"{key}/{number}", part)
+        self._store.set(key, len(parts).to_bytes(4, "little") + parts[0])
+        self._keys.update((key, *(f"{key}/{number}" for number in range(1, len(parts)))))
+
+    def _get(self, key: str) -> Any:
+        first = self._store.get(key)
+        rest = [f"{key}/{number}" for number in range(1, int.from_bytes(first[:4], "little"))]
+        self._keys.update((key, *rest))
+        return unpack(b"".join((first[4:], *map(self._store.get, rest))))
+
+
+def _rebuilt(message: dict[str, Any]) -> ShardckptError:
+    error = vars(errors)[message["error"]](message["text"])
+    if isinstance(error, errors.StorageError):
+        error.errno = message["errno"]
+    return error

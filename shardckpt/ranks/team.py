@@ -1,0 +1,33 @@
+"""How the ranks of one call talk: each reports, the first decides, and all hear the answer."""
+
+from collections.abc import Callable
+from typing import Any
+
+DEFAULT_TIMEOUT = 1800.0
+Decide = Callable[[list[Any]], Any]
+
+
+class Team:
+    """One process alone."""
+
+    rank = 0
+    size = 1
+    name = ""
+    call = ""  # what this rank is doing, which must be the same on all
+    patience = 0.0  # how long a file that one rank made may take to show on another
+
+    def exchange(self, report: Any, decide: Decide) -> Any:
+        """Returns, on every rank, what `decide` made of all the reports on the first."""
+        return decide([report])
+
+    def commit_or_fail(self) -> None:
+        """Raises if a rank has given up, and otherwise keeps any from doing so unheard."""
+
+    def leave(self, error: BaseException | None) -> None:
+        """Ends the call, and tells the others of an error that they have not heard of."""
+
+    def __enter__(self) -> "Team":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.leave(error)

@@ -1,0 +1,178 @@
+"""Claiming a folder to write or delete it. A claim is an empty file, so it needs no lock and outlives no process."""
+
+import errno
+import os
+import socket
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cache
+from itertools import count
+
+from shardckpt.format import names
+from shardckpt.format.digests import digest
+from shardckpt.run.folders import Committed, Folder, examine
+from shardckpt.storage.explain import OUT_OF_SPACE
+from shardckpt.storage.linux import pid_namespace
+from shardckpt.storage.location import Location
+
+# An owner on another machine cannot be asked. Judging it dead too early makes its save fail, never go wrong.
+QUIET_SECONDS = 15 * 60
+_QUIET_SECONDS_IF_RUNNING = 24 * 60 * 60  # the pid may have gone to another process
+_mine: set[str] = set()
+
+
+@cache
+def _machine() -> str:
+    return digest(f"{socket.gethostname()} {pid_namespace()}".encode()).hex()[:16]
+
+
+def _is_gone(owner: names.Owner, quiet_for: float, quiet_limit: float) -> bool:
+    if owner.machine != _machine() or os.name != "posix":
+        return owner.name not in _mine and quiet_for > quiet_limit
+    if owner.pid == os.getpid():
+        return owner.name not in _mine
+    try:
+        os.kill(owner.pid, 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        pass
+    return quiet_for > _QUIET_SECONDS_IF_RUNNING
+
+
+def is_abandoned(folder: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
+    quiet_for = time.time() - max((entry.modified for entry in folder.entries.values()), default=0)
+    return all(
+        _is_gone(owner, quiet_for, quiet_limit) for owner in filter(None, map(names.parse_owner, folder.entries))
+    )
+
+
+class Claim:
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        self.owner = names.Owner(_machine(), os.getpid(), os.urandom(8).hex()).name
+        _mine.add(self.owner)
+
+    @classmethod
+    def for_save(cls, place: Location, step: int | None, sequence: int, known: Collection[Folder]) -> "Claim":
+        """A marked folder: the debris of the same save where its writer is gone, or else a new one."""
+        by_location = {folder.location: folder for folder in known}
+        for repeat in count(1):
+            claim = cls(place / names.folder_name(step, sequence, repeat))
+            try:
+                existing = by_location.get(claim.folder)
+                if claim._create() if existing is None else existing.is_debris and claim._adopt(existing):
+                    # The mark must outlast a power cut that any shard outlasts, or debris would look like damage.
+                    claim.folder.sync()
+                    place.sync()
+                    return claim
+            except BaseException:
+                claim.release()
+                raise
+            claim.release()
+        raise AssertionError
+
+    def _create(self) -> bool:
+        try:
+            self.folder.make_folder()
+        except FileExistsError:
+            return False
+        try:
+            (self.folder / self.owner).touch()
+            (self.folder / names.INCOMPLETE).touch()
+        except FileNotFoundError:  # another job cleared the folder away while it was empty
+            return False
+        # A store without folders lets two jobs get this far.
+        others = self.folder.list().keys() - {self.owner, names.INCOMPLETE}
+        if names.MANIFEST in others:
+            (self.folder / names.INCOMPLETE).remove()
+        return not others
+
+    def _adopt(self, debris: Folder) -> bool:
+        now = self.take_over(debris, QUIET_SECONDS)
+        if now is None or not now.is_debris:
+            return False
+        (self.folder / names.INCOMPLETE).touch()
+        for name in now.entries:
+            if name in (names.MANIFEST, names.DAMAGED) or names.is_pin(name):
+                (self.folder / name).remove()
+        return True
+
+    def take_over(self, seen: Folder, quiet_limit: float) -> Folder | None:
+        """The folder as it is once this claim is its only one, or None where someone else is at work in it.
+
+        Both sides write before they look: a writer commits and then checks its claim, and this removes the
+        claim and then checks for a commit. So at least one of them sees the other.
+        """
+        if not is_abandoned(seen, quiet_limit):
+            return None
+        try:
+            self._touch_if_room(self.owner)
+        except FileNotFoundError:
+            return None
+        for name in filter(names.parse_owner, seen.entries):
+            (self.folder / name).remove()
+        now = examine(self.folder)
+        return None if any(names.parse_owner(name) and name != self.owner for name in now.entries) else now
+
+    def _touch_if_room(self, name: str) -> None:
+        """Deleting has to work on a disk so full that not even an empty file fits."""
+        try:
+            (self.folder / name).touch()
+        except OSError as error:
+            if error.errno not in OUT_OF_SPACE:
+                raise
+
+    def check(self) -> None:
+        if not (self.folder / self.owner).stat():
+            raise OSError(errno.ECANCELED, "Another job took this save for dead and cleared it away", self.folder.path)
+
+    def remove_content(self, but: Collection[str] = ()) -> None:
+        for name in self.folder.list():
+            if names.is_content(name) and name not in but:
+                (self.folder / name).remove()
+
+    def unmark(self) -> None:
+        (self.folder / names.INCOMPLETE).remove()
+        (self.folder / self.owner).remove()
+        # With the mark still there, later damage to the manifest would pass for debris.
+        self.folder.sync()
+        _mine.discard(self.owner)
+
+    def delete(self) -> None:
+        """Each sync keeps a power cut from showing a later step without the one before it."""
+        self._touch_if_room(names.INCOMPLETE)
+        self.folder.sync()
+        (self.folder / names.MANIFEST).remove()
+        self.folder.sync()
+        for name in self.folder.list():
+            if names.is_ours(name) and name not in (names.INCOMPLETE, self.owner):
+                (self.folder / name).remove()
+        self.folder.sync()
+        # Beside files that are not ours the mark stays, or the folder would count as a damaged checkpoint.
+        if all(map(names.is_ours, self.folder.list())):
+            (self.folder / names.INCOMPLETE).remove()
+        self.release()
+        self.folder.remove_folder_if_empty()
+
+    def release(self) -> None:
+        if self.owner in _mine:
+            _mine.discard(self.owner)
+            with suppress(OSError):
+                self.folder.storage.remove((self.folder / self.owner).path)
+
+
+def delete(seen: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
+    """Deletes a folder unless it is in use, or has changed since it was seen."""
+    claim = Claim(seen.location)
+    try:
+        now = claim.take_over(seen, quiet_limit)
+        if now is None or now.is_debris != seen.is_debris or now.pins != seen.pins:
+            return False
+        if isinstance(now, Committed) and now.manifest_bytes != getattr(seen, "manifest_bytes", None):
+            return False
+        claim.delete()
+        return True
+    finally:
+        claim.release()

@@ -1,0 +1,124 @@
+"""Reads every byte of a checkpoint from the device, and reports everything that is wrong."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from shardckpt.errors import DamagedError
+from shardckpt.format.boxes import whole
+from shardckpt.format.index import ShardRecord
+from shardckpt.format.values import tensors_in
+from shardckpt.run.folders import Committed
+from shardckpt.run.listing import Run
+from shardckpt.storage.explain import explaining
+from shardckpt.storage.location import Location
+from shardckpt.stream.reader import Damage, ShardReader, everything, size_problem
+from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
+from shardckpt.stream.workers import ProgressCallback
+from shardckpt.text import dotted
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that is wrong at `path`, and the tensors that it costs."""
+
+    path: Path | str
+    problem: str
+    tensors: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    """True when nothing is wrong. Without `checksums`, the format lets only its structure and sizes be checked."""
+
+    checked: tuple[Path | str, ...]
+    findings: tuple[Finding, ...]
+    checksums: bool = True
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify_run(location: Location, step: int | None, progress: ProgressCallback | None) -> VerifyResult:
+    with explaining(f"verify {location}"):
+        run = Run(location)
+        folders = [f for f in (*run.without_manifest, *reversed(run.committed)) if step is None or f.step == step]
+        if not folders:
+            raise run.not_found(step)
+        findings = []
+        for folder in folders:
+            if isinstance(folder, Committed):
+                findings += findings_in(folder, progress)
+            else:
+                findings.append(Finding(folder.location.public, str(folder.problem)))
+    return VerifyResult(tuple(folder.location.public for folder in folders), tuple(findings))
+
+
+def findings_in(folder: Committed, progress: ProgressCallback | None = None) -> list[Finding]:
+    findings = [Finding(folder.location.public, *found) for found in _problems(folder.open(), progress).items()]
+    if findings and not folder.is_still_there():  # pruned meanwhile
+        return []
+    folder.note_damage(bool(findings))
+    return findings
+
+
+def _problems(checkpoint: OpenCheckpoint, progress: ProgressCallback | None) -> dict[str, tuple[str, ...]]:
+    problems: dict[str, list[str]] = {}
+    shards: dict[str, ShardRecord] = {}
+    named: list[tuple[str, StoredTensor]] = []
+    try:
+        named += [(dotted(path), tensor) for path, tensor in tensors_in(checkpoint.tree)]
+    except DamagedError as error:
+        problems[str(error)] = []
+    for rank in range(checkpoint.ranks):
+        try:
+            shards.update((shard.name, shard) for shard in checkpoint.shards([rank]))
+            named += _own_tensors(checkpoint, rank)
+            checkpoint.generators(rank)
+        except DamagedError as error:
+            problems[str(error)] = []
+    damage = _damage(checkpoint, shards, progress)
+    problems.update((lost.message, []) for lost in damage)
+    for name, tensor in named:
+        for message in reasons_lost(tensor, damage):
+            problems.setdefault(message, []).append(name)
+    return {problem: tuple(tensors) for problem, tensors in problems.items()}
+
+
+def _own_tensors(checkpoint: OpenCheckpoint, rank: int) -> Iterator[tuple[str, StoredTensor]]:
+    for path, value in checkpoint.own_values(rank).items():
+        yield from ((f"{dotted(at)} (rank {rank})", tensor) for at, tensor in tensors_in(value, path))
+
+
+def _damage(
+    checkpoint: OpenCheckpoint, shards: dict[str, ShardRecord], progress: ProgressCallback | None
+) -> list[Damage]:
+    """One message for each damaged shard, on every range of it that is lost."""
+    damage: list[Damage] = []
+    wanted = {shard: everything(shard) for shard in shards.values()}
+    ShardReader(checkpoint.folder, from_device=True, damage=damage).read(wanted, progress)
+    damage.sort(key=lambda lost: (lost.shard.name, lost.start, lost.stop))
+    messages = {lost.shard.name: lost.message for lost in reversed(damage)}
+    for name, shard in shards.items():
+        file = checkpoint.folder / name
+        if problem := size_problem(file, file.stat(), shard.size):
+            messages[name] = problem
+            damage.append(Damage(shard, 0, 0, problem))
+    return [lost._replace(message=messages[lost.shard.name]) for lost in damage]
+
+
+def reasons_lost(tensor: StoredTensor, damage: list[Damage]) -> set[str]:
+    try:
+        pieces = tensor.checkpoint.pieces(tensor, whole(tensor.shape))
+    except DamagedError as error:
+        return {str(error)}
+    return {
+        lost.message
+        for piece, _ in pieces
+        for lost in damage
+        if lost.shard.name == piece.shard.name and lost.start < piece.start + piece.length and piece.start < lost.stop
+    }

@@ -1,0 +1,1 @@
+"""From captured state to a committed checkpoint: plan, transaction, and saving in the background."""

@@ -1,0 +1,55 @@
+"""How modules and optimizers look in a saved tree, where there is no live object to ask."""
+
+from collections import OrderedDict
+from typing import Any
+
+from shardckpt.format.manifest import OPTIMIZER, Role
+from shardckpt.format.values import (
+    Path,
+    leaves,
+    lookup,
+)
+from shardckpt.state import torch_private
+from shardckpt.state.capture import MASTER
+from shardckpt.state.leaves import untagged
+from shardckpt.state.target import MODEL
+from shardckpt.text import dotted
+
+
+def attach_module_versions(tree: Any, roles: dict[Path, Role]) -> None:
+    """load_state_dict passes them to modules whose layout has changed over time."""
+    for path, role in roles.items():
+        node, versions = lookup(tree, path), role.details.get("versions")
+        if isinstance(node, OrderedDict) and versions and isinstance(versions, dict):
+            torch_private.set_module_versions(node, OrderedDict(untagged(versions)))
+
+
+def is_optimizer_state(saved: Any) -> bool:
+    state, groups = lookup(saved, ("state",)), lookup(saved, ("param_groups",))
+    if not isinstance(state, dict) or not isinstance(groups, list):
+        return False
+    names = [lookup(group, ("params",)) for group in groups]
+    return all(isinstance(fields, dict) for fields in state.values()) and all(
+        isinstance(keys, list) and all(type(key) in (str, int) for key in keys) for keys in names
+    )
+
+
+def weights_path(tree: Any) -> Path:
+    """Where a model's weights are: under one of the customary keys, or else at the root."""
+    keys = (MODEL, "module", "state_dict", "model_state_dict")
+    return next(((key,) for key in keys if isinstance(lookup(tree, (key,)), dict)), ())
+
+
+def masters_by_weight(tree: Any, roles: dict[Path, Any]) -> dict[int, Any]:
+    states = [
+        lookup(tree, (*at, "state"))
+        for at, role in roles.items()
+        if role.kind == OPTIMIZER and role.details.get("masters")
+    ]
+    by_name = {
+        key: lookup(fields, (MASTER,)) for state in states if isinstance(state, dict) for key, fields in state.items()
+    }
+    if not by_name:
+        return {}
+    pairs = ((leaf, by_name.get(dotted(path))) for path, leaf in leaves(tree))
+    return {id(leaf): master for leaf, master in pairs if getattr(master, "shape", 0) == getattr(leaf, "shape", 1)}
