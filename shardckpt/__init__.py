@@ -18,17 +18,18 @@ from shardckpt.errors import (
 if _TYPE_CHECKING:
     from shardckpt.api.copy import copy
     from shardckpt.api.diff import diff
-    from shardckpt.api.load import LoadResult, load, resume
+    from shardckpt.api.load import load, resume
     from shardckpt.api.read import read
     from shardckpt.api.runs import checkpoints, pin, prune, unpin
     from shardckpt.api.save import save, save_async
+    from shardckpt.api.session import release_buffers, wait
     from shardckpt.conversion.convert import ConvertResult, convert
     from shardckpt.conversion.verify import verify
     from shardckpt.loading.differences import Difference
+    from shardckpt.loading.loader import LoadResult
     from shardckpt.ranks.preemption import Preemption
     from shardckpt.run.folders import Checkpoint
     from shardckpt.run.verify import Finding, VerifyResult
-    from shardckpt.saving.background import release_buffers, wait
     from shardckpt.saving.transaction import SaveResult
     from shardckpt.state.leaves import ForeignObject
     from shardckpt.state.placement import per_rank, sharded
@@ -37,17 +38,18 @@ if _TYPE_CHECKING:
 _HOMES = {
     "api.copy": ("copy",),
     "api.diff": ("diff",),
-    "api.load": ("LoadResult", "load", "resume"),
+    "api.load": ("load", "resume"),
     "api.read": ("read",),
     "api.runs": ("checkpoints", "pin", "prune", "unpin"),
     "api.save": ("save", "save_async"),
+    "api.session": ("release_buffers", "wait"),
     "conversion.convert": ("ConvertResult", "convert"),
     "conversion.verify": ("verify",),
     "loading.differences": ("Difference",),
+    "loading.loader": ("LoadResult",),
     "ranks.preemption": ("Preemption",),
     "run.folders": ("Checkpoint",),
     "run.verify": ("Finding", "VerifyResult"),
-    "saving.background": ("release_buffers", "wait"),
     "saving.transaction": ("SaveResult",),
     "state.leaves": ("ForeignObject",),
     "state.placement": ("per_rank", "sharded"),

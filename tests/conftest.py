@@ -6,6 +6,8 @@ os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", AWS_EC2_M
 import pytest
 from hypothesis import HealthCheck, settings
 
+import shardckpt
+from shardckpt.api.session import current_session, reset_session
 from shardckpt.storage import location
 
 pytest.register_assert_rewrite("support")
@@ -18,6 +20,14 @@ settings.load_profile("seeded")
 @pytest.fixture
 def run(tmp_path):
     return tmp_path / "run"
+
+
+@pytest.fixture(autouse=True)
+def session():
+    """A fresh one for each test, so that none sees another's plans, buffers or trusted files."""
+    reset_session()
+    yield current_session()
+    shardckpt.release_buffers()
 
 
 @pytest.fixture(autouse=True)

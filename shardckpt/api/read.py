@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from shardckpt.api.session import current_session
 from shardckpt.loading.choice import Choice
 from shardckpt.loading.selection import Key, select, whole_tree
 from shardckpt.loading.whole import materialize
@@ -32,7 +33,7 @@ def read(
     wanted = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
 
     def read_one(folder: Committed) -> Any:
-        checkpoint = folder.open()
+        checkpoint = folder.open(current_session().workspace)
         tree = select(whole_tree(checkpoint, rank, wanted, skip_damaged), wanted, folder.location)
         return materialize(checkpoint, tree, skip_damaged, progress)
 

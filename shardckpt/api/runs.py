@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from shardckpt.api.session import current_session
 from shardckpt.errors import UsageError
 from shardckpt.format import names
 from shardckpt.run import claims
@@ -25,7 +26,7 @@ def checkpoints(dir: PathLike, *, fallback: PathLike | None = None) -> list[Chec
 
 
 def delete_run(dir: PathLike) -> None:
-    """For trainers, which keep each checkpoint in a run of its own and decide themselves when it goes."""
+    """Deletes a whole run. Trainers keep each checkpoint in a run of its own, and decide themselves when it goes."""
     location = locate(dir)
     with explaining(f"delete {location}"):
         for folder in Run(location).folders:
@@ -46,17 +47,22 @@ def prune(
 
     The newest checkpoint is verified first. Damaged ones go only with `damaged=True`.
     """
-    retention, location = Retention(keep, keep_every), locate(dir)
+    retention, location, workspace = Retention(keep, keep_every), locate(dir), current_session().workspace
     with explaining(f"prune {location}"):
         run = Run(location, locate(fallback) if fallback else None)
         if run.is_one_checkpoint:
             raise UsageError(f"{location} is one checkpoint. Prune the run folder that holds it.")
         if not run.folders:
             raise run.not_found()
-        doomed: list[Folder] = [*filter(claims.is_abandoned, clearable_debris(run)), *retention.proven_surplus(run)]
+        doomed: list[Folder] = [
+            *filter(claims.is_abandoned, clearable_debris(run)),
+            *retention.proven_surplus(run, workspace),
+        ]
         if damaged:
             suspects = [folder for folder in run.folders if folder.problem and not folder.pins]
-            doomed += [folder for folder in suspects if not isinstance(folder, Committed) or findings_in(folder)]
+            doomed += [
+                folder for folder in suspects if not isinstance(folder, Committed) or findings_in(folder, workspace)
+            ]
         return [folder.location.public for folder in doomed if dry_run or claims.delete(folder)]
 
 

@@ -7,20 +7,24 @@ from typing import Any, TypedDict
 
 from typing_extensions import Unpack
 
+from shardckpt.api.session import Session, current_session
 from shardckpt.api.teams import team_for
 from shardckpt.format import limits
-from shardckpt.format.manifest import TRAINABLE_ONLY
-from shardckpt.ranks.team import Team
+from shardckpt.ranks.job import ranks_on_this_host
 from shardckpt.run.numbers import check_whole_number, step_number
 from shardckpt.run.retention import Retention
-from shardckpt.saving import agreement, background
-from shardckpt.saving.draft import RankState, TreeDraft
+from shardckpt.saving import background
+from shardckpt.saving.draft import Draft
+from shardckpt.saving.messages import Order
 from shardckpt.saving.options import WriteOptions
-from shardckpt.saving.transaction import SaveResult, write_checkpoint
-from shardckpt.state import base_model, generators
+from shardckpt.saving.planning import Planning
+from shardckpt.saving.transaction import SaveResult, Transaction
+from shardckpt.state import base_model
 from shardckpt.state.capture import Capture
 from shardckpt.state.target import Target
+from shardckpt.storage.linux import host_memory
 from shardckpt.storage.location import PathLike, locate
+from shardckpt.stream.live import LiveShard
 from shardckpt.stream.workers import ProgressCallback, paused_collection
 from shardckpt.text import log
 
@@ -46,8 +50,10 @@ class SaveOptions(TypedDict, total=False):
 
 def save(target: Any, dir: PathLike, *, step: int | None = None, **options: Unpack[SaveOptions]) -> SaveResult:
     """Commits a new checkpoint of `target` in the run folder `dir`, and returns once it is durable."""
-    with background.one_at_a_time, paused_collection(), ExitStack() as stack:
-        result = write_checkpoint(*_prepare(stack, target, dir, step, options))
+    session = current_session()
+    with session.one_at_a_time, paused_collection(), ExitStack() as stack:
+        transaction, draft, order = _prepare(session, stack, target, dir, step, options, begin_at_once=True)
+        result = transaction.run(draft, order)
     log.info("Saved %s.", result.path)
     return result
 
@@ -67,22 +73,42 @@ def save_async(
     backward pass, and the next optimizer step waits for that.
     """
     check_whole_number("memory_budget", memory_budget, limits.STEPS)
-    with background.one_at_a_time, ExitStack() as stack:
-        team, draft, write_options = _prepare(stack, target, dir, step, options)
-        return background.start(stack, team, draft, write_options, overlap, memory_budget)
+    session = current_session()
+    budget = host_memory() // 4 // ranks_on_this_host() if memory_budget is None else memory_budget
+    with session.one_at_a_time, paused_collection(), ExitStack() as stack:
+        transaction, draft, _ = _prepare(session, stack, target, dir, step, options, begin_at_once=False)
+        return background.start(session.one_at_a_time, stack, transaction, draft, overlap, budget)
 
 
 def _prepare(
-    stack: ExitStack, given: Any, dir: PathLike, step: int | None, options: SaveOptions
-) -> tuple[Team, TreeDraft, WriteOptions]:
+    session: Session,
+    stack: ExitStack,
+    given: Any,
+    dir: PathLike,
+    step: int | None,
+    options: SaveOptions,
+    begin_at_once: bool,
+) -> tuple[Transaction, Draft[LiveShard], Order | None]:
+    """Everything before the first byte is copied. A background save begins later, since that waits for the disk."""
     if unknown := options.keys() - SaveOptions.__annotations__.keys():
         raise TypeError(f"save() got an unexpected keyword argument {min(unknown)!r}")
     team = stack.enter_context(
         team_for("save", options.get("group"), options.get("alone", False), options.get("timeout"))
     )
-    background.raise_unobserved_failure()
+    session.one_at_a_time.raise_unobserved_failure()
+    write_options, target = _write_options(options, dir), Target(given)
+    step, compress = step_number(target.step if step is None else step), bool(write_options.compress)
+    team.call = f"save(step={step}, compress={compress})"
+    capture = Capture(target)
+    base = base_model.frozen_base(capture) if options.get("trainable_only") else {}
+    transaction = stack.enter_context(session.transaction(team, step, write_options))
+    begin = transaction.coordinator.begin if begin_at_once else None
+    return transaction, *Planning(team, step, compress).draft(capture, base, session.plans, begin)
+
+
+def _write_options(options: SaveOptions, dir: PathLike) -> WriteOptions:
     fallback, reuse_from = options.get("fallback"), options.get("reuse_from")
-    write_options = WriteOptions(
+    return WriteOptions(
         dir=locate(dir),
         fallback=None if fallback is None else locate(fallback),
         reuse_from=None if reuse_from is None else locate(reuse_from),
@@ -94,14 +120,3 @@ def _prepare(
         wait_for_space=options.get("wait_for_space", 0),
         progress=options.get("progress"),
     )
-    with paused_collection():
-        target = Target(given)
-        step = step_number(target.step if step is None else step)
-        team.call = f"save(step={step}, compress={bool(write_options.compress)})"
-        capture = Capture(target)
-        base = base_model.frozen_base(capture) if options.get("trainable_only") else {}
-        # Last, because a state_dict() call may draw random numbers.
-        random_state = capture.walk(generators.capture_globals(), ())
-        tree, own_values = agreement.settle(team, capture, base)
-        state = RankState(tree, capture.roles, TRAINABLE_ONLY if base else None, own_values, random_state)
-        return team, TreeDraft(team, state, step, write_options.compress), write_options

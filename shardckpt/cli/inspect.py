@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
+from shardckpt.api.session import current_session
 from shardckpt.cli import display
 from shardckpt.conversion.verify import is_run
 from shardckpt.format.values import CONTAINERS, Path, Tagged, TensorLeaf, children, lookup, tensors_in
@@ -17,7 +18,7 @@ def describe(location: Location, step: int | None) -> dict[str, Any]:
     with explaining(f"inspect {location}"):
         if is_run(location):
             folder = one_checkpoint(Run(location), step)
-            tree, manifest = folder.open().tree, folder.manifest
+            tree, manifest = folder.open(current_session().workspace).tree, folder.manifest
             facts = (
                 folder.location.public,
                 "shardckpt checkpoint",

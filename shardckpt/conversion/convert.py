@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path as FilePath
 from typing import Any
 
+from shardckpt.api.session import current_session
 from shardckpt.conversion import peft_adapter
 from shardckpt.conversion.edits import lora_merge
 from shardckpt.conversion.edits.weights import cast_weights, named_weights, weights_of
@@ -27,9 +28,10 @@ from shardckpt.loading.selection import Key, select
 from shardckpt.ranks.team import Team
 from shardckpt.run.listing import Run
 from shardckpt.run.numbers import step_number
-from shardckpt.saving.draft import RankState, TreeDraft
+from shardckpt.saving.description import RankState
 from shardckpt.saving.options import WriteOptions
-from shardckpt.saving.transaction import write_checkpoint
+from shardckpt.saving.planning import Planning
+from shardckpt.saving.transaction import SaveResult
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate
 from shardckpt.stream.tensors import Held, Pace, Sharing
@@ -95,9 +97,7 @@ def convert(
         left_out = [] if to in ("run", "pt") else _keep_only_weights(source, picked)
         lost = _check(source, salvage, progress)
         if to == "run":
-            result = write_checkpoint(
-                Team(), _draft(source, compress), WriteOptions(destination, compress=compress, progress=progress)
-            )
+            result = _write_run(source, WriteOptions(destination, compress=compress, progress=progress))
             path, written, reused = result.path, result.bytes_written, result.bytes_reused
         else:
             folder, files = _files(source, destination, to, adapter, dtype)
@@ -193,7 +193,7 @@ def _check(source: Source, salvage: bool, progress: ProgressCallback | None) -> 
     return list(map(dotted, lost))
 
 
-def _draft(source: Source, compress: bool) -> TreeDraft:
+def _write_run(source: Source, options: WriteOptions) -> SaveResult:
     held: dict[int, Held] = {}
 
     def hold(leaf: Any, _: Path) -> Any:
@@ -203,9 +203,9 @@ def _draft(source: Source, compress: bool) -> TreeDraft:
         return held.get(id(leaf), leaf)
 
     roles = {path: role for path, role in source.roles.items() if lookup(source.tree, path) is not ABSENT}
-    return TreeDraft(
-        Team(), RankState(map_leaves(source.tree, hold), roles, source.partial, {}, None), source.step, compress
-    )
+    state, team = RankState(map_leaves(source.tree, hold), roles, source.partial, {}, None), Team()
+    with current_session().transaction(team, source.step, options) as transaction:
+        return transaction.run(Planning(team, source.step, options.compress).draft_once(state))
 
 
 def _files(

@@ -1,6 +1,6 @@
 """What foreign formats call each dtype. Their safetensors files may use newer codes than our shards do."""
 
-from shardckpt.format.dtypes import DTYPES
+from shardckpt.format.shard import SHARD_STYLE
 
 _NEWER_CODES = {
     "complex64": "C64",
@@ -8,7 +8,7 @@ _NEWER_CODES = {
     "float8_e4m3fnuz": "F8_E4M3FNUZ",
     "float8_e5m2fnuz": "F8_E5M2FNUZ",
 }
-SAFETENSORS_CODES = {name: dtype.safetensors for name, dtype in DTYPES.items() if dtype.safetensors} | _NEWER_CODES
+SAFETENSORS_CODES = {**SHARD_STYLE.codes, **_NEWER_CODES}
 STORAGE_DTYPES = {
     "Double": "float64",
     "Float": "float32",

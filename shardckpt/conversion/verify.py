@@ -1,5 +1,6 @@
 """verify, for runs and for every source that convert takes."""
 
+from shardckpt.api.session import current_session
 from shardckpt.errors import DamagedError
 from shardckpt.format.values import tensors_in
 from shardckpt.run.listing import Run
@@ -21,7 +22,9 @@ def verify(dir: PathLike, *, step: int | None = None, progress: ProgressCallback
     """Checks every checkpoint of a run, one checkpoint, or a foreign file or folder. Damage is returned, not raised."""
     location = locate(dir)
     with explaining(f"verify {location}"):
-        return verify_run(location, step, progress) if is_run(location) else _verify_foreign(location, progress)
+        if is_run(location):
+            return verify_run(location, step, current_session().workspace, progress)
+        return _verify_foreign(location, progress)
 
 
 def _verify_foreign(location: Location, progress: ProgressCallback | None) -> VerifyResult:

@@ -13,7 +13,8 @@ from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.envelope import typed
 from shardckpt.text import shown
 
-Path = tuple[Any, ...]
+Path = tuple[Any, ...]  # the keys that lead to a node
+Tree = Any  # containers and plain values that the codec takes, with TensorLeaf and Tagged leaves
 
 
 class TensorLeaf:

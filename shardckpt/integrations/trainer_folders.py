@@ -8,8 +8,9 @@ from pathlib import Path
 
 import shardckpt
 from shardckpt.api.runs import delete_run
+from shardckpt.run.retention import beyond_keep
+from shardckpt.run.search import Search
 from shardckpt.storage.explain import explaining
-from shardckpt.text import log
 
 STATE_KEY = "trainer_state"
 STATE_FILE = "trainer_state.json"
@@ -26,30 +27,28 @@ _STOCK_FILES = (
 
 
 def by_step(output: Path) -> dict[int, Path]:
-    """The oldest first."""
+    """The checkpoint folders by their step, in ascending order."""
     matches = ((_NAME.fullmatch(folder.name), folder) for folder in output.glob("checkpoint-*/"))
     return dict(sorted((int(match[1]), folder) for match, folder in matches if match and folder.is_dir()))
 
 
 def newest_in(folder: Path | str) -> shardckpt.Checkpoint | None:
-    """None for a stock folder."""
+    """Our checkpoint in the folder, or None where the stock Trainer wrote it."""
     with suppress(shardckpt.NotFoundError):
         return next(reversed(shardckpt.checkpoints(folder)), None)
     return None
 
 
 def newest_intact(candidates: list[Path], needs_optimizer: bool) -> Path:
-    problems: list[str] = []
-    for folder in reversed(candidates):
+    def checked(folder: Path) -> Path:
         if problem := _problem(folder, needs_optimizer):
-            problems.append(problem)
-            continue
-        if problems:
-            log.warning("Using %s, and passing over damage: %s", folder, " ".join(problems))
-        if checkpoint := newest_in(folder):
-            write_state_file(folder, shardckpt.read(checkpoint.path, keys=[STATE_KEY])[STATE_KEY])
+            raise shardckpt.DamagedError(problem)
         return folder
-    raise shardckpt.DamagedError(f"There is no intact checkpoint to resume from: {' '.join(problems[:8])}")
+
+    folder = Search(candidates[::-1]).first_intact(checked)
+    if checkpoint := newest_in(folder):
+        write_state_file(folder, shardckpt.read(checkpoint.path, keys=[STATE_KEY])[STATE_KEY])
+    return folder
 
 
 def _problem(folder: Path, needs_optimizer: bool) -> str | None:
@@ -96,18 +95,18 @@ def rotate(output: Path, step: int, limit: int | None, best: str | None) -> None
     """Like the stock rotation, but by step and not by mtime. Pinned and damaged runs neither count nor go."""
     if not limit or limit < 0:
         return
-    whole, unfinished = [], []
-    # Steps beyond this one are left from an earlier run.
-    for number, folder in sorted(by_step(output).items(), key=lambda item: item[0] <= step):
+    protected = {f"checkpoint-{step}", Path(best or "").name}
+    order, unfinished = {}, []
+    for number, folder in by_step(output).items():
         checkpoint = newest_in(folder)
         if checkpoint and checkpoint.pins:
             continue
         if checkpoint.status == "committed" if checkpoint else (folder / STATE_FILE).exists():
-            whole.append(folder)
+            # Steps beyond this one are left from an earlier run, so they go first.
+            order[folder] = (folder.name in protected, number <= step, number)
         elif number < step and checkpoint and checkpoint.status == "incomplete":
             unfinished.append(folder)
-    protected = {f"checkpoint-{step}", Path(best or "").name}
-    surplus = [folder for folder in whole if folder.name not in protected][: max(0, len(whole) - limit)]
+    surplus = beyond_keep(order, limit, order=order.__getitem__, is_spared=lambda folder: folder.name in protected)
     for folder in (*unfinished, *surplus):
         delete_run(folder)
         shutil.rmtree(folder, ignore_errors=True)

@@ -7,6 +7,7 @@ import torch
 
 from shardckpt.format.boxes import whole
 from shardckpt.format.values import ABSENT, Path, Tagged, TensorLeaf, leaves
+from shardckpt.stream.buffers import SlotPool
 from shardckpt.stream.lazy import in_slabs
 from shardckpt.stream.workers import Progress, ProgressCallback
 from shardckpt.text import dotted
@@ -22,7 +23,7 @@ class Difference:
     max_abs: float | None = None
 
 
-def differences(a: Any, b: Any, progress: ProgressCallback | None) -> list[Difference]:
+def differences(a: Any, b: Any, slots: SlotPool, progress: ProgressCallback | None) -> list[Difference]:
     first, second = _flat(a), _flat(b)
     found: dict[Path, Difference | None] = {}
     pairs: dict[Path, tuple[Any, Any]] = {}
@@ -35,7 +36,7 @@ def differences(a: Any, b: Any, progress: ProgressCallback | None) -> list[Diffe
             pairs[path] = (x, y)
         elif _text(x) != _text(y):
             found[path] = Difference(dotted(path), f"{_text(x):.60} -> {_text(y):.60}")
-    found.update(_compare(pairs, progress))
+    found.update(_compare(pairs, slots, progress))
     return [difference for difference in found.values() if difference]
 
 
@@ -54,9 +55,11 @@ def _text(leaf: Any) -> str:
     return hex(leaf) if type(leaf) is int and leaf.bit_length() > 256 else repr(leaf)
 
 
-def _compare(pairs: dict[Path, tuple[Any, Any]], progress: ProgressCallback | None) -> dict[Path, Difference]:
+def _compare(
+    pairs: dict[Path, tuple[Any, Any]], slots: SlotPool, progress: ProgressCallback | None
+) -> dict[Path, Difference]:
     tracker = Progress(progress, sum(x.nbytes for x, _ in pairs.values()))
-    streams = zip(*(in_slabs([pair[side] for pair in pairs.values()]) for side in (0, 1)), strict=True)
+    streams = zip(*(in_slabs([pair[side] for pair in pairs.values()], slots) for side in (0, 1)), strict=True)
     found = {}
     for path, (x, y) in pairs.items():
         changed, largest = 0, torch.zeros((), dtype=torch.float64)

@@ -5,15 +5,16 @@ Unlike collectives, that works under any backend and from a background thread, a
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from shardckpt import errors
 from shardckpt.errors import RankError, ShardckptError
 from shardckpt.format.digests import digest
-from shardckpt.format.envelope import pack, unpack
-from shardckpt.ranks.team import Decide, Team
+from shardckpt.format.envelope import pack
+from shardckpt.ranks.messages import Message, from_wire, to_wire
+from shardckpt.ranks.team import A, R, Team
 from shardckpt.storage.cancellation import pause
 from shardckpt.text import some_of
 
@@ -22,24 +23,47 @@ _PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MB
 _COMMITTING = b"committing"
 
 
+class Report(Message):
+    call: str
+    content: bytes  # unpacked only once all ranks are known to make the same call
+
+
+class Answer(Message):
+    content: Any
+
+
+class Failure(Message):
+    """Takes the place of a report or an answer."""
+
+    kind: str
+    text: str
+    errno: int | None
+
+    def as_error(self) -> ShardckptError:
+        error = vars(errors)[self.kind](self.text)
+        if isinstance(error, errors.StorageError):
+            error.errno = self.errno
+        return error
+
+
 class StoreTeam(Team):
-    """The first rank opens a session with a random name, so no message of an earlier call or job is ever misread."""
+    """The first rank opens a meeting with a random name, so no message of an earlier call or job is ever misread."""
 
     def __init__(self, store: Any, ranks: list[int], rank: int, call: str, timeout: float) -> None:
         self.rank, self.size = rank, len(ranks)
         self.name = "shardckpt/" + digest(pack(ranks)).hex()[:16]
         self.patience = min(timeout / 2, _PATIENCE_SECONDS)
         self._store, self._ranks, self.call, self._timeout = store, ranks, call, timeout
-        self._session = ""
+        self._meeting = ""
         self._round = 0
         self._present = 0  # ranks that will read the last answer
         self._over = False
         self._keys: set[str] = set()
 
-    def exchange(self, report: Any, decide: Decide) -> Any:
-        return self._exchange({"call": self.call, "report": report}, decide)
+    def exchange(self, report: R, decide: Callable[[list[R]], A]) -> A:
+        return self._exchange(Report(self.call, to_wire(report)), decide)
 
-    def _exchange(self, message: dict[str, Any], decide: Decide) -> Any:
+    def _exchange(self, message: Report | Failure, decide: Callable[[list[Any]], Any]) -> Any:
         self._over = True  # unless this round ends well
         try:
             answer = self._follow(message) if self.rank else self._lead(message, decide)
@@ -53,59 +77,59 @@ class StoreTeam(Team):
         self._over = False
         return answer
 
-    def _lead(self, own: dict[str, Any], decide: Decide) -> Any:
-        if not self._session:
-            self._session = os.urandom(8).hex()
-            self._store.set(self.name, self._session)
+    def _lead(self, own: Report | Failure, decide: Callable[[list[Any]], Any]) -> Any:
+        if not self._meeting:
+            self._meeting = os.urandom(8).hex()
+            self._store.set(self.name, self._meeting)
         keys = [self._key(rank) for rank in range(self.size)]
         self._put(keys[0], None)
         for _ in self._polls():
             if self._store.check(keys):
                 break
-        messages = [own, *map(self._get, keys[1:])]
-        self._present = sum("error" not in message for message in messages[1:])
+        messages: list[Any] = [own, *map(self._get, keys[1:])]
+        self._present = sum(isinstance(message, Report) for message in messages[1:])
         try:
             self._raise_failures(messages)
-            answer = decide([message["report"] for message in messages])
+            answer = decide([from_wire(message.content) for message in messages])
         except Exception as error:
-            self._put(self._key("answer"), own if "error" in own else self._described(error))
+            self._put(self._key("answer"), own if isinstance(own, Failure) else self._described(error))
             raise
-        self._put(self._key("answer"), {"answer": answer})
+        self._put(self._key("answer"), Answer(answer))
         return answer
 
-    def _raise_failures(self, messages: list[dict[str, Any]]) -> None:
+    def _raise_failures(self, messages: list[Any]) -> None:
         for message in messages:
-            if "error" in message:
-                raise _rebuilt(message)
-        calls = {message["call"]: rank for rank, message in zip(self._ranks, messages, strict=True)}
+            if isinstance(message, Failure):
+                raise message.as_error()
+        calls = {message.call: rank for rank, message in zip(self._ranks, messages, strict=True)}
         if len(calls) > 1:
             raise RankError(
                 "The ranks disagree: " + some_of(f"rank {rank} called {call}" for call, rank in calls.items()) + "."
             )
 
-    def _follow(self, message: dict[str, Any]) -> Any:
+    def _follow(self, message: Report | Failure) -> Any:
         if self._round:
             self._put(self._key(self.rank), message)
         for _ in self._polls():
             if not self._round:
                 self._join(message)
-            if self._session and "error" in message:
+            if self._meeting and isinstance(message, Failure):
                 return None
-            if self._session and self._store.check([self._key("answer")]):
+            if self._meeting and self._store.check([self._key("answer")]):
                 break
         answer = self._get(self._key("answer"))
         self._present = 1
-        if "error" in answer:
-            raise _rebuilt(answer)
-        return answer["answer"]
+        if isinstance(answer, Failure):
+            raise answer.as_error()
+        return answer.content
 
-    def _join(self, message: dict[str, Any]) -> None:
-        """Called again and again in the first round, since the session on offer may be a dead leader's."""
+    def _join(self, message: Report | Failure) -> None:
+        """Called again and again in the first round, since the meeting on offer may be a dead leader's."""
         offered = self._store.get(self.name).decode() if self._store.check([self.name]) else "-"
-        if offered not in ("-", self._session):
+        if offered not in ("-", self._meeting):
             taken = (f"{self.name}/{offered}/{key}" for key in (f"0/{self.rank}", "outcome"))
             if not any(self._store.check([key]) for key in taken):
-                self._session = offered
+                self._meeting = offered
                 self._put(self._key(self.rank), message)
 
     def _polls(self) -> Iterator[None]:
@@ -116,13 +140,13 @@ class StoreTeam(Team):
             waited = time.monotonic() - start
             if waited > self._timeout:
                 raise RankError(self._give_up(self._who_is_missing()))
-            if waited > 0.05 and self._session and self._store.check([self._outcome]):
+            if waited > 0.05 and self._meeting and self._store.check([self._outcome]):
                 if (outcome := self._store.get(self._outcome)) != _COMMITTING:
                     raise RankError(outcome.decode())
             pause(min(0.0002 + waited / 20, 0.02 + self.size / 10_000))
 
     def _who_is_missing(self) -> str:
-        absent = [at for at in range(self.size) if self._session and not self._store.check([self._key(at)])] or [0]
+        absent = [at for at in range(self.size) if self._meeting and not self._store.check([self._key(at)])] or [0]
         who = ("rank " if len(absent) == 1 else "ranks ") + some_of(self._ranks[at] for at in absent)
         if self._round == 0:
             return (
@@ -134,7 +158,7 @@ class StoreTeam(Team):
         )
 
     def _give_up(self, reason: str) -> str:
-        outcome = self._store.compare_set(self._outcome, "", reason) if self._session else reason.encode()
+        outcome = self._store.compare_set(self._outcome, "", reason) if self._meeting else reason.encode()
         if not self.rank:  # stay until the others have read why
             self._present = sum(self._store.check([self._key(at)]) for at in range(1, self.size))
         return f"{reason} The commit had begun, and may still finish." if outcome == _COMMITTING else outcome.decode()
@@ -152,13 +176,13 @@ class StoreTeam(Team):
                 self._present = 0
                 with suppress(ShardckptError):
                     self._exchange(self._described(error), lambda _: None)
-            if self._session and not self.rank:
+            if self._meeting and not self.rank:
                 self._close(clean=error is None)
-            elif self._session and (self._present or self._store.check([self._outcome])):
+            elif self._meeting and (self._present or self._store.check([self._outcome])):
                 self._store.add(self._left, 1)
 
     def _close(self, clean: bool) -> None:
-        """This rank may host the store, and exit as soon as it returns."""
+        """Waits until the others have read the last answer: this rank may host the store, and exit next."""
         deadline = time.monotonic() + min(self._timeout, 5)
         self._store.set(self.name, "-")
         if not clean and self._store.check([self._outcome]):
@@ -167,10 +191,11 @@ class StoreTeam(Team):
             if time.monotonic() > deadline:
                 return
             time.sleep(0.0005)
-        for key in (*self._keys, self._left) if clean else ():
-            self._store.delete_key(key)
+        if clean:
+            for key in (*self._keys, self._left):
+                self._store.delete_key(key)
 
-    def _described(self, error: BaseException) -> dict[str, Any]:
+    def _described(self, error: BaseException) -> Failure:
         ours = isinstance(error, ShardckptError)
         kind = (
             next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in vars(errors))
@@ -179,21 +204,21 @@ class StoreTeam(Team):
         )
         text = str(error) if ours else f"{type(error).__name__}: {error}"
         named = text if ours and self._over else f"Rank {self._ranks[self.rank]} failed: {text}"
-        return {"error": kind, "text": named, "errno": getattr(error, "errno", None)}
+        return Failure(kind, named, getattr(error, "errno", None))
 
     def _key(self, slot: int | str) -> str:
-        return f"{self.name}/{self._session}/{self._round}/{slot}"
+        return f"{self.name}/{self._meeting}/{self._round}/{slot}"
 
     @property
     def _outcome(self) -> str:
-        return f"{self.name}/{self._session}/outcome"
+        return f"{self.name}/{self._meeting}/outcome"
 
     @property
     def _left(self) -> str:
-        return f"{self.name}/{self._session}/left"
+        return f"{self.name}/{self._meeting}/left"
 
-    def _put(self, key: str, message: Any) -> None:
-        data = pack(message)
+    def _put(self, key: str, message: Message | None) -> None:
+        data = to_wire(message)
         parts = [data[start : start + _PART_BYTES] for start in range(0, len(data), _PART_BYTES)]
         for number, part in enumerate(parts[1:], 1):
             self._store.set(f"{key}/{number}", part)
@@ -204,11 +229,4 @@ class StoreTeam(Team):
         first = self._store.get(key)
         rest = [f"{key}/{number}" for number in range(1, int.from_bytes(first[:4], "little"))]
         self._keys.update((key, *rest))
-        return unpack(b"".join((first[4:], *map(self._store.get, rest))))
-
-
-def _rebuilt(message: dict[str, Any]) -> ShardckptError:
-    error = vars(errors)[message["error"]](message["text"])
-    if isinstance(error, errors.StorageError):
-        error.errno = message["errno"]
-    return error
+        return from_wire(b"".join((first[4:], *map(self._store.get, rest))))

@@ -1,14 +1,15 @@
 """How the ranks of one call talk: each reports, the first decides, and all hear the answer."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 DEFAULT_TIMEOUT = 1800.0
-Decide = Callable[[list[Any]], Any]
+R = TypeVar("R")
+A = TypeVar("A")
 
 
 class Team:
-    """One process alone."""
+    """The ranks of a call. This class is one process alone, and StoreTeam is several."""
 
     rank = 0
     size = 1
@@ -16,7 +17,7 @@ class Team:
     call = ""  # what this rank is doing, which must be the same on all
     patience = 0.0  # how long a file that one rank made may take to show on another
 
-    def exchange(self, report: Any, decide: Decide) -> Any:
+    def exchange(self, report: R, decide: Callable[[list[R]], A]) -> A:
         """Returns, on every rank, what `decide` made of all the reports on the first."""
         return decide([report])
 

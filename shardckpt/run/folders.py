@@ -12,6 +12,7 @@ from shardckpt.storage.interface import Entry
 from shardckpt.storage.location import Location
 from shardckpt.stream.reader import size_problem
 from shardckpt.stream.stored import OpenCheckpoint, read_metadata
+from shardckpt.stream.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -78,15 +79,15 @@ class Committed(Folder):
     def step(self) -> int | None:
         return self.manifest.step
 
-    def open(self) -> OpenCheckpoint:
-        return OpenCheckpoint(self.location, self.manifest)
+    def open(self, workspace: Workspace) -> OpenCheckpoint:
+        return OpenCheckpoint(self.location, self.manifest, workspace)
 
     def is_still_there(self) -> bool:
         now = examine(self.location)
         return isinstance(now, Committed) and now.manifest_bytes == self.manifest_bytes
 
     def note_damage(self, damaged: bool) -> None:
-        """For retention in other processes. Reading must also work where nothing can be written."""
+        """Leaves or removes a note for retention in other processes, where the folder can be written to."""
         with suppress(OSError):
             if damaged:
                 (self.location / names.DAMAGED).touch()

@@ -16,6 +16,8 @@ def pin_file(label: str) -> str:
 
 def move_pin(run: Run, label: str, to: Folder) -> None:
     """Every label but the default one marks a single checkpoint."""
-    for folder in run.committed if label != DEFAULT_PIN else ():
+    if label == DEFAULT_PIN:
+        return
+    for folder in run.committed:
         if label in folder.pins and folder.location != to.location:
             (folder.location / pin_file(label)).remove()

@@ -4,6 +4,7 @@ from shardckpt.run import claims
 from shardckpt.run.listing import Run
 from shardckpt.run.retention import Retention, clearable_debris
 from shardckpt.storage.location import Location
+from shardckpt.stream.workspace import Workspace
 from shardckpt.text import byte_size, log
 
 _QUIET_SECONDS_WHEN_SHORT = 60
@@ -20,12 +21,12 @@ def facts(place: Location, needed: int) -> str:
     return f"It needs {byte_size(needed)} more, and {free}."
 
 
-def make_room(run: Run, place: Location, retention: Retention) -> None:
+def make_room(run: Run, place: Location, retention: Retention, workspace: Workspace) -> None:
     """Deletes early what the save would have deleted after its commit."""
     for folder in clearable_debris(run):
         if folder.location.parent == place:
             claims.delete(folder, _QUIET_SECONDS_WHEN_SHORT)
-    for folder in retention.proven_surplus(run, coming=1):
+    for folder in retention.proven_surplus(run, workspace, coming=1):
         if folder.location.parent == place and claims.delete(folder):
             log.warning("Deleted %s early, to make room.", folder.location)
 

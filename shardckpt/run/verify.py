@@ -15,6 +15,7 @@ from shardckpt.storage.location import Location
 from shardckpt.stream.reader import Damage, ShardReader, everything, size_problem
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
 from shardckpt.stream.workers import ProgressCallback
+from shardckpt.stream.workspace import Workspace
 from shardckpt.text import dotted
 
 
@@ -43,7 +44,9 @@ class VerifyResult:
         return self.ok
 
 
-def verify_run(location: Location, step: int | None, progress: ProgressCallback | None) -> VerifyResult:
+def verify_run(
+    location: Location, step: int | None, workspace: Workspace, progress: ProgressCallback | None
+) -> VerifyResult:
     with explaining(f"verify {location}"):
         run = Run(location)
         folders = [f for f in (*run.without_manifest, *reversed(run.committed)) if step is None or f.step == step]
@@ -52,14 +55,15 @@ def verify_run(location: Location, step: int | None, progress: ProgressCallback 
         findings = []
         for folder in folders:
             if isinstance(folder, Committed):
-                findings += findings_in(folder, progress)
+                findings += findings_in(folder, workspace, progress)
             else:
                 findings.append(Finding(folder.location.public, str(folder.problem)))
     return VerifyResult(tuple(folder.location.public for folder in folders), tuple(findings))
 
 
-def findings_in(folder: Committed, progress: ProgressCallback | None = None) -> list[Finding]:
-    findings = [Finding(folder.location.public, *found) for found in _problems(folder.open(), progress).items()]
+def findings_in(folder: Committed, workspace: Workspace, progress: ProgressCallback | None = None) -> list[Finding]:
+    problems = _problems(folder.open(workspace), progress)
+    findings = [Finding(folder.location.public, *found) for found in problems.items()]
     if findings and not folder.is_still_there():  # pruned meanwhile
         return []
     folder.note_damage(bool(findings))
@@ -100,7 +104,7 @@ def _damage(
     """One message for each damaged shard, on every range of it that is lost."""
     damage: list[Damage] = []
     wanted = {shard: everything(shard) for shard in shards.values()}
-    ShardReader(checkpoint.folder, from_device=True, damage=damage).read(wanted, progress)
+    ShardReader(checkpoint.folder, checkpoint.workspace, from_device=True, damage=damage).read(wanted, progress)
     damage.sort(key=lambda lost: (lost.shard.name, lost.start, lost.stop))
     messages = {lost.shard.name: lost.message for lost in reversed(damage)}
     for name, shard in shards.items():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from shardckpt.errors import UsageError
 from shardckpt.run.pins import DEFAULT_PIN, pin_file
 from shardckpt.run.retention import Retention
+from shardckpt.saving.messages import FolderRef
 from shardckpt.storage.location import Location
 from shardckpt.stream.workers import ProgressCallback
 
@@ -38,5 +39,14 @@ class WriteOptions:
 
     @property
     def places(self) -> tuple[Location | None, ...]:
-        """Ranks name a folder by a position here, since their mount points may differ."""
         return self.dir, self.fallback, self.reuse_from
+
+    def reference_to(self, folder: Location) -> FolderRef:
+        if folder.parent in self.places:
+            return FolderRef(self.places.index(folder.parent), folder.name)
+        return FolderRef(self.places.index(folder), "")
+
+    def located(self, reference: FolderRef) -> Location:
+        place = self.places[reference.place]
+        assert place
+        return place / reference.name if reference.name else place

@@ -1,27 +1,30 @@
-"""The one path from planned shards to a committed checkpoint. This is each rank's side; `commit` is the first's."""
+"""The one path from a draft to a committed checkpoint, which every rank follows. `coordinator` decides each turn."""
 
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from shardckpt.errors import DamagedError
 from shardckpt.format.index import ShardRecord, index_name
 from shardckpt.ranks.team import Team
 from shardckpt.run.folders import Committed, examine
-from shardckpt.saving.coordinator import Committer, Draft
+from shardckpt.saving.coordinator import Coordinator
+from shardckpt.saving.draft import Draft, Identity
+from shardckpt.saving.messages import Done, Failed, Order, Report, Unshared, Write, Written
 from shardckpt.saving.options import WriteOptions
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.explain import detail_of
 from shardckpt.storage.location import Location
-from shardckpt.stream import trust
-from shardckpt.stream.writer import ShardWriter, write_checked
+from shardckpt.stream.sources import ShardSource
+from shardckpt.stream.workspace import Workspace
+from shardckpt.stream.writer import Destination, ShardWriter, write_checked
 
 
 @dataclass(frozen=True)
 class SaveResult:
-    """The bytes are those of all ranks."""
+    """What a save wrote. Byte counts are totals over all ranks."""
 
     path: Path | str
     step: int | None
@@ -29,49 +32,86 @@ class SaveResult:
     bytes_reused: int
 
 
-def write_checkpoint(team: Team, draft: Draft, options: WriteOptions) -> SaveResult:
-    with closing(Committer(team, draft, options).orders()) as orders:
-        next(orders)
-        order = team.exchange(sum(job.size for job in draft.jobs), orders.send)
-        while order["do"] != "return":
-            order = team.exchange(_carry_out(order, team, draft, options), orders.send)
-    return SaveResult(_located(options, order["folder"]).public, draft.step, order["written"], order["reused"])
+class Transaction:
+    """Use it in a `with` block, whose end gives up the folders that it has claimed."""
 
+    def __init__(
+        self,
+        team: Team,
+        step: int | None,
+        options: WriteOptions,
+        workspace: Workspace,
+        next_identities: dict[Location, Identity],
+    ) -> None:
+        self.team, self.options, self.workspace = team, options, workspace
+        self._step = step
+        self.coordinator = Coordinator(team, step, options, workspace, next_identities)  # used on the first rank
 
-def _located(options: WriteOptions, reference: tuple[int, str]) -> Location:
-    place, name = options.places[reference[0]], reference[1]
-    assert place
-    return place / name if name else place
+    def __enter__(self) -> "Transaction":
+        return self
 
+    def __exit__(self, *_: object) -> None:
+        self.coordinator.release()
 
-def _carry_out(order: dict[str, Any], team: Team, draft: Draft, options: WriteOptions) -> dict[str, Any]:
-    if order["do"] == "wait":
-        return {}
-    report: dict[str, Any] = {}
-    folder = _located(options, order["folder"])
-    sources = [_located(options, source) for source in order["sources"]]
-    try:
-        if team.rank and not _appears(folder / order["owner"], team.patience):
-            return {"unshared": True}
-        if order["distrust"]:
-            trust.revoke_all()
-        known = _compressed_shards(sources, team.rank) if options.compress else {}
-        writer = ShardWriter(folder, sources, options.compress, options.verify, known, draft.on_stored)
-        if order["do"] == "reuse":
-            writer.write(draft.jobs, only_reuse=True)
-        else:
-            writer.write(draft.jobs, options.progress)
-            draft.check_unchanged()
-            indexes = [(index_name(data), data) for data in draft.indexes()]
-            for name, data in indexes:
-                (folder / name).remove()  # an earlier attempt's
-                write_checked(folder / name, data, options.verify)
-            report["indexes"] = [(name, len(data)) for name, data in indexes]
-    except OSError as error:
-        report["failure"] = (error.errno, detail_of(error))
-    stored = [(job.record.name, job.record.size, job.reused) for job in draft.jobs if job.record and job.home == folder]
-    missing = sum(job.record.size if job.record else job.size for job in draft.jobs if job.home != folder)
-    return {**report, "shards": stored, "missing": missing}
+    def run(self, draft: Draft[ShardSource], order: Order | None = None) -> SaveResult:
+        """`order` is given where the transaction has begun as a part of an earlier exchange."""
+        writer = ShardWriter(draft.shards, self.workspace, self.options.compress, self.options.verify)
+        order = order or self.begin(draft)
+        while not isinstance(order, Done):
+            report = self.write(order, draft, writer) if isinstance(order, Write) else None
+            order = self.commit(report, draft)
+        return SaveResult(self.options.located(order.folder).public, self._step, order.written, order.reused)
+
+    def begin(self, draft: Draft[ShardSource]) -> Order:
+        """The first rank claims a folder with room for all ranks' shards."""
+        return self.team.exchange(draft.size, self.coordinator.begin)
+
+    def write(self, order: Write, draft: Draft[ShardSource], writer: ShardWriter) -> Report:
+        """Each rank by itself stores those of its shards that are still missing, and its index."""
+        folder = self.options.located(order.folder)
+
+        def outcome(indexes: tuple[tuple[str, int], ...] = ()) -> Written:
+            shards = tuple((record.name, record.size, reused) for record, _, reused in writer.stored_in(folder))
+            return Written(shards, indexes, writer.bytes_missing_in(folder))
+
+        try:
+            if self.team.rank and not _appears(folder / order.owner, self.team.patience):
+                return Unshared()
+            if order.distrust:
+                self.workspace.trusted.revoke_all()
+            earlier = list(map(self.options.located, order.earlier))
+            destination = Destination(folder, earlier, self._compressed_shards(earlier))
+            if order.only_reuse:
+                writer.write(destination, only_reuse=True)
+                return outcome()
+            writer.write(destination, self.options.progress)
+            indexes = draft.indexes([shard.record for shard in writer.stored_in(folder)])
+            return outcome(tuple(self._write_index(folder, data) for data in indexes))
+        except OSError as error:
+            return Failed(**vars(outcome()), errno=error.errno, detail=detail_of(error))
+
+    def commit(self, report: Report, draft: Draft[ShardSource]) -> Order:
+        """The first rank writes the manifest if all is stored. Otherwise it finds room and orders another round."""
+        return self.team.exchange(report, partial(self.coordinator.commit, draft.manifest))
+
+    def _write_index(self, folder: Location, data: bytes) -> tuple[str, int]:
+        file = folder / index_name(data)
+        file.remove()  # an earlier attempt's
+        write_checked(file, data, self.options.verify, self.workspace.slots)
+        return file.name, len(data)
+
+    def _compressed_shards(self, earlier: list[Location]) -> dict[str, ShardRecord]:
+        """This rank's compressed shards in those folders, by the names that they would have uncompressed."""
+        known: dict[str, ShardRecord] = {}
+        if not self.options.compress:
+            return known
+        for location in earlier:
+            with suppress(DamagedError, OSError):
+                folder = examine(location)
+                if isinstance(folder, Committed) and self.team.rank < len(folder.manifest.indexes):
+                    shards = folder.open(self.workspace).shards([self.team.rank])
+                    known.update((shard.compressed.original, shard) for shard in shards if shard.compressed)
+        return known
 
 
 def _appears(file: Location, patience: float) -> bool:
@@ -81,12 +121,3 @@ def _appears(file: Location, patience: float) -> bool:
             return False
         pause(0.1)
     return True
-
-
-def _compressed_shards(sources: list[Location], rank: int) -> dict[str, ShardRecord]:
-    known = {}
-    for source in sources:
-        with suppress(DamagedError, OSError):
-            if isinstance(folder := examine(source), Committed) and rank < len(folder.manifest.indexes):
-                known.update({s.compressed.original: s for s in folder.open().shards([rank]) if s.compressed})
-    return known

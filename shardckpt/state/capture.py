@@ -9,7 +9,7 @@ from torch import nn
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.manifest import MODULE, OPTIMIZER, Role
 from shardckpt.format.values import SCALARS, Path, Tagged, TensorLeaf, check_depth, children, rebuilt
-from shardckpt.state import deepspeed_private, leaves, placement, pretrained, torch_private
+from shardckpt.state import deepspeed_private, generators, leaves, placement, pretrained, torch_private
 from shardckpt.state.engine import EngineOptimizer
 from shardckpt.state.target import ModuleView, Target, is_container, stateful
 from shardckpt.stream.tensors import DTYPE_NAMES, Held, Pace, Sharing
@@ -25,6 +25,8 @@ class Capture:
         self.objects: set[Path] = set()  # where a state_dict() of no known form begins
         self._held: dict[Any, tuple[Held, torch.Tensor]] = {}
         self.tree = self.walk(target.root, ())
+        # Last, because a state_dict() call may draw random numbers.
+        self.generators = self.walk(generators.capture_globals(), ())
 
     def walk(self, node: Any, path: Path, depth: int = 0) -> Any:
         kind = type(node)

@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -49,26 +48,25 @@ class Buffer:
             self.unpin = None
 
 
-_idle: defaultdict[int, list[Buffer]] = defaultdict(list)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.clear)
+class SlotPool:
+    """Lends buffers. It keeps as many of each size as threads have needed at once."""
 
+    def __init__(self) -> None:
+        self._idle: defaultdict[int, list[Buffer]] = defaultdict(list)
 
-@contextmanager
-def borrow(size: int) -> Iterator[Buffer]:
-    """A slot of the ring. There are as many of each size as threads have needed at once."""
-    try:
-        buffer = _idle[size].pop()
-    except IndexError:
-        buffer = Buffer(size)
-    try:
-        yield buffer
-    finally:
-        _idle[size].append(buffer)
+    @contextmanager
+    def borrow(self, size: int) -> Iterator[Buffer]:
+        try:
+            buffer = self._idle[size].pop()
+        except IndexError:
+            buffer = Buffer(size)
+        try:
+            yield buffer
+        finally:
+            self._idle[size].append(buffer)
 
-
-def release_idle() -> None:
-    for buffers in list(_idle.values()):
-        with suppress(IndexError):
-            while True:
-                buffers.pop().release()
+    def release_idle(self) -> None:
+        for buffers in list(self._idle.values()):
+            with suppress(IndexError):
+                while True:
+                    buffers.pop().release()

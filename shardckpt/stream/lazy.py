@@ -12,7 +12,7 @@ from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.index import Piece, ShardRecord
 from shardckpt.format.shard import round_up
 from shardckpt.format.values import TensorLeaf
-from shardckpt.stream.buffers import Buffer, borrow
+from shardckpt.stream.buffers import Buffer, SlotPool
 from shardckpt.stream.devices import Transfers
 from shardckpt.stream.reader import Damage, ShardReader, Span
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
@@ -46,7 +46,8 @@ class Scatter:
                 self.wanted.setdefault(piece.shard, []).append(self._span(request, piece, region))
 
     def run(self, progress: ProgressCallback | None = None, damage: list[Damage] | None = None) -> None:
-        ShardReader(self.checkpoint.folder, damage=damage, settle=self._transfers.wait).read(self.wanted, progress)
+        folder, workspace = self.checkpoint.folder, self.checkpoint.workspace
+        ShardReader(folder, workspace, damage=damage, settle=self._transfers.wait).read(self.wanted, progress)
 
     def _span(self, request: Request, piece: Piece, region: Box) -> Span:
         stored, box, out = request
@@ -98,12 +99,16 @@ def read_box(tensor: TensorLeaf, box: Box | None = None, dtype: str | None = Non
     return out
 
 
-def in_slabs(tensors: Iterable[TensorLeaf]) -> Generator[Request, None, None]:
+def in_slabs(tensors: Iterable[TensorLeaf], slots: SlotPool) -> Generator[Request, None, None]:
     """The tensors' values in order, a few at a time. Each slab is valid until the next is asked for.
 
     The next batch is read while the caller works on this one.
     """
-    with borrow(BATCH_BYTES) as first, borrow(BATCH_BYTES) as second, ThreadPoolExecutor(1, "shardckpt-read") as pool:
+    with (
+        slots.borrow(BATCH_BYTES) as first,
+        slots.borrow(BATCH_BYTES) as second,
+        ThreadPoolExecutor(1, "shardckpt-read") as pool,
+    ):
         ready: list[Request] = []
         for batch in _batches(tensors, cycle((first, second))):
             reading = pool.submit(fill, batch)

@@ -16,9 +16,9 @@ from shardckpt.format.index import ShardRecord
 from shardckpt.format.shard import ALIGNMENT, round_up
 from shardckpt.storage.interface import Entry, File
 from shardckpt.storage.location import Location
-from shardckpt.stream import trust
-from shardckpt.stream.buffers import Buffer, borrow, copy_memory, memory_at
+from shardckpt.stream.buffers import Buffer, SlotPool, copy_memory, memory_at
 from shardckpt.stream.workers import Progress, ProgressCallback, cores, run_parallel
+from shardckpt.stream.workspace import Workspace
 
 READ_THREADS = 8
 _READ_BYTES = 16 << 20
@@ -65,6 +65,7 @@ def everything(shard: ShardRecord) -> list[Span]:
 @dataclass
 class ShardReader:
     folder: Location
+    workspace: Workspace
     from_device: bool = False  # never from the page cache
     damage: list[Damage] | None = None  # where given, damage is noted here and the reading goes on
     settle: Callable[[], None] | None = None  # waits until deliveries no longer use their buffer
@@ -107,13 +108,15 @@ class ShardReader:
 
     def _read_task(self, file: File, task: _Task, cached: bool) -> None:
         shard, chunks, spans = task
-        with borrow(_WINDOW_BYTES) as window:
+        with self.workspace.slots.borrow(_WINDOW_BYTES) as window:
             if not chunks:
                 header = window.view[: shard.header_size]
                 if digest(header[: file.read_into(header, 0)]) != shard.header_digest:
                     self._damaged(shard, chunks, "has a header that does not match its digest")
                 return
-            for run, span in _runs(task) if cached and not shard.compressed else [(chunks, None)]:
+            if not cached or shard.compressed:
+                return self._read_through_window(file, task, window)
+            for run, span in _runs(task):
                 if span is None:
                     self._read_through_window(file, _Task(shard, run, spans), window)
                 else:
@@ -134,13 +137,14 @@ class ShardReader:
         stored = window.view[lead:length]
         if not shard.compressed:
             only_memory = len(spans) <= _FEW_SPANS and not any(span.deliver for span in spans)
-            for run in _small_runs(shard, chunks) if only_memory else [chunks]:
+            runs = _small_runs(shard, chunks) if only_memory else [chunks]
+            for run in runs:
                 offset = shard.position(run.start) - position
                 self._check(shard, run, stored[offset:])
                 self._deliver(_Task(shard, run, spans), window, offset)
             return
         intact = self._check(shard, chunks, stored)
-        with borrow(_WINDOW_BYTES) as expanded:
+        with self.workspace.slots.borrow(_WINDOW_BYTES) as expanded:
             base = shard.data_offset(chunks.start)
             for chunk in intact:
                 out = expanded.view[shard.data_offset(chunk) - base : shard.data_offset(chunk + 1) - base]
@@ -182,7 +186,7 @@ class ShardReader:
                 self.settle()
 
     def _damaged(self, shard: ShardRecord, chunks: range, cause: str) -> None:
-        trust.revoke(shard.name)
+        self.workspace.trusted.revoke(shard.name)
         message = f"{self.folder / shard.name} {cause}."
         if self.damage is None:
             raise DamagedError(message)
@@ -253,12 +257,12 @@ def read_whole(folder: Location, shard: ShardRecord, into: memoryview) -> memory
     return stored
 
 
-def is_on_device(file: Location, data: bytes | memoryview) -> bool:
+def is_on_device(file: Location, data: bytes | memoryview, slots: SlotPool) -> bool:
     """Whether the file, read past the page cache, is exactly `data`."""
 
     def compare(opened: File) -> bool:
         opened.bypass_cache()
-        with borrow(_WINDOW_BYTES) as window:
+        with slots.borrow(_WINDOW_BYTES) as window:
             for start in range(0, len(data) + 1, _READ_BYTES):
                 count = opened.read_into(window.view[:_READ_BYTES], start)
                 if digest(window.view[:count]) != digest(memoryview(data)[start : start + _READ_BYTES]):

@@ -1,45 +1,52 @@
 """Copies shards into host memory in their final layout, so that they are hashed and written with no second copy."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from shardckpt.format.shard import round_up
 from shardckpt.stream.buffers import Buffer
+from shardckpt.stream.live import LiveShard
+from shardckpt.stream.packing import ShardLayout
+from shardckpt.stream.sources import EncodedShard, ShardSource
 from shardckpt.stream.workers import cores, run_parallel
-from shardckpt.stream.writer import Job
+from shardckpt.stream.workspace import Workspace
 
 _COPY_THREADS = 8  # more than this only queue up for memory bandwidth
-_kept: list[Buffer] = []  # at most one; saves run one at a time
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_kept.clear)
+
+
+class CopiedShard(ShardSource):
+    def __init__(self, number: int, layout: ShardLayout, data: memoryview) -> None:
+        super().__init__(number, layout.size, layout.itemsize)
+        self._layout, self._data = layout, data
+
+    def encode(self, scratch: Callable[[], Buffer]) -> EncodedShard:
+        return EncodedShard(self._layout.record_of(self._data), self._data)
 
 
 class Snapshot:
-    """Room for as many of the jobs, in their order, as the budget allows."""
+    """Room for as many of the shards, in their order, as the budget allows."""
 
-    def __init__(self, jobs: Sequence[Job], budget: int) -> None:
-        self.offsets: dict[Job, int] = {}
+    def __init__(self, shards: Sequence[LiveShard], budget: int, workspace: Workspace) -> None:
+        self._offsets: dict[int, int] = {}
+        self._kept = kept = workspace.snapshot
         size = 0
-        for job in jobs:
-            if size + round_up(job.size) <= budget:
-                self.offsets[job] = size
-                size += round_up(job.size)
-        if _kept and not size <= len(_kept[0].view) <= budget:
-            release()
-        if size and not _kept:
-            _kept.append(Buffer(size))
+        for shard in shards:
+            if size + round_up(shard.size) <= budget:
+                self._offsets[shard.number] = size
+                size += round_up(shard.size)
+        if kept and not size <= len(kept[0].view) <= budget:
+            workspace.release_snapshot()
+        if size and not kept:
+            kept.append(Buffer(size))
 
-    def take(self, jobs: Sequence[Job], threads: int = _COPY_THREADS) -> None:
-        largest_first = sorted((job for job in jobs if job in self.offsets), key=lambda job: -job.size)
-        run_parallel(largest_first, self._take, min(threads, cores()))
+    def take(self, shards: Sequence[LiveShard], threads: int = _COPY_THREADS) -> list[CopiedShard]:
+        """Copies those of the shards that it has room for."""
+        copies = []
 
-    def _take(self, job: Job) -> None:
-        assert job.content
-        offset = self.offsets[job]
-        job.content.copy_to(_kept[0], offset)
-        job.snapshot = _kept[0].view[offset : offset + job.size]
+        def copy(shard: LiveShard) -> None:
+            buffer, offset = self._kept[0], self._offsets[shard.number]
+            shard.copy_to(buffer, offset)
+            copies.append(CopiedShard(shard.number, shard.layout, buffer.view[offset : offset + shard.size]))
 
-
-def release() -> None:
-    while _kept:
-        _kept.pop().release()
+        fitting = [shard for shard in shards if shard.number in self._offsets]
+        run_parallel(sorted(fitting, key=lambda shard: -shard.size), copy, min(threads, cores()))
+        return copies

@@ -15,6 +15,7 @@ from shardckpt.format.manifest import Layout, Manifest, Role, TensorRecord, pars
 from shardckpt.format.values import Path, TensorLeaf, decode
 from shardckpt.storage.location import Location
 from shardckpt.stream.reader import size_problem
+from shardckpt.stream.workspace import Workspace
 
 
 class StoredTensor(TensorLeaf):
@@ -37,7 +38,8 @@ def read_metadata(file: Location, size: int) -> bytes:
 
 
 class OpenCheckpoint:
-    def __init__(self, folder: Location, manifest: Manifest) -> None:
+    def __init__(self, folder: Location, manifest: Manifest, workspace: Workspace) -> None:
+        self.workspace = workspace
         self.folder = folder
         self.manifest = manifest
         self.ranks = len(manifest.indexes)

@@ -40,8 +40,11 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) 
             finished.release()
 
     started: list[threading.Thread] = []
+    count = min(threads, len(items))
+    if count == 1:
+        count = 0  # the calling thread does the work
     try:
-        for _ in range(min(threads, len(items)) if threads > 1 and len(items) > 1 else 0):
+        for _ in range(count):
             thread = threading.Thread(target=worker, name="shardckpt-worker")
             try:
                 thread.start()

@@ -1,23 +1,22 @@
-"""The one pipeline of save, save_async, convert and copy: fill a slot, hash it, then link or write it."""
+"""The one pipeline of save, save_async, convert and copy: encode each shard, then link or write it."""
 
 import errno
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass, field
+from functools import cache
 from threading import Semaphore
-from typing import Protocol
+from typing import NamedTuple
 
 from shardckpt.errors import DamagedError
-from shardckpt.format import planes
-from shardckpt.format.digests import digest
-from shardckpt.format.index import Compressed, ShardRecord
-from shardckpt.format.manifest import COMPRESSION
-from shardckpt.format.shard import header_bytes, round_up
+from shardckpt.format.index import ShardRecord
+from shardckpt.format.shard import round_up
 from shardckpt.storage.location import Location
-from shardckpt.stream import trust
-from shardckpt.stream.buffers import Buffer, borrow
-from shardckpt.stream.reader import ShardReader, everything, is_on_device, read_whole
+from shardckpt.stream.buffers import Buffer, SlotPool
+from shardckpt.stream.compression import compressed
+from shardckpt.stream.reader import ShardReader, everything, is_on_device
+from shardckpt.stream.sources import ShardSource, StoredShard
 from shardckpt.stream.workers import Progress, ProgressCallback, run_parallel
+from shardckpt.stream.workspace import Workspace
 from shardckpt.text import log
 
 SHARD_BYTES = 64 << 20
@@ -26,170 +25,113 @@ WRITE_THREADS = 4  # each holds one slot, so this bounds the memory too
 _READ_BACK_ATTEMPTS = 3
 
 
-class Content(Protocol):
-    """The bytes of one shard, not yet copied."""
-
-    header: bytes
-    data_size: int
-    chunk_size: int
-    itemsize: int
-
-    def copy_to(self, buffer: Buffer, offset: int) -> None:
-        """Writes the header and then the data."""
-
-    def chunk_digests(self) -> bytes | None:
-        """The digests without a copy, where the data is likely unchanged and that is cheaper."""
-
-
-@dataclass(eq=False)
-class Job:
-    """One shard on its way to a folder. It remembers how far it got, so that a second pass does only the rest."""
-
-    size: int
-    content: Content | None = None  # None once the live tensors may have changed
-    snapshot: memoryview | None = None
-    record: ShardRecord | None = None
-    home: Location | None = None  # a folder that holds it durably
-    reused: bool = False
-
-
-@dataclass
-class ShardWriter:
+class Destination(NamedTuple):
     folder: Location
-    sources: Sequence[Location] = ()  # folders whose shards may be linked
-    compress: bool = False
-    read_back: bool = False
-    compressed_before: dict[str, ShardRecord] = field(default_factory=dict)  # by the uncompressed name
-    on_stored: Callable[[Job], None] | None = None
-    # A journal lets concurrent fsyncs return together. One filled slot waits, to keep the disk busy as they refill.
-    _disk: Semaphore = field(default_factory=lambda: Semaphore(max(1, WRITE_THREADS - 1)), init=False)
+    earlier: Sequence[Location]  # folders whose shards may be linked
+    compressed_before: Mapping[str, ShardRecord]  # their compressed shards, by the uncompressed name
 
-    def write(self, jobs: Sequence[Job], progress: ProgressCallback | None = None, only_reuse: bool = False) -> None:
-        tracker = Progress(progress, sum(job.size for job in jobs))
 
-        def work(job: Job) -> None:
-            if job.home != self.folder:
-                with ExitStack() as slots:
-                    self._store(job, slots, only_reuse)
-            tracker.advance(job.size)
+class ShardWriter:
+    """Stores one rank's shards. It remembers how far it got, so that a second pass does only the rest."""
 
-        run_parallel(jobs, work, WRITE_THREADS)
+    def __init__(self, sources: Sequence[ShardSource], workspace: Workspace, compress: bool, read_back: bool) -> None:
+        self._sources, self._workspace = sources, workspace
+        self._compress, self._read_back = compress, read_back
+        self._stored: dict[int, StoredShard] = {}
+        self._sizes = {source.number: source.size for source in sources}  # as stored, once that is known
+        # A journal lets concurrent fsyncs return together. One filled slot waits, to keep the disk busy as they refill.
+        self._disk = Semaphore(max(1, WRITE_THREADS - 1))
 
-    def _store(self, job: Job, slots: ExitStack, only_reuse: bool) -> None:
-        data = job.snapshot
-        if job.content and (data is None or job.record is None):
-            if data is None:
-                if self.sources and self._reuse_in_place(job, job.content):
-                    return
-                slot = slots.enter_context(borrow(SHARD_BYTES + HEADER_ROOM))
-                job.content.copy_to(slot, 0)
-                data = slot.view[: job.size]
-            record = _describe(job.content, data)
-            if self.compress:
-                if self._reuse(job, self.compressed_before.get(record.name)):
-                    return
-                record, data = _compress_in_place(record, data, job.content.itemsize)
-            job.record = record
-            if job.snapshot is not None:
-                job.snapshot = data
-        assert job.record
-        if self._reuse(job, job.record) or only_reuse:
-            return
-        if data is None:
-            assert job.home
-            slot = slots.enter_context(borrow(max(SHARD_BYTES + HEADER_ROOM, round_up(job.record.size))))
-            data = read_whole(job.home, job.record, slot.view)
-        file = self.folder / job.record.name
+    def write(self, to: Destination, progress: ProgressCallback | None = None, only_reuse: bool = False) -> None:
+        tracker = Progress(progress, sum(source.size for source in self._sources))
+
+        def work(source: ShardSource) -> None:
+            if not self._is_in(to.folder, source.number):
+                with ExitStack() as borrowed:
+                    size = max(SHARD_BYTES + HEADER_ROOM, round_up(source.size))
+                    scratch = cache(lambda: borrowed.enter_context(self._workspace.slots.borrow(size)))
+                    if stored := self._store(source, to, scratch, only_reuse):
+                        self._note(source, stored)
+            tracker.advance(source.size)
+
+        run_parallel(self._sources, work, WRITE_THREADS)
+
+    def stored_in(self, folder: Location) -> list[StoredShard]:
+        """The shards that are there, by their number."""
+        return [self._stored[number] for number in sorted(self._stored) if self._is_in(folder, number)]
+
+    def bytes_missing_in(self, folder: Location) -> int:
+        return sum(size for number, size in self._sizes.items() if not self._is_in(folder, number))
+
+    def _is_in(self, folder: Location, number: int) -> bool:
+        return number in self._stored and self._stored[number].folder == folder
+
+    def _store(
+        self, source: ShardSource, to: Destination, scratch: Callable[[], Buffer], only_reuse: bool
+    ) -> StoredShard | None:
+        if to.earlier and (record := source.known_record()) and (stored := self._reuse(record, to)):
+            return stored
+        shard = source.encode(scratch)
+        if stored := self._reuse(shard.record, to):
+            return stored
+        if self._compress and not shard.record.compressed:
+            shard = compressed(shard, source.itemsize, scratch().view)
+            self._sizes[source.number] = shard.record.size
+            if stored := self._reuse(shard.record, to):
+                return stored
+        if only_reuse:
+            return None
+        file = to.folder / shard.record.name
         try:
             with nullcontext() if file.is_remote else self._disk:
-                write_checked(file, data, self.read_back)
+                write_checked(file, shard.data, self._read_back, self._workspace.slots)
         except OSError:
             with suppress(OSError):  # gives back the space
                 file.storage.remove(file.path)
             raise
-        self._stored(job, job.record, reused=False)
+        return StoredShard(shard.record, to.folder)
 
-    def _reuse_in_place(self, job: Job, content: Content) -> bool:
-        digests = content.chunk_digests()
-        if digests is None:
-            return False
-        record = ShardRecord(
-            len(content.header), digest(content.header), content.data_size, content.chunk_size, digests
-        )
-        return self._reuse(job, self.compressed_before.get(record.name) if self.compress else record)
-
-    def _reuse(self, job: Job, record: ShardRecord | None) -> bool:
-        """Finds the shard in this folder, left by an interrupted save, or links it from a source."""
-        if record is None:
-            return False
-        file = self.folder / record.name
-        for folder in (self.folder, *self.sources):
+    def _reuse(self, record: ShardRecord, to: Destination) -> StoredShard | None:
+        """Finds the shard in the folder itself, left by an interrupted save, or links it from an earlier one."""
+        if self._compress and not record.compressed:
+            if record.name not in to.compressed_before:
+                return None
+            record = to.compressed_before[record.name]
+        file = to.folder / record.name
+        for folder in (to.folder, *to.earlier):
             entry = (folder / record.name).stat()
             if entry is None:
                 continue
-            if entry.size == record.size and (folder == self.folder or file.link_from(folder / record.name)):
-                trusted = trust.holds(folder, record.name, entry) and not self.read_back
-                if trusted or self._is_intact(record):
+            if entry.size == record.size and (folder == to.folder or file.link_from(folder / record.name)):
+                trusted = self._workspace.trusted.holds(folder, record.name, entry) and not self._read_back
+                if trusted or self._is_intact(record, to.folder):
                     if not trusted:
                         file.sync()
-                    self._stored(job, record, reused=True)
-                    return True
+                    return StoredShard(record, to.folder, reused=True)
             # Never written over: it may be a hard link into another checkpoint.
             file.remove()
-        return False
+        return None
 
-    def _is_intact(self, record: ShardRecord) -> bool:
+    def _is_intact(self, record: ShardRecord, folder: Location) -> bool:
         try:
-            ShardReader(self.folder, from_device=True).read({record: everything(record)}, threads=1)
+            ShardReader(folder, self._workspace, from_device=True).read({record: everything(record)}, threads=1)
         except DamagedError:
             return False
         return True
 
-    def _stored(self, job: Job, record: ShardRecord, reused: bool) -> None:
-        if entry := (self.folder / record.name).stat():
-            trust.grant(self.folder, record.name, entry)
-        if job.record is not record:
-            job.snapshot = None  # it holds another form of the shard than the record describes
-        job.record, job.home, job.reused = record, self.folder, reused
-        if self.on_stored:
-            self.on_stored(job)
+    def _note(self, source: ShardSource, stored: StoredShard) -> None:
+        record, folder, _ = stored
+        if entry := (folder / record.name).stat():
+            self._workspace.trusted.grant(folder, record.name, entry)
+        self._stored[source.number], self._sizes[source.number] = stored, record.size
+        source.on_stored(stored)
 
 
-def write_checked(file: Location, data: bytes | memoryview, read_back: bool) -> None:
+def write_checked(file: Location, data: bytes | memoryview, read_back: bool, slots: SlotPool) -> None:
     for _ in range(_READ_BACK_ATTEMPTS):
         file.write(data)
-        if not read_back or is_on_device(file, data):
+        if not read_back or is_on_device(file, data, slots):
             return
         log.warning("%s read back wrong; writing it again.", file)
         file.remove()
     raise OSError(errno.EIO, "What was written keeps reading back wrong", file.path)
-
-
-def _describe(content: Content, data: memoryview) -> ShardRecord:
-    step, header = content.chunk_size, content.header
-    digests = b"".join([digest(data[start : start + step]) for start in range(len(header), len(data), step)])
-    return ShardRecord(len(header), digest(header), content.data_size, step, digests)
-
-
-def _compress_in_place(plain: ShardRecord, data: memoryview, width: int) -> tuple[ShardRecord, memoryview]:
-    """No chunk grows, so each can be put down at or before the place where it was."""
-    end = plain.header_size
-    sizes, digests = [], []
-    for chunk in range(plain.chunks):
-        stored = planes.compress(data[plain.position(chunk) : plain.position(chunk + 1)], width)
-        start = end
-        for plane in stored:
-            data[end : end + len(plane)] = plane
-            end += len(plane)
-        sizes.append(tuple(map(len, stored)))
-        digests.append(digest(data[start:end]))
-    length = end - plain.header_size
-    header = header_bytes(
-        [("planes", "uint8", (length,), length)], {"compression": COMPRESSION, "original": plain.name}
-    )
-    data = data[plain.header_size - len(header) : end]
-    data[: len(header)] = header
-    compressed = Compressed(width, tuple(sizes), plain.name)
-    return ShardRecord(
-        len(header), digest(header), plain.data_size, plain.chunk_size, b"".join(digests), compressed
-    ), data

@@ -16,25 +16,24 @@ from support.setups import build
 from support.trees import assert_same, frozen, take_step, tensors, training_state
 
 import shardckpt
-from shardckpt.stream import snapshot
-from shardckpt.stream.packing import PackedShard
+from shardckpt.stream.live import LiveShard
 from shardckpt.stream.tensors import Pace
 
 
 def slow_down_copies(set_attribute, wait):
-    copy_to = PackedShard.copy_to
+    copy_to = LiveShard.copy_to
 
     def slow(self, *arguments):
         if self.pace is not Pace.ANY_TIME:
             wait()
         copy_to(self, *arguments)
 
-    set_attribute(PackedShard, "copy_to", slow)
+    set_attribute(LiveShard, "copy_to", slow)
 
 
 @pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize("budget", [None, 450_000, 0])
-def test_the_checkpoint_holds_the_values_at_the_call(run, small_shards, budget, compress):
+def test_the_checkpoint_holds_the_values_at_the_call(run, session, small_shards, budget, compress):
     state = {**tensors(0, count=8), "nested": {"list": [1, [2]]}}
     future = shardckpt.save_async(state, run, step=1, memory_budget=budget, compress=compress)
     for name in tensors(0, count=8):
@@ -42,7 +41,7 @@ def test_the_checkpoint_holds_the_values_at_the_call(run, small_shards, budget, 
     state["nested"]["list"][1].append(3)
     assert future.result().step == 1
     assert_same(shardckpt.read(run), {**tensors(0, count=8), "nested": {"list": [1, [2]]}})
-    assert budget is None or sum(len(buffer.view) for buffer in snapshot._kept) <= budget
+    assert budget is None or sum(len(buffer.view) for buffer in session.workspace.snapshot) <= budget
 
 
 def test_the_call_returns_before_the_commit_and_the_next_one_waits(run):
@@ -60,14 +59,14 @@ def test_sync_and_async_write_the_same_shards(run, small_shards):
     assert again.bytes_reused == sum(file.stat().st_size for file in shards(again.path))
 
 
-def test_buffers_are_reused_and_can_be_released(run):
+def test_buffers_are_reused_and_can_be_released(run, session):
     shardckpt.release_buffers()
     shardckpt.save_async(tensors(1), run).result()
-    (buffer,) = snapshot._kept
+    (buffer,) = session.workspace.snapshot
     shardckpt.save_async(tensors(2), run).result()
-    assert snapshot._kept == [buffer] and len(buffer.view) < 1.02 * 600_000
+    assert session.workspace.snapshot == [buffer] and len(buffer.view) < 1.02 * 600_000
     shardckpt.release_buffers()
-    assert snapshot._kept == []
+    assert session.workspace.snapshot == []
 
 
 def test_a_finished_save_does_not_keep_the_model_alive(run):
@@ -167,8 +166,8 @@ def test_a_change_to_a_dtensor_before_the_fence_fails_the_save(run):
 
 
 @pytest.mark.parametrize("variable", ["LOCAL_WORLD_SIZE", "LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"])
-def test_the_ranks_of_a_host_share_the_default_budget(run, monkeypatch, small_shards, variable):
-    monkeypatch.setattr("shardckpt.saving.background.host_memory", lambda: 8_000_000)
+def test_the_ranks_of_a_host_share_the_default_budget(run, session, monkeypatch, small_shards, variable):
+    monkeypatch.setattr("shardckpt.api.save.host_memory", lambda: 8_000_000)
     monkeypatch.setenv(variable, "4")
     shardckpt.save_async(tensors(0, count=10), run).result()
-    assert 250_000 < len(snapshot._kept[0].view) <= 500_000
+    assert 250_000 < len(session.workspace.snapshot[0].view) <= 500_000

@@ -18,6 +18,7 @@ from support.ranks import in_new_process, on_ranks, processes
 from support.trees import assert_same, blank, tensors
 
 import shardckpt
+from shardckpt.api.session import reset_session
 from shardckpt.run import claims
 
 
@@ -84,7 +85,7 @@ def test_a_repeat_writes_only_the_missing_shards(run, tmp_path, small_shards, ca
     with pytest.raises(KeyboardInterrupt):
         getattr(shardckpt, call)(source, run, step=1, progress=stop_halfway)
     there = {file: file.stat().st_mtime_ns for file in run.glob("*/*.safetensors")}
-    shardckpt.stream.trust.revoke_all()  # as in a new process
+    reset_session()  # as in a new process
     result = getattr(shardckpt, call)(source, run, step=1)
     assert 20 < len(there) < 40 and result.bytes_reused == sum(file.stat().st_size for file in there)
     assert all(file.stat().st_mtime_ns == written for file, written in there.items())

@@ -10,7 +10,7 @@ from support.disk import Disk, Killed
 from support.trees import assert_same
 
 import shardckpt
-from shardckpt.stream import trust
+from shardckpt.api.session import current_session
 
 pytestmark = pytest.mark.usefixtures("one_writer")
 
@@ -157,5 +157,5 @@ def test_a_failure_of_every_operation(name, fault, monkeypatch, record_property)
             allowed = {scenario.old, scenario.new}
         disk.heal()
         check(next(disk.after_power_cuts()), allowed, then_save=False)
-        trust.revoke_all()
+        current_session().workspace.trusted.revoke_all()
         check(disk, allowed)

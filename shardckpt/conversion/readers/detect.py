@@ -2,6 +2,7 @@
 
 import json
 
+from shardckpt.api.session import current_session
 from shardckpt.conversion import peft_adapter
 from shardckpt.conversion.readers import dcp, huggingface, peft, zero
 from shardckpt.conversion.readers.placeholders import refuse_placeholders
@@ -29,7 +30,7 @@ def open_source(location: Location, step: int | None = None) -> Source:
     run = Run(location)
     if not run.folders:
         return _read_folder(location, list(run.entries))
-    checkpoint = one_checkpoint(run, step).open()
+    checkpoint = one_checkpoint(run, step).open(current_session().workspace)
     digests = {
         str(at[-1]): x.value for at, x in leaves(checkpoint.tree) if at and type(x) is Tagged and x.kind == OMITTED
     }

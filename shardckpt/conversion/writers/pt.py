@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from shardckpt.api.session import current_session
 from shardckpt.conversion.dtype_names import STORAGE_DTYPES
 from shardckpt.conversion.source import Source
 from shardckpt.conversion.tensors import InMemory, row_major
@@ -85,7 +86,7 @@ def write_pt(source: Source, append: Callable[[bytes | memoryview], None], progr
     pickler = _Pickler(pickled)
     pickler.dump(_picklable(source))
     file = _Appending(append)
-    slabs = in_slabs(pickler.storages)
+    slabs = in_slabs(pickler.storages, current_session().workspace.slots)
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo("archive/data.pkl"), pickled.getvalue())
         archive.writestr(zipfile.ZipInfo("archive/byteorder"), "little")

@@ -1,0 +1,56 @@
+"""Everything that a process keeps from one call to the next."""
+
+import os
+import threading
+
+from shardckpt.ranks.team import Team
+from shardckpt.saving.draft import Identity
+from shardckpt.saving.options import WriteOptions
+from shardckpt.saving.pending import OneAtATime
+from shardckpt.saving.plan_cache import PlanCache
+from shardckpt.saving.transaction import Transaction
+from shardckpt.storage.location import Location
+from shardckpt.stream.workspace import Workspace
+
+
+class Session:
+    def __init__(self) -> None:
+        self.one_at_a_time = OneAtATime()
+        self.workspace = Workspace()
+        self.plans = PlanCache()
+        self._next_identities: dict[Location, Identity] = {}
+
+    def transaction(self, team: Team, step: int | None, options: WriteOptions) -> Transaction:
+        return Transaction(team, step, options, self.workspace, self._next_identities)
+
+
+_session = Session()
+
+
+def current_session() -> Session:
+    return _session
+
+
+def reset_session() -> None:
+    """Starts afresh, as a forked child must: it has neither its parent's threads nor its buffers' contents."""
+    global _session
+    _session = Session()
+
+
+def wait() -> None:
+    """Waits for the pending background save, and raises its error unless that was already taken from its future."""
+    with _session.one_at_a_time:
+        _session.one_at_a_time.raise_unobserved_failure()
+
+
+def release_buffers() -> None:
+    """Frees the host memory that is kept between saves. Waits for a pending save first."""
+    with _session.one_at_a_time:
+        _session.workspace.release_memory()
+        _session.plans.forget_plans()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=reset_session)
+# Runs before the thread pools that an object store needs are shut down; atexit would be too late.
+threading._register_atexit(lambda: _session.one_at_a_time.finish())  # type: ignore[attr-defined]

@@ -1,0 +1,104 @@
+"""The first rank's decisions in a load: which checkpoint, whether it fits, and when all ranks fall back."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from shardckpt.errors import DamagedError, MismatchError, StorageError, UsageError
+from shardckpt.loading.choice import Choice
+from shardckpt.loading.messages import Damaged, Prepare, Prepared, Read, Restore
+from shardckpt.loading.options import ReadOptions
+from shardckpt.run.folders import Committed, examine
+from shardckpt.state import fingerprint
+from shardckpt.storage.cancellation import pause
+from shardckpt.storage.location import Location
+
+LISTED_PROBLEMS = 1000
+TOUCHED = "Part of the target has been overwritten, so do not train on it."
+
+
+class Leader:
+    def __init__(self, options: ReadOptions, patience: float) -> None:
+        self._options, self._patience = options, patience
+        self._touched = False
+
+    def choose(self, _: object) -> Prepare | None:
+        """None where a resume finds that nothing was ever committed."""
+        options = self._options
+        self._choice = Choice(options.dir, options.fallback, options.step)
+        self._deadline = time.monotonic() + self._patience
+        return None if options.resuming and self._choice.is_first_run else self._offer()
+
+    def judge(self, reports: list[Prepared | Damaged]) -> Read | Prepare:
+        if fallen_back := self._after_damage(reports):
+            return fallen_back
+        prepared = [report for report in reports if isinstance(report, Prepared)]
+        skipped = _judge(self._folder.location, prepared, self._options.strict, self._touched)
+        self._touched = True
+        return Read(skipped)
+
+    def confirm(self, reports: list[Damaged | None]) -> Restore | Prepare:
+        return self._after_damage(reports) or Restore(self._choice.damage)
+
+    def _offer(self) -> Prepare:
+        try:
+            self._folder = folder = self._choice.current()
+        except DamagedError as error:
+            raise DamagedError(f"{error} {TOUCHED}" if self._touched else str(error)) from None
+        if self._options.resuming and folder.step is None:
+            raise UsageError(f"{folder.location} has no step to resume from. Save with step=, or use load().")
+        if self._choice.run.is_one_checkpoint:
+            return Prepare(False, "", folder.manifest_bytes)
+        return Prepare(folder.location.parent != self._options.dir, folder.location.name, folder.manifest_bytes)
+
+    def _after_damage(self, reports: Sequence[object]) -> Prepare | None:
+        """Where a rank has met damage: the checkpoint to try next, which is the same one if that rank merely lags."""
+        for rank, report in enumerate(reports):
+            if not isinstance(report, Damaged):
+                continue
+            if not (rank and report.is_unproven and _is_all_there(self._folder)):
+                self._choice.reject(self._folder, report.problem)
+            elif time.monotonic() > self._deadline:
+                raise StorageError(
+                    f"Rank {rank} does not see what rank 0 sees: {report.problem} Use a shared filesystem."
+                )
+            else:
+                pause(0.2)
+            return self._offer()
+        return None
+
+
+def _is_all_there(folder: Committed) -> bool:
+    entries = examine(folder.location).entries
+    return all(name in entries and entries[name].size == size for name, size in folder.manifest.files.items())
+
+
+def _judge(folder: Location, reports: list[Prepared], strict: bool, touched: bool) -> list[str]:
+    """Raises with every mismatch of every rank, or returns those that are let pass."""
+    problems = [problem for report in reports for problem in report.problems]
+    unfit = [problem for report in reports for problem in report.unfit]
+    # Pipeline stages each take a part, so a name is unexpected only where no rank has a place for it.
+    unclaimed: dict[str, dict[str, None]] = {}
+    shares: dict[tuple[str, int], list[Any]] = {}
+    for report in reports:
+        for entry, found in report.unexpected.items():
+            unclaimed[entry] = {name: None for name in found if entry not in unclaimed or name in unclaimed[entry]}
+        for name, (digest, sums) in report.base_sums.items():
+            shares.setdefault((name, digest), []).extend(sums)
+    unfit += [f"{name}: not in the target" for found in unclaimed.values() for name in found]
+    unfit += [
+        f"{name}: wrong base model: its values are not those that the checkpoint was trained on"
+        for (name, digest), sums in shares.items()
+        if fingerprint.combined(sums) != digest
+    ]
+    if all(report.unmatched for report in reports):
+        problems.append(f"nothing matches. {reports[0].unmatched}")
+    if not problems and not (strict and unfit):
+        return list(dict.fromkeys(unfit))
+    listed = list(dict.fromkeys(problems + unfit if strict else problems))
+    lines = [f"  {problem}" for problem in listed[:LISTED_PROBLEMS]] + ["  ..."] * (len(listed) > LISTED_PROBLEMS)
+    advice = (
+        "Change the target, or leave entries out with skip=." if problems else "Pass strict=False to load the rest."
+    )
+    state = TOUCHED if touched else "Nothing was changed."
+    raise MismatchError("\n".join((f"{folder} does not fit the target:", *lines, f"{state} {advice}")))

@@ -1,0 +1,122 @@
+"""The path of a load, which every rank follows: plan, read, restore. All finish each before any begins the next."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from shardckpt.errors import DamagedError, MismatchError, ShardckptError
+from shardckpt.format import names, values
+from shardckpt.format.manifest import SALVAGED, Manifest
+from shardckpt.loading.leader import LISTED_PROBLEMS, TOUCHED, Leader
+from shardckpt.loading.messages import Damaged, Prepare, Prepared, Read, Restore
+from shardckpt.loading.options import ReadOptions
+from shardckpt.loading.plan import LoadPlan
+from shardckpt.loading.targets import plan_load
+from shardckpt.ranks.team import Team
+from shardckpt.run.search import warn_of_fallback
+from shardckpt.state import generators
+from shardckpt.state.leaves import untagged
+from shardckpt.state.target import Target
+from shardckpt.stream.lazy import Scatter
+from shardckpt.stream.stored import IncompleteFileError, OpenCheckpoint
+from shardckpt.stream.workspace import Workspace
+from shardckpt.text import log, shown, some_of
+
+
+@dataclass(frozen=True)
+class LoadResult:
+    """`skipped` says what was not loaded and why; `damaged`, why newer checkpoints were passed over."""
+
+    path: Path | str
+    step: int | None
+    skipped: tuple[str, ...]
+    damaged: tuple[str, ...]
+
+
+class Loader:
+    def __init__(self, team: Team, target: Target, options: ReadOptions, workspace: Workspace) -> None:
+        self._team, self._target, self._options, self._workspace = team, target, options, workspace
+        self._overwritten: set[values.Path] = set()
+
+    def run(self) -> LoadResult | None:
+        """None where a resume finds that nothing was ever committed."""
+        team, leader = self._team, Leader(self._options, self._team.patience)
+        order: Prepare | Read | Restore | None = team.exchange(None, leader.choose)
+        while isinstance(order, Prepare):  # again for each checkpoint that proves damaged
+            order = team.exchange(self._prepare(order), leader.judge)
+            if isinstance(order, Read):
+                order = team.exchange(self._read(order), leader.confirm)
+        if not isinstance(order, Restore):
+            return None
+        self._restore()
+        team.exchange(None, lambda _: None)  # so that one rank's failure to restore is every rank's
+        return self._result(order.damage)
+
+    def _prepare(self, order: Prepare) -> Prepared | Damaged:
+        options, team = self._options, self._team
+        place = options.fallback if order.in_fallback else options.dir
+        assert place
+        folder = place / order.name if order.name else place
+        try:
+            manifest = Manifest.parse(order.manifest, folder / names.MANIFEST)
+            checkpoint = OpenCheckpoint(folder, manifest, self._workspace)
+            self._plan = plan = LoadPlan(self._target, checkpoint, team.rank, team.size, options.skip)
+            plan_load(plan)
+            self._generators = None
+            if options.resuming and checkpoint.ranks == team.size:
+                self._generators = checkpoint.generators(team.rank)
+            if stale := self._overwritten - plan.overwritten:
+                plan.problems.append(
+                    f"{some_of(map(shown, stale), 3)}: read from a damaged checkpoint, and not in this one"
+                )
+            if not plan.problems:
+                self._scatter = Scatter(checkpoint, plan.requests)
+                checkpoint.require(shard.name for shard in self._scatter.wanted)
+        except DamagedError as error:
+            return _reported(error)
+        return Prepared(plan.problems[:LISTED_PROBLEMS], plan.unfit, plan.unexpected, plan.unmatched, plan.base_sums)
+
+    def _read(self, order: Read) -> Damaged | None:
+        self._overwritten |= self._plan.overwritten
+        self._plan.skipped += order.skipped
+        try:
+            self._scatter.run(self._options.progress)
+        except DamagedError as error:
+            return _reported(error)
+        return None
+
+    def _restore(self) -> None:
+        plan = self._plan
+        try:
+            with torch.no_grad():
+                # The reads went around autograd, which must learn that these tensors changed.
+                torch.autograd.graph.increment_version([r.out for r in plan.requests if not r.out.is_inference()])
+                for step in plan.steps:
+                    step()
+            if self._generators is not None:
+                generators.restore_globals(untagged(self._generators))
+        except ShardckptError:
+            raise
+        except Exception as error:
+            raise MismatchError(
+                f"An object refused its state from {plan.checkpoint.folder}: {type(error).__name__}: {error} {TOUCHED}"
+            ) from error
+        if self._options.resuming and self._generators is None:
+            why = "none were saved" if plan.checkpoint.ranks == self._team.size else "the number of ranks has changed"
+            plan.skipped.append(f"random generators: left as they are, because {why}")
+
+    def _result(self, damage: Sequence[str]) -> LoadResult:
+        checkpoint, skipped = self._plan.checkpoint, tuple(dict.fromkeys(self._plan.skipped))
+        warn_of_fallback(checkpoint.folder, damage)
+        if checkpoint.manifest.partial == SALVAGED:
+            log.warning("%s was salvaged from a damaged file, so part of its state is missing.", checkpoint.folder)
+        if skipped and self._options.resuming:  # which returns only the step
+            log.warning("Not restored from %s: %s.", checkpoint.folder, some_of(skipped))
+        log.info("Loaded %s.", checkpoint.folder)
+        return LoadResult(checkpoint.folder.public, checkpoint.manifest.step, skipped, tuple(damage))
+
+
+def _reported(error: DamagedError) -> Damaged:
+    return Damaged(str(error), is_unproven=isinstance(error, IncompleteFileError))

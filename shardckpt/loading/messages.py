@@ -1,0 +1,41 @@
+"""What the ranks tell each other during a load. Orders come from the first rank, and reports go to it."""
+
+from collections.abc import Mapping, Sequence
+
+from shardckpt.format.boxes import Box
+from shardckpt.ranks.messages import Message
+
+
+class Prepare(Message):
+    """Plan the load of this checkpoint, and change nothing."""
+
+    in_fallback: bool
+    name: str  # of its folder; empty where the caller named the checkpoint itself
+    manifest: bytes
+
+
+class Read(Message):
+    """It fits on all ranks, so fill the tensors."""
+
+    skipped: Sequence[str]  # mismatches that strict=False lets pass
+
+
+class Restore(Message):
+    """All ranks' digests have matched, so give the objects their state."""
+
+    damage: Sequence[str]  # why newer checkpoints were passed over
+
+
+class Prepared(Message):
+    """How the checkpoint fits one rank's target. LoadPlan describes the fields."""
+
+    problems: Sequence[str]
+    unfit: Sequence[str]
+    unexpected: Mapping[str, Sequence[str]]
+    unmatched: str | None
+    base_sums: Mapping[str, tuple[int, Sequence[tuple[Box, int]]]]
+
+
+class Damaged(Message):
+    problem: str
+    is_unproven: bool  # a file is missing or short, which on a network mount may be true of this rank's view alone

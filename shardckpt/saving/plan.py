@@ -1,0 +1,75 @@
+"""A save's plan: which shards this rank writes. It holds no tensor, address or value, so it can be used again."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from shardckpt.format.index import ShardRecord, index_bytes
+from shardckpt.format.manifest import COMPRESSION, Manifest
+from shardckpt.saving.agreement import Agreement
+from shardckpt.saving.assignment import Assignment, Tables
+from shardckpt.saving.description import Description, Structure
+from shardckpt.saving.draft import Draft, Identity
+from shardckpt.stream.devices import Transfers
+from shardckpt.stream.live import LiveShard
+from shardckpt.stream.packing import Origin, PlannedPiece, ShardLayout, pieces_of
+from shardckpt.stream.writer import SHARD_BYTES
+from shardckpt.text import dotted
+
+
+@dataclass(frozen=True)
+class SavePlan:
+    token: bytes
+    agreement: Agreement
+    structure: tuple[Structure, Structure]  # of the shared tensors, and of this rank's own
+    compress: bool
+    shards: tuple[ShardLayout, ...]
+    tables: Tables | None  # on the first rank
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+    def fits(self, description: Description) -> bool:
+        return self.structure == (description.shared, description.own)
+
+
+def assigned_pieces(description: Description, assignment: Assignment, rank: int) -> Iterator[PlannedPiece]:
+    """The boxes of shared tensors that fell to this rank, and all of its own tensors."""
+    mine = [{(offset, size) for writer, offset, size in boxes if writer == rank} for _, boxes in assignment.layouts]
+    numbers = assignment.numberings[assignment.numbering_of[rank]]
+    for at, (number, path) in enumerate(zip(numbers, description.shared.path_of, strict=True)):
+        tensor = description.tensors[at]
+        for part, (box, _) in enumerate(tensor.parts):
+            if box in mine[assignment.layout_of[number]]:
+                yield from pieces_of(number, dotted(path), tensor, Origin(at, part))
+    for at, path in enumerate(description.own.path_of, len(numbers)):
+        tensor = description.tensors[at]
+        for part in range(len(tensor.parts)):
+            yield from pieces_of(len(numbers) - 1 - at, f"{dotted(path)}@rank{rank}", tensor, Origin(at, part))
+
+
+def bind(plan: SavePlan, description: Description, step: int | None, contents: bytes) -> Draft[LiveShard]:
+    """Attaches today's tensors and values to a plan that fits them. Only the first rank has `contents`."""
+    tensors = description.tensors
+    transfers = Transfers({data.device for each in tensors for _, data in each.parts if isinstance(data, torch.Tensor)})
+    requires, partial_kind = (COMPRESSION,) if plan.compress else (), description.partial
+
+    def manifest(identity: Identity, indexes: tuple[str, ...], files: dict[str, int]) -> bytes:
+        sequence, run = identity
+        return Manifest(
+            run, sequence, step, time.time(), partial_kind, requires, SHARD_BYTES, indexes, files, contents
+        ).to_bytes()
+
+    shards = [LiveShard(number, layout, tensors, transfers) for number, layout in enumerate(plan.shards)]
+    return Draft(shards, partial(indexes_of, plan.shards, description.own_fields), manifest)
+
+
+def indexes_of(
+    layouts: Sequence[ShardLayout], own_fields: dict[str, object], records: Sequence[ShardRecord]
+) -> list[bytes]:
+    pieces = [[(piece.number, piece.box, piece.length) for piece in layout.pieces] for layout in layouts]
+    return [index_bytes(list(zip(records, pieces, strict=True)), own_fields)]

@@ -1,0 +1,99 @@
+"""How the ranks get from their captured state to a draft: with one exchange where their last plan still fits."""
+
+from collections.abc import Callable
+from functools import partial
+
+from shardckpt.format.values import Path
+from shardckpt.ranks.messages import Message
+from shardckpt.ranks.team import Team
+from shardckpt.saving.agreement import Agreement, Comparison, Digests, agree
+from shardckpt.saving.assignment import Assignment, Tables, assign
+from shardckpt.saving.description import Description, Holdings, RankState
+from shardckpt.saving.draft import Draft
+from shardckpt.saving.merging import merge
+from shardckpt.saving.messages import Order
+from shardckpt.saving.plan import SavePlan, assigned_pieces, bind
+from shardckpt.saving.plan_cache import PlanCache
+from shardckpt.state.capture import Capture
+from shardckpt.stream.live import LiveShard
+from shardckpt.stream.packing import pack
+from shardckpt.stream.tensors import Held
+
+Begin = Callable[[list[int]], Order]
+
+
+class Offer(Message):
+    """A rank's word that a plan still fits its tensors."""
+
+    token: bytes
+    outline: bytes  # its tree as it is today
+    size: int
+
+
+class Opening(Message):
+    digests: Digests
+    offer: Offer | None
+
+
+class Verdict(Message):
+    agreement: Agreement
+    plan_holds: bool = False
+    order: Order | None = None
+
+
+class Planning:
+    """The planning of one save, on each rank."""
+
+    def __init__(self, team: Team, step: int | None, compress: bool) -> None:
+        self._team, self._step, self._compress = team, step, compress
+        self._tables: Tables | None = None  # these two are set on the first rank
+        self._contents = b""
+
+    def draft(
+        self, capture: Capture, base: dict[Path, Held], cache: PlanCache, begin: Begin | None
+    ) -> tuple[Draft[LiveShard], Order | None]:
+        """Where the plan holds, `begin` starts the transaction within the same exchange, and its order is returned."""
+        team, known_replicas = self._team, cache.known_replicas[self._team.name]
+        comparison = Comparison(capture, base, team.size == 1, known_replicas)
+        key = (team.name, self._compress, bool(base), tuple(capture.tree))
+        plan, description, offer = cache.get(key), None, None
+        if plan:
+            # On the guess that the same values differ between the ranks as last time, which the verdict checks.
+            description = Description(comparison.state_under(plan.agreement), team.rank)
+            if plan.fits(description):
+                offer = Offer(plan.token, description.outline, plan.size)
+        verdict = team.exchange(Opening(comparison.digests, offer), partial(self._judge, plan, begin))
+        known_replicas.update(comparison.replicas)
+        if not (plan and description and plan.agreement == verdict.agreement):
+            description = Description(comparison.state_under(verdict.agreement), team.rank)
+        if not (plan and verdict.plan_holds):
+            plan = self._plan(description, verdict.agreement)
+        cache.keep(key, plan)
+        return bind(plan, description, self._step, self._contents), verdict.order
+
+    def draft_once(self, state: RankState) -> Draft[LiveShard]:
+        """For state that is saved a single time, and has nothing to compare."""
+        description = Description(state, self._team.rank)
+        return bind(self._plan(description, Agreement()), description, self._step, self._contents)
+
+    def _judge(self, plan: SavePlan | None, begin: Begin | None, openings: list[Opening]) -> Verdict:
+        agreement = agree([opening.digests for opening in openings])
+        if not (plan and plan.tables and plan.agreement == agreement):
+            return Verdict(agreement)
+        offers = [each.offer for each in openings if each.offer and each.offer.token == plan.token]
+        if len(offers) < len(openings) or not plan.tables.fit(merged := merge([offer.outline for offer in offers])):
+            return Verdict(agreement)
+        self._contents = plan.tables.contents(merged)
+        return Verdict(agreement, plan_holds=True, order=begin([offer.size for offer in offers]) if begin else None)
+
+    def _plan(self, description: Description, agreement: Agreement) -> SavePlan:
+        assignment = self._team.exchange(description.holdings, self._assign)
+        shards = pack(assigned_pieces(description, assignment, self._team.rank), by_itemsize=self._compress)
+        structure = (description.shared, description.own)
+        return SavePlan(assignment.token, agreement, structure, self._compress, shards, self._tables)
+
+    def _assign(self, reports: list[Holdings]) -> Assignment:
+        merged = merge([report.outline for report in reports])
+        assignment, self._tables = assign(merged, reports)
+        self._contents = self._tables.contents(merged)
+        return assignment

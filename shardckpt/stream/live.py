@@ -1,0 +1,85 @@
+"""A shard whose data is still in the tensors that are being saved."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from shardckpt.format.digests import digest
+from shardckpt.format.index import ShardRecord
+from shardckpt.format.values import TensorLeaf
+from shardckpt.stream import lazy
+from shardckpt.stream.buffers import Buffer, copy_memory
+from shardckpt.stream.devices import Transfers
+from shardckpt.stream.packing import ShardLayout
+from shardckpt.stream.sources import EncodedShard, ShardSource
+from shardckpt.stream.tensors import Held, Pace, Request, bytes_of, tensor_in
+
+
+class LiveShard(ShardSource):
+    def __init__(self, number: int, layout: ShardLayout, tensors: Sequence[Held], transfers: Transfers) -> None:
+        super().__init__(number, layout.size, layout.itemsize)
+        self.layout = layout
+        self.pace = layout.pace
+        self._tensors, self._transfers = tensors, transfers
+
+    def _data(self) -> list[torch.Tensor | TensorLeaf]:
+        """For each piece, a view of its box, or the lazy tensor that it is a box of."""
+        found = []
+        for piece in self.layout.pieces:
+            tensor, part = piece.origin
+            box, data = self._tensors[tensor].parts[part]
+            is_cut = not piece.is_whole and piece.box != box and isinstance(data, torch.Tensor)
+            found.append(data[piece.box.slices_in(box)] if is_cut else data)
+        return found
+
+    def named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The tensors whose version counters show a change to this shard's data."""
+        for piece in self.layout.pieces:
+            tensor = self._tensors[piece.origin.tensor]
+            yield piece.name, tensor.parts[piece.origin.part][1]
+            if tensor.wrapper is not None:
+                yield piece.name, tensor.wrapper
+
+    def copy_to(self, buffer: Buffer, offset: int) -> None:
+        """Writes the header and then the data."""
+        header, transfers = self.layout.header, self._transfers
+        buffer.view[offset : offset + len(header)] = header
+        offset += len(header)
+        requests = []
+        try:
+            for piece, data in zip(self.layout.pieces, self._data(), strict=True):
+                if isinstance(data, TensorLeaf):
+                    requests.append(Request(data, piece.box, tensor_in(buffer, offset, piece.dtype, piece.box.size)))
+                elif transfers.is_plain_memory(data):
+                    copy_memory(buffer.address + offset, data.data_ptr(), piece.length)
+                else:
+                    transfers.copy(tensor_in(buffer, offset, piece.dtype, piece.box.size), data, buffer, data.device)
+                offset += piece.length
+        finally:
+            transfers.wait()
+        lazy.fill(requests)
+
+    def encode(self, scratch: Callable[[], Buffer]) -> EncodedShard:
+        self.copy_to(scratch(), 0)
+        data = scratch().view[: self.size]
+        return EncodedShard(self.layout.record_of(data), data)
+
+    def known_record(self) -> ShardRecord | None:
+        """Hashes frozen weights where they lie, since they will probably be linked and need no copy."""
+        if self.pace is not Pace.FROZEN:
+            return None
+        pending: list[memoryview] = []
+        digests, room = [], self.layout.chunk_size
+        for data in self._data():
+            if not isinstance(data, torch.Tensor) or not self._transfers.is_plain_memory(data):
+                return None
+            view = bytes_of(data)
+            while len(view) >= room:
+                digests.append(digest(*pending, view[:room]))
+                view, pending, room = view[room:], [], self.layout.chunk_size
+            if view:
+                pending.append(view)
+                room -= len(view)
+        if pending:
+            digests.append(digest(*pending))
+        return self.layout.record(b"".join(digests))
