@@ -9,7 +9,20 @@ from pathlib import Path
 import shardckpt
 from bench.measure import Settings
 
-SUITES = ("core", "background", "small", "compression", "lora", "memory", "ranks", "scale", "trainer", "s3", "cuda")
+SUITES = (
+    "core",
+    "background",
+    "repeated",
+    "small",
+    "compression",
+    "lora",
+    "memory",
+    "ranks",
+    "scale",
+    "trainer",
+    "s3",
+    "cuda",
+)
 
 
 def main() -> None:
@@ -24,7 +37,8 @@ def main() -> None:
         parser.error(f"there is no suite {min(unknown)}")
     warnings.simplefilter("ignore")
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    for name in arguments.suites or (["core"] if arguments.device == "cpu" else ["core", "background", "cuda"]):
+    usual = ["core"] if arguments.device == "cpu" else ["core", "background", "cuda"]
+    for name in arguments.suites or usual:
         print(f"\n## {name}", flush=True)
         with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as folder:
             settings = Settings(Path(folder), arguments.device, arguments.repeats, arguments.chart)

@@ -33,7 +33,8 @@ def main(settings: Settings) -> None:
     folder = settings.folder / "checkpoint"
     for tool in interleaved(everyone, settings.repeats):
         timings.time((tool.name, "save"), tool.save, state, folder)
-        for cache, prepare in {"cold": make_cold, "warm": make_warm}.items() if tool is not raw else ():
+        loads = {} if tool is raw else {"cold": make_cold, "warm": make_warm}
+        for cache, prepare in loads.items():
             for tensor in flat_tensors(filled).values():
                 tensor.zero_()
             prepare(folder)

@@ -64,7 +64,8 @@ def main(settings: Settings) -> None:
                     0, _convert, root / "exports" / name, root / "exports/run", "run"
                 )
             shutil.rmtree(root / "exports")
-        for name, write in {"ZeRO": _write_zero_folder, "legacy pt": _write_legacy}.items() if size in LAYERS else ():
+        sources = {"ZeRO": _write_zero_folder, "legacy pt": _write_legacy} if size in LAYERS else {}
+        for name, write in sources.items():
             clear(root)
             root.mkdir()
             in_fresh_processes(0, write, size, root / "source")

@@ -14,19 +14,21 @@ import torch
 from bench.measure import Settings, clear, extra_memory, in_fresh_processes, table, target
 from shardckpt.format import names
 from shardckpt.format.boxes import Box, Shape, flat_boxes, whole
-from shardckpt.format.envelope import pack as pack_message
-from shardckpt.format.envelope import unpack
-from shardckpt.format.index import ShardRecord, index_bytes, index_name
+from shardckpt.format.index import index_name
 from shardckpt.format.manifest import Manifest
 from shardckpt.format.values import tensors_in
+from shardckpt.ranks.messages import from_wire, to_wire
 from shardckpt.run.listing import Run
-from shardckpt.saving.planner import Description, Planner
+from shardckpt.saving.assignment import Assignment, assign
+from shardckpt.saving.description import Description, RankState
+from shardckpt.saving.merging import merge
+from shardckpt.saving.plan import assigned_pieces, indexes_of
 from shardckpt.storage.location import locate
-from shardckpt.stream.devices import Transfers
 from shardckpt.stream.lazy import Scatter
 from shardckpt.stream.packing import pack
 from shardckpt.stream.tensors import Held, Pace, Request, Sharing, torch_dtype
 from shardckpt.stream.workers import paused_collection
+from shardckpt.stream.workspace import Workspace
 
 WIDTH, HIDDEN, VOCABULARY, LAYERS = 8192, 28672, 128256, 80
 LAYER = {
@@ -60,23 +62,28 @@ def _tree(rank: int, ranks: int) -> dict[str, Any]:
     return {"model": model, "optimizer": {"state": {f"model.{name}": fields(shape) for name, shape in SHAPES.items()}}}
 
 
-def _index(rank: int, ranks: int, plan: Any, files: dict[str, int]) -> bytes:
-    shards = []
-    for shard in pack(Description(_tree(rank, ranks), {}).parts(plan, rank), Transfers(()), False):
-        digests = os.urandom(16 * -(-shard.data_size // shard.chunk_size))
-        record = ShardRecord(len(shard.header), bytes(16), shard.data_size, shard.chunk_size, digests)
-        shards.append((record, [(part.number, part.box, part.length) for part in shard.parts]))
-        files[record.name] = record.size
-    return index_bytes(shards, {"rank": rank, "own_values": ["dict"], "own_tensors": [], "generators": None})
+def _described(rank: int, ranks: int) -> Description:
+    return Description(RankState(_tree(rank, ranks), {}, None, {}, None), rank)
+
+
+def _index(rank: int, ranks: int, plan: Assignment, files: dict[str, int]) -> bytes:
+    description = _described(rank, ranks)
+    shards = pack(assigned_pieces(description, plan, rank), by_itemsize=False)
+    records = [shard.record(os.urandom(16 * -(-shard.data_size // shard.chunk_size))) for shard in shards]
+    files.update((record.name, record.size) for record in records)
+    return indexes_of(shards, description.own_fields, records)[0]
 
 
 def _commit(ranks: int, folder: Path) -> tuple[float, float]:
     """Seconds of the first rank's work, and the manifest's size in MB."""
-    reports = [pack_message(Description(_tree(rank, ranks), {}).report) for rank in range(ranks)]
-    planner, start = Planner(), time.perf_counter()
+    sent = [to_wire(_described(rank, ranks).holdings) for rank in range(ranks)]
+    start = time.perf_counter()
     with paused_collection():
-        answer = pack_message(planner.plan(list(map(unpack, reports))))
-    seconds, plan, indexes = time.perf_counter() - start, unpack(answer), []
+        reports = list(map(from_wire, sent))
+        merged = merge([report.outline for report in reports])
+        assignment, tables = assign(merged, reports)
+        answer, contents = to_wire(assignment), tables.contents(merged)
+    seconds, plan, indexes = time.perf_counter() - start, from_wire(answer), []
     files: dict[str, int] = {}
     folder.mkdir(parents=True)
     for rank in range(ranks):
@@ -89,9 +96,7 @@ def _commit(ranks: int, folder: Path) -> tuple[float, float]:
     os.sync()
     start, location = time.perf_counter(), locate(folder)
     assert location.list().keys() == files.keys()
-    manifest = Manifest(
-        "run", 1, 1, time.time(), None, (), 64 << 20, tuple(indexes), files, planner.contents
-    ).to_bytes()
+    manifest = Manifest("run", 1, 1, time.time(), None, (), 64 << 20, tuple(indexes), files, contents).to_bytes()
     (location / names.MANIFEST).write(manifest)
     location.sync()
     assert Run(location.parent).last_good  # as retention does next
@@ -101,7 +106,7 @@ def _commit(ranks: int, folder: Path) -> tuple[float, float]:
 def _plan_load(ranks: int, folder: Path) -> None:
     """A rank in the middle of a job of another size."""
     with paused_collection():
-        checkpoint = Run(locate(folder)).committed[0].open()
+        checkpoint = Run(locate(folder)).committed[0].open(Workspace())
         requests = [
             Request(tensor, box, torch.empty(box.size, dtype=torch_dtype(tensor.dtype), device="meta"))
             for _, tensor in tensors_in(checkpoint.tree)

@@ -17,6 +17,39 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+SYSTEM_FIXTURES = {"s3_server", "disk", "mount"}
+EXPECTED_SKIPS = ("needs a GPU",)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail a test that skips for an unexpected reason")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SYSTEM_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("system")
+
+
+def fail_unexpected_skip(report, config):
+    if config.getoption("--strict-skips") and report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if not reason.endswith(EXPECTED_SKIPS):
+            report.outcome, report.longrepr = "failed", f"This skip is not expected. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return fail_unexpected_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_unexpected_skip((yield), collector.config)
+
+
 @pytest.fixture
 def run(tmp_path):
     return tmp_path / "run"

@@ -27,7 +27,8 @@ def run_blocks(page, folder):
     for language, code in blocks(page):
         if language == "python":
             exec(code, names)
-        for line in code.splitlines() if language == "sh" else ():
+            continue
+        for line in code.splitlines():
             assert not app(shlex.split(line, comments=True)[1:], standalone_mode=False), line
     return True
 
@@ -50,6 +51,7 @@ def run_example(name, folder):
     runpy.run_path(ROOT / "examples" / name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, run, step",
     [
@@ -64,6 +66,7 @@ def test_a_trainer_example_runs_and_runs_again(tmp_path, name, run, step):
         assert shardckpt.checkpoints(tmp_path / "runs" / run)[-1].step == step
 
 
+@pytest.mark.slow
 def test_the_torchrun_example_resumes_on_another_number_of_ranks(run):
     for ranks, steps in ((2, 10), (1, 20)):
         launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
@@ -74,6 +77,7 @@ def test_the_torchrun_example_resumes_on_another_number_of_ranks(run):
     assert [(each.step, each.ranks) for each in shardckpt.checkpoints(run)] == [(10, 2), (20, 1)]
 
 
+@pytest.mark.slow
 def test_distilgpt2_resumes_bit_for_bit_after_a_sigkill(tmp_path):
     command = [sys.executable, ROOT / "examples/kill_and_resume.py", "--save-every=2"]
     printed = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout

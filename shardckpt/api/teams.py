@@ -9,7 +9,7 @@ from shardckpt.errors import UsageError
 from shardckpt.ranks.job import is_distributed
 from shardckpt.ranks.store_team import StoreTeam
 from shardckpt.ranks.team import DEFAULT_TIMEOUT, Team
-from shardckpt.state.torch_private import default_store
+from shardckpt.state.frameworks.pytorch import default_store
 
 
 def team_for(call: str, group: Any, alone: bool, timeout: float | timedelta | None) -> Team:

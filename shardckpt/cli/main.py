@@ -65,18 +65,21 @@ def verify(
         result = shardckpt.verify(path, step=step, progress=progress)
     if json:
         as_json({"ok": result.ok, **vars(result)})
-    for checked in () if json else result.checked:
+    else:
+        _show_findings(result)
+    if not result.ok:
+        raise typer.Exit(FOUND_DAMAGE)
+
+
+def _show_findings(result: "shardckpt.VerifyResult") -> None:
+    sound = "ok" if result.checksums else "complete (this format has no checksums, so changed values would not show)"
+    for checked in result.checked:
         findings = [finding for finding in result.findings if finding.path == checked]
-        sound = (
-            "ok" if result.checksums else "complete (this format has no checksums, so changed values would not show)"
-        )
         say(f"{checked}: {'DAMAGED' if findings else sound}")
         for finding in findings:
             say(f"  {finding.problem}")
             if finding.tensors:
                 say(f"    It costs {some_of(finding.tensors, 20)}.")
-    if not result.ok:
-        raise typer.Exit(FOUND_DAMAGE)
 
 
 @app.command()
@@ -126,8 +129,10 @@ def convert(
     if result.left_out:
         say(f"Left out, as this format holds only weights: {some_of(result.left_out)}.")
     for heading, names in (("Kept as inert data", result.objects), ("PARTIAL RESULT. Lost", result.lost)):
-        for line in [f"{heading}:", *(f"  {name}" for name in names)] if names else ():
-            say(line)
+        if names:
+            say(f"{heading}:")
+        for name in names:
+            say(f"  {name}")
 
 
 @app.command()
@@ -172,8 +177,10 @@ def prune(
     gone = shardckpt.prune(run, keep=keep, keep_every=keep_every, damaged=damaged, dry_run=dry_run, fallback=fallback)
     if json:
         return as_json({"dry_run": dry_run, "deleted": gone})
-    for line in [f"{'Would delete' if dry_run else 'Deleted'} {path}" for path in gone] or ["Nothing to delete."]:
-        say(line)
+    for path_gone in gone:
+        say(f"{'Would delete' if dry_run else 'Deleted'} {path_gone}")
+    if not gone:
+        say("Nothing to delete.")
 
 
 @app.command()

@@ -137,7 +137,9 @@ def _pairs(items: list[Any]) -> dict[Any, Any]:
 def children(node: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(node, dict):
         return iter(node.items())
-    return enumerate(node if isinstance(node, list | tuple | deque) else ())
+    if isinstance(node, list | tuple | deque):
+        return enumerate(node)
+    return iter(())
 
 
 def rebuilt(node: Any, items: list[tuple[Any, Any]]) -> Any:

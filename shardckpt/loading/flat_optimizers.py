@@ -8,32 +8,32 @@ from shardckpt.format.boxes import whole
 from shardckpt.format.values import Path, lookup
 from shardckpt.loading.optimizers import Pairing, step_for
 from shardckpt.loading.plan import LoadPlan
-from shardckpt.state import deepspeed_private
-from shardckpt.state.capture import MASTER, hold_stretch, is_own_master
-from shardckpt.state.deepspeed_private import Master
-from shardckpt.state.engine import EngineOptimizer
+from shardckpt.state.capture import MASTER
+from shardckpt.state.frameworks.neutral import FlatOptimizer, Master
+from shardckpt.state.placement import hold_stretch
 from shardckpt.stream.lazy import fill
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.stream.tensors import Request, allocate
 from shardckpt.text import shown, some_of
 
 
-def plan_masters(loading: LoadPlan, optimizer: EngineOptimizer) -> None:
+def plan_masters(loading: LoadPlan, optimizer: FlatOptimizer) -> None:
     """Every loaded weight sets its master, or the next step would undo the load. Call it after the modules."""
     for master in optimizer.masters:
         for stretch in master.stretches:
             weight = loading.source_of(stretch.parameter)
-            if weight is not None and not is_own_master(stretch.parameter, master.tensor):
+            if weight is not None and not stretch.is_the_weight:
                 path = loading.target.parameter_paths[id(stretch.parameter)]
                 loading.read_into(hold_stretch(master.tensor, stretch, master.sharded), loading.master_of(weight), path)
 
 
-def plan_engine_optimizer(loading: LoadPlan, optimizer: EngineOptimizer, saved: dict[str, Any], path: Path) -> None:
+def plan_flat_optimizer(loading: LoadPlan, optimizer: FlatOptimizer, saved: dict[str, Any], path: Path) -> None:
     pairing = Pairing(loading, optimizer.parameters_by_group(), saved, path)
     states = {id(s.parameter): pairing.state_of(s.parameter) for master in optimizer.masters for s in master.stretches}
     role = loading.checkpoint.roles.get(path)
-    for fields in states.values() if role and role.details.get("masters") else ():
-        fields.pop(MASTER, None)
+    if role and role.details.get("masters"):
+        for fields in states.values():
+            fields.pop(MASTER, None)
     _read_scalars(optimizer, states)
     for master in optimizer.masters:
         _plan_state(loading, master, optimizer.param_groups[master.group], states, pairing, path)
@@ -41,11 +41,11 @@ def plan_engine_optimizer(loading: LoadPlan, optimizer: EngineOptimizer, saved: 
     loading.overwritten.add(path)
 
 
-def _read_scalars(optimizer: EngineOptimizer, states: dict[int, dict[str, Any]]) -> None:
+def _read_scalars(optimizer: FlatOptimizer, states: dict[int, dict[str, Any]]) -> None:
     """Now, because parameters that share a master must be seen to agree on them before anything changes."""
     requests = []
     for master in optimizer.masters:
-        shaped = [s.parameter for s in master.stretches if deepspeed_private.shape_of(s.parameter)]
+        shaped = [s.parameter for s in master.stretches if s.shape]
         scalars = {"step"} | {n for p in shaped for n, v in states[id(p)].items() if getattr(v, "shape", None) == ()}
         for stretch in master.stretches:
             fields = states[id(stretch.parameter)]

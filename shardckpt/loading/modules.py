@@ -11,7 +11,8 @@ from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.manifest import TRAINABLE_ONLY
 from shardckpt.format.values import ABSENT, OMITTED, Path, Tagged, lookup
 from shardckpt.loading.plan import LoadPlan
-from shardckpt.state import deepspeed_private, fingerprint, placement, torch_private
+from shardckpt.state import fingerprint, placement
+from shardckpt.state.frameworks import pytorch, questions
 from shardckpt.state.leaves import torch_name
 from shardckpt.state.target import ModuleView
 from shardckpt.stream.stored import StoredTensor
@@ -22,7 +23,7 @@ def plan_module(loading: LoadPlan, view: ModuleView, saved: Any, path: Path, sav
     if not isinstance(saved, dict):
         loading.problems.append(f"{shown(path)}: a module in the target, and {type(saved).__name__} in the checkpoint")
         return
-    if not loading.target.engines and any(map(deepspeed_private.has_hidden_master, view.tensors.values())):
+    if not loading.target.engines and any(map(questions.has_hidden_master, view.tensors.values())):
         raise UsageError(
             f"{shown(path)} belongs to a ZeRO engine, whose next step would undo this load. Pass the engine."
         )
@@ -34,7 +35,7 @@ def plan_module(loading: LoadPlan, view: ModuleView, saved: Any, path: Path, sav
         )
         return
     loading.note_unexpected(path, (name for name in saved if name not in view.keys))
-    transforming = tuple(prefix for prefix, part in view.submodules.items() if torch_private.transforms_on_load(part))
+    transforming = tuple(prefix for prefix, part in view.submodules.items() if pytorch.transforms_on_load(part))
     present = {id(view.tensors[name]) for name in saved if name in view.tensors}
     staged: dict[str, Callable[[], Any]] = {}
     filled = []
@@ -59,7 +60,7 @@ def plan_module(loading: LoadPlan, view: ModuleView, saved: Any, path: Path, sav
             filled.append(name)
         else:
             staged[name] = _stage(loading, view, name, value, at)
-    if staged or any(map(torch_private.has_post_load_hooks, view.submodules.values())):
+    if staged or any(map(pytorch.has_post_load_hooks, view.submodules.values())):
         loading.steps.append(lambda: _call_load_state_dict(view, filled, staged))
     loading.steps.append(lambda: _warn_of_meta_tensors(view, path))
 
@@ -70,7 +71,7 @@ def _can_fill(tensor: torch.Tensor) -> bool:
 
 def _without_wrapper_prefix(saved: dict[Any, Any], view: ModuleView) -> dict[Any, Any]:
     """A converted file keeps the names that it had."""
-    for prefix in torch_private.WRAPPER_PREFIXES:
+    for prefix in pytorch.WRAPPER_PREFIXES:
         if saved and all(isinstance(name, str) and name.startswith(prefix) and name not in view.keys for name in saved):
             stripped = _without_wrapper_prefix(
                 {name.removeprefix(prefix): value for name, value in saved.items()}, view
@@ -83,12 +84,12 @@ def _without_wrapper_prefix(saved: dict[Any, Any], view: ModuleView) -> dict[Any
 def _stage(loading: LoadPlan, view: ModuleView, name: str, saved: Any, path: Path) -> Callable[[], Any]:
     loading.matched = True
     entry, live = view.state_dict[view.keys[name]], view.tensors.get(name)
-    if deepspeed_private.stage3_partition(live):
+    if questions.is_placeholder(live):
         raise UnsupportedError(f"{shown(path)} is split by ZeRO-3 and has a load hook, which would need it whole.")
     if isinstance(entry, torch.Tensor) and not nn.parameter.is_lazy(entry):
         if live is not None:
             loading.real(live)
-        if placement.is_dtensor(entry):
+        if questions.is_facade(entry):
             copy = torch.empty_like(entry if live is None else loading.real(live))
             loading.read_into(placement.hold(copy, path), saved, path)
             return lambda: copy
@@ -104,7 +105,7 @@ def _stage(loading: LoadPlan, view: ModuleView, name: str, saved: Any, path: Pat
 def _call_load_state_dict(view: ModuleView, filled: list[str], staged: dict[str, Callable[[], Any]]) -> None:
     state: dict[str, Any] = OrderedDict((view.keys[name], view.tensors[name]) for name in filled)
     state.update((view.keys[name], value()) for name, value in staged.items())
-    torch_private.set_module_versions(state, torch_private.module_versions(view.state_dict))
+    pytorch.set_module_versions(state, pytorch.module_versions(view.state_dict))
     view.module.load_state_dict(state, strict=False)
 
 

@@ -7,8 +7,9 @@ import torch
 
 from shardckpt.format.values import ABSENT, Path, TensorLeaf, map_leaves
 from shardckpt.loading.plan import LoadPlan
-from shardckpt.state import deepspeed_private, placement, torch_private
+from shardckpt.state import placement
 from shardckpt.state.capture import MASTER
+from shardckpt.state.frameworks import pytorch, questions
 from shardckpt.stream.lazy import read_box
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.stream.tensors import torch_dtype
@@ -82,7 +83,7 @@ class Pairing:
         return {} if fields is ABSENT else dict(fields)
 
     def plan_groups(self, optimizer: Any) -> Callable[[], None]:
-        """The result sets the hyperparameters."""
+        """Returns the step that sets the groups' hyperparameters."""
         numbers = self.group_numbers
         staged = [
             None if number is None else self._loading.stage(self._settings(number), self._path) for number in numbers
@@ -93,7 +94,9 @@ class Pairing:
 
         def apply() -> None:
             for group, settings in zip(optimizer.param_groups, staged, strict=True):
-                for key, value in settings().items() if settings else ():
+                if settings is None:
+                    continue
+                for key, value in settings().items():
                     if isinstance(group.get(key), torch.Tensor):  # compiled steps hold on to the tensor
                         group[key].copy_(torch.as_tensor(value, dtype=group[key].dtype))
                     else:
@@ -149,7 +152,7 @@ def plan_optimizer(loading: LoadPlan, optimizer: torch.optim.Optimizer, saved: d
                 fields["step"] = step_for(optimizer, group, parameter, fields["step"])
         set_groups()
         is_stock = type(optimizer).load_state_dict is torch.optim.Optimizer.load_state_dict
-        if is_stock and not torch_private.optimizer_has_load_hooks(optimizer):
+        if is_stock and not pytorch.optimizer_has_load_hooks(optimizer):
             # All that load_state_dict would add is to cast the state to the parameter's dtype.
             optimizer.state.clear()
             optimizer.state.update(state)
@@ -166,14 +169,14 @@ def _plan_field(
     if not isinstance(saved, StoredTensor) or name == "step":
         staged = loading.stage(saved, path)
         return staged if name == "step" else lambda: map_leaves(staged(), lambda leaf, _: _beside(leaf, real))
-    shape = placement.hold(real, path).shape if placement.is_dense(real) else deepspeed_private.shape_of(real)
+    shape = placement.hold(real, path).shape if placement.is_dense(real) else questions.whole_shape(real)
     dtype = torch_dtype(saved.dtype)
     reusable = isinstance(current, torch.Tensor) and placement.is_dense(current) and current.dtype == dtype
     if reusable and not current.is_meta and placement.hold(current, path, like=real).shape == saved.shape:
         tensor = current
     elif saved.shape == shape and placement.is_dense(real):
         tensor = torch.empty_like(real, dtype=dtype, requires_grad=False)
-    elif saved.sharded and placement.is_dtensor(real):
+    elif saved.sharded and questions.is_facade(real):
         loading.problems.append(f"{shown(path)}: it is sharded unlike its parameter; take one step before loading")
         return lambda: None
     else:
@@ -211,7 +214,9 @@ def _call_load_state_dict(optimizer: Any, state: dict[Any, Any], rest: dict[str,
     if order is not optimizer.param_groups:
         order[:] = optimizer.param_groups
         optimizer.param_groups = order
-    for parameter, fields in state.items() if undo_casts else ():
+    if not undo_casts:
+        return
+    for parameter, fields in state.items():
         for name, value in fields.items():
             loaded = optimizer.state[parameter].get(name)
             if isinstance(value, torch.Tensor) and isinstance(loaded, torch.Tensor) and loaded.dtype != value.dtype:

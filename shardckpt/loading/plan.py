@@ -9,8 +9,9 @@ import torch
 from shardckpt.format.boxes import whole
 from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, leaves, lookup, map_leaves, replaced
 from shardckpt.state import fingerprint, placement
-from shardckpt.state.capture import memory_identity
+from shardckpt.state.frameworks import questions
 from shardckpt.state.leaves import type_name, untagged
+from shardckpt.state.placement import memory_identity
 from shardckpt.state.saved_trees import masters_by_weight
 from shardckpt.state.target import Target
 from shardckpt.stream.lazy import read_box
@@ -151,9 +152,7 @@ class LoadPlan:
         if not tensor.is_meta:
             return tensor
         if id(tensor) not in self._replacements:
-            default = torch.get_default_device()
-            device = tensor.device_mesh.device_type if placement.is_dtensor(tensor) else default
-            new = torch.empty_like(tensor, device="cpu" if device == torch.device("meta") else device)
+            new = torch.empty_like(tensor, device=questions.device_for(tensor))
             if isinstance(tensor, torch.nn.Parameter):
                 new = torch.nn.Parameter(new, tensor.requires_grad)
             vars(new).update(vars(tensor))

@@ -21,15 +21,15 @@ from shardckpt.format.values import (
     replaced,
     tensors_in,
 )
-from shardckpt.loading.flat_optimizers import plan_engine_optimizer, plan_masters
+from shardckpt.loading.flat_optimizers import plan_flat_optimizer, plan_masters
 from shardckpt.loading.modules import plan_module
 from shardckpt.loading.optimizers import plan_optimizer
 from shardckpt.loading.plan import LoadPlan
-from shardckpt.state import accelerator, deepspeed_private, placement
-from shardckpt.state.engine import EngineCounters, EngineOptimizer
+from shardckpt.state import placement
+from shardckpt.state.frameworks import torchdata
+from shardckpt.state.frameworks.neutral import Engine, FlatOptimizer
 from shardckpt.state.saved_trees import is_optimizer_state, weights_path
 from shardckpt.state.target import MODEL, is_container, stateful
-from shardckpt.state.torch_private import is_instance
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import shown, some_of
 
@@ -43,7 +43,7 @@ def plan_load(loading: LoadPlan) -> None:
     if not isinstance(tree, dict):
         loading.problems.append(f"the checkpoint holds a {type(tree).__name__}, not a dict; use read()")
         return
-    lone_module = target.is_bare_module or deepspeed_private.is_engine(target.given)
+    lone_module = isinstance(target.given, torch.nn.Module)
     walk = _Walk(loading)
     if lone_module and not isinstance(tree.get(MODEL), dict):
         at = weights_path(tree)
@@ -52,13 +52,11 @@ def plan_load(loading: LoadPlan) -> None:
     else:
         walk.container(target.root, target.given, tree, ())
     for optimizer in target.optimizers.values():
-        if isinstance(optimizer, EngineOptimizer):
+        if isinstance(optimizer, FlatOptimizer):
             plan_masters(loading, optimizer)
     for plan in walk.optimizers + walk.objects:
         plan()
-    loading.steps += walk.assignments + [
-        partial(deepspeed_private.refresh_after_load, engine) for engine in target.engines
-    ]
+    loading.steps += walk.assignments + [engine.refresh for engine in target.engines]
     if not loading.matched and not loading.problems:
         loading.unmatched = f"The checkpoint has {some_of(tree)}; the target has {some_of(target.root)}"
 
@@ -96,17 +94,16 @@ class _Walk:
     def _entry(self, item: Any, parent: Any, saved: Any, path: Path) -> _Value | None:
         """Returns a value only for an entry that has to be assigned."""
         loading = self.loading
-        if saved is ABSENT and isinstance(item, EngineCounters):  # saved by another framework
-            step = loading.checkpoint.manifest.step
-            self.assignments.append(partial(item.load_state_dict, {} if step is None else {"global_steps": step}))
+        if saved is ABSENT and isinstance(item, Engine):  # saved by another framework
+            self.assignments.append(partial(item.start_at, loading.checkpoint.manifest.step))
         elif saved is ABSENT:
             loading.missing(path)
         elif path in loading.target.modules:
             plan_module(loading, loading.target.modules[path], saved, path, path)
         elif path in loading.target.optimizers and is_optimizer_state(saved):
-            plan = plan_engine_optimizer if isinstance(item, EngineOptimizer) else plan_optimizer
+            plan = plan_flat_optimizer if isinstance(item, FlatOptimizer) else plan_optimizer
             self.optimizers.append(partial(plan, loading, item, saved, path))
-        elif isinstance(item, EngineOptimizer):
+        elif isinstance(item, FlatOptimizer):
             loading.problems.append(f"{shown(path)}: the checkpoint holds no optimizer state here")
         else:
             return self._other_entry(item, parent, saved, path)
@@ -136,20 +133,19 @@ class _Walk:
         if loading.skips_inside(path):
             raise UsageError(f"{shown(path)} takes its state as a whole, so skip= cannot name a part of it.")
         # Even where all ranks were at the same batch, that is another place in the data at another world size.
-        if _is_data_loader(item) and not loading.has_same_ranks(path):
+        if torchdata.is_loader(item) and not loading.has_same_ranks(path):
             return
         templates = {}
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if distributed and any(tensors_in(saved)) and not _is_data_loader(item):
+        if distributed and any(tensors_in(saved)) and not torchdata.is_loader(item):
             templates = {at: leaf for at, leaf in leaves(source.state_dict()) if placement.is_split(leaf)}
         state = _stage_like(loading, saved, templates, path)
 
         def load() -> None:
             source.load_state_dict(_in_group_order(loading, item, state()))
-            if _is_data_loader(item):
-                # Its iterator draws a seed from torch's generator when it is made. An unbroken run made it
-                # before the save, so make it now, before the generators are restored.
-                accelerator.bare_loader(item).state_dict()
+            if torchdata.is_loader(item):
+                # An unbroken run made it before the save, so this has to come before the generators are restored.
+                torchdata.start_iterator(item)
 
         loading.steps.append(load)
 
@@ -164,17 +160,13 @@ def _stage_like(loading: LoadPlan, saved: Any, templates: dict[Path, Any], path:
     return loading.stage(replaced(saved, copies), path)
 
 
-def _is_data_loader(item: Any) -> bool:
-    return is_instance(item, "torchdata.stateful_dataloader", "StatefulDataLoader")
-
-
 def _is_fillable(item: Any) -> bool:
     return isinstance(item, torch.Tensor) and (placement.is_dense(item) or hasattr(item, "__tensor_flatten__"))
 
 
 def _is_live(leaf: Any) -> bool:
     return type(leaf) not in SCALARS and (
-        _is_fillable(leaf) or isinstance(leaf, EngineOptimizer) or stateful(leaf) is not None
+        _is_fillable(leaf) or isinstance(leaf, FlatOptimizer) or stateful(leaf) is not None
     )
 
 

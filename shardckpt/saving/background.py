@@ -14,7 +14,7 @@ from shardckpt.format.index import ShardRecord
 from shardckpt.saving.draft import Draft
 from shardckpt.saving.pending import OneAtATime, PendingSave, SaveFuture
 from shardckpt.saving.transaction import SaveResult, Transaction
-from shardckpt.state import torch_private
+from shardckpt.state.frameworks import pytorch
 from shardckpt.storage import cancellation
 from shardckpt.stream.buffers import Buffer
 from shardckpt.stream.live import LiveShard
@@ -37,14 +37,14 @@ class _Stage:
         self._versions = []
         if is_watched:
             named = (pair for shard in shards for pair in shard.named_tensors())
-            self._versions = [(name, tensor, torch_private.version(tensor)) for name, tensor in named]
+            self._versions = [(name, tensor, pytorch.version(tensor)) for name, tensor in named]
 
     def note_read(self, *numbers: int) -> None:
         with self._lock:
             self._unread.difference_update(numbers)
             if self._unread or self.released.is_set():
                 return
-            changed = [name for name, tensor, seen in self._versions if torch_private.version(tensor) != seen]
+            changed = [name for name, tensor, seen in self._versions if pytorch.version(tensor) != seen]
             self.release()
         if changed:
             raise UsageError(

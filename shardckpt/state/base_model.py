@@ -1,8 +1,8 @@
 """Decides which tensors `trainable_only=True` leaves out."""
 
 from shardckpt.format.values import Path, lookup
-from shardckpt.state import pretrained
 from shardckpt.state.capture import Capture
+from shardckpt.state.frameworks import huggingface
 from shardckpt.stream.tensors import Held, Pace, Sharing
 
 
@@ -16,7 +16,7 @@ def frozen_base(capture: Capture) -> dict[Path, Held]:
     trained = {id(parameter) for optimizer in optimizers for parameter in getattr(optimizer, "state", ())}
     base = {}
     for path, view in capture.target.modules.items():
-        adapters = pretrained.adapter_configs(view.module).keys()
+        adapters = huggingface.adapter_configs(view.module).keys()
         if not adapters and not any(tensor.requires_grad for tensor in view.tensors.values()):
             continue
         resized = {view.plain_name(name) for name in capture.roles[path].details.get("resized", ())}

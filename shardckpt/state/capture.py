@@ -9,10 +9,12 @@ from torch import nn
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.manifest import MODULE, OPTIMIZER, Role
 from shardckpt.format.values import SCALARS, Path, Tagged, TensorLeaf, check_depth, children, rebuilt
-from shardckpt.state import deepspeed_private, generators, leaves, placement, pretrained, torch_private
-from shardckpt.state.engine import EngineOptimizer
+from shardckpt.state import generators, leaves, placement
+from shardckpt.state.frameworks import huggingface, pytorch, questions
+from shardckpt.state.frameworks.neutral import FlatOptimizer
+from shardckpt.state.placement import hold_stretch, memory_identity
 from shardckpt.state.target import ModuleView, Target, is_container, stateful
-from shardckpt.stream.tensors import DTYPE_NAMES, Held, Pace, Sharing
+from shardckpt.stream.tensors import Held, Pace, Sharing
 from shardckpt.text import shown
 
 MASTER = "master"
@@ -36,7 +38,7 @@ class Capture:
             return self._tensor(node, path)
         check_depth(depth, path)
         if is_container(node):
-            if kind is OrderedDict and (versions := torch_private.module_versions(node)):
+            if kind is OrderedDict and (versions := pytorch.module_versions(node)):
                 self.roles[path] = Role(MODULE, {"versions": versions})
             return rebuilt(
                 node,
@@ -51,8 +53,8 @@ class Capture:
             return node
         if path in self.target.modules:
             return self._module(self.target.modules[path], path)
-        if isinstance(node, EngineOptimizer):
-            return self._engine_optimizer(node, path)
+        if isinstance(node, FlatOptimizer):
+            return self._flat_optimizer(node, path)
         if path in self.target.optimizers and (tree := self._optimizer(node, path)) is not None:
             return tree
         if (special := leaves.tagged(node, path)) is not None:
@@ -75,7 +77,7 @@ class Capture:
             special = leaves.tagged(tensor, path)
             assert special
             return Tagged(special.kind, self.walk(special.value, path))
-        if torch_private.is_flat_parameter(tensor):
+        if pytorch.is_flat_parameter(tensor):
             raise UnsupportedError(f"{shown(path)} is a flat parameter of FSDP1, which is not supported. Use FSDP2.")
         identity = memory_identity(tensor)
         if identity not in self._held:
@@ -87,19 +89,17 @@ class Capture:
         for name, key in view.keys.items():
             live = view.live(name)
             if live is None:
-                if deepspeed_private.stage3_partition(view.tensors.get(name)):
+                if questions.is_placeholder(view.tensors.get(name)):
                     raise UnsupportedError(f"{shown((*path, name))} is split by ZeRO-3, and state_dict() changes it.")
                 tree[name] = self.walk(view.state_dict[key], (*path, name), len(path) + 1)
             else:
                 sharing = Sharing.REPLICATED if isinstance(live, nn.Parameter) else Sharing.LOWEST_RANK
                 tree[name] = self._tensor(live, (*path, name), sharing)
         for name, tensor in view.tensors.items():
-            if deepspeed_private.stage3_partition(tensor) and name not in tree:
+            if questions.is_placeholder(tensor) and name not in tree:
                 _refuse_renamed_placeholder(view, (*path, name))
-        versions = {
-            view.plain_name(name): v for name, v in (torch_private.module_versions(view.state_dict) or {}).items()
-        }
-        self.roles[path] = Role(MODULE, {"versions": versions, **pretrained.configs(view.module)})
+        versions = {view.plain_name(name): v for name, v in (pytorch.module_versions(view.state_dict) or {}).items()}
+        self.roles[path] = Role(MODULE, {"versions": versions, **huggingface.configs(view.module)})
         return tree
 
     def _optimizer(self, optimizer: Any, path: Path) -> dict[str, Any] | None:
@@ -139,7 +139,7 @@ class Capture:
         named = [{**group, "params": names} for group, names in zip(groups, keys, strict=True)]
         return self.walk(named, (*path, "param_groups"), len(path))
 
-    def _engine_optimizer(self, optimizer: EngineOptimizer, path: Path) -> dict[str, Any]:
+    def _flat_optimizer(self, optimizer: FlatOptimizer, path: Path) -> dict[str, Any]:
         groups = optimizer.parameters_by_group()
         keys = self.target.parameter_keys(groups)
         key_of = {id(p): key for pair in zip(groups, keys, strict=True) for p, key in zip(*pair, strict=True)}
@@ -160,7 +160,7 @@ class Capture:
                         raise UnsupportedError(
                             f"The optimizer's {name!r} is not per element, so ZeRO cannot reshard it."
                         )
-                if is_own_master(stretch.parameter, master.tensor):
+                if stretch.is_the_weight:
                     entry[MASTER] = self._tensor(stretch.parameter, path)
         self.roles[path] = Role(OPTIMIZER, {"masters": True})
         return {"state": state, "param_groups": self._groups(optimizer.param_groups, keys, path)}
@@ -169,34 +169,10 @@ class Capture:
 _OPTIMIZER_KEYS = ("state", "param_groups")
 
 
-def memory_identity(tensor: torch.Tensor) -> Any:
-    """Equal for tied tensors. A split tensor's memory says nothing on a rank that has none of it."""
-    if type(tensor) is not torch.Tensor and (
-        placement.is_dtensor(tensor) or deepspeed_private.stage3_partition(tensor)
-    ):
-        return id(tensor)
-    if not (address := tensor.data_ptr()) or not tensor.numel():
-        return id(tensor)
-    return address, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg(), tensor.device
-
-
-def hold_stretch(flat: torch.Tensor, stretch: deepspeed_private.Stretch, sharded: bool) -> Held:
-    shape = deepspeed_private.shape_of(stretch.parameter)
-    parts = placement.flat_parts(shape, stretch.start, stretch.stop, flat.detach().view(-1)[stretch.offset :])
-    sharing = Sharing.SHARDED if sharded else Sharing.REPLICATED
-    return Held(DTYPE_NAMES[flat.dtype], shape, parts, sharing, Pace.OPTIMIZER_STEP, flat.device.type)
-
-
-def is_own_master(parameter: torch.Tensor, master: torch.Tensor) -> bool:
-    """ZeRO-3 in fp32 can step the weights themselves."""
-    partition = deepspeed_private.stage3_partition(parameter)
-    return bool(partition and partition.flat.untyped_storage().data_ptr() == master.untyped_storage().data_ptr())
-
-
 def _refuse_renamed_placeholder(view: ModuleView, path: Path) -> None:
     entries = (view.state_dict[key] for name, key in view.keys.items() if name not in view.tensors)
     if any(
-        isinstance(entry, torch.Tensor) and entry.shape == (0,) and not deepspeed_private.stage3_partition(entry)
+        isinstance(entry, torch.Tensor) and entry.shape == (0,) and not questions.is_placeholder(entry)
         for entry in entries
     ):
         raise UnsupportedError(f"{shown(path)} is split by ZeRO-3, and state_dict() renames its empty placeholder.")

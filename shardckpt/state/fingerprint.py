@@ -32,7 +32,8 @@ def part_sums(tensor: Held) -> PartSums:
     sums = []
     for box, part in tensor.parts:
         total = torch.zeros((), dtype=torch.int64, device=part.device)
-        for inner, slab in slabs(part, _CPU_SLAB_BYTES if part.is_cpu else _SLAB_BYTES):
+        slab_bytes = _CPU_SLAB_BYTES if part.is_cpu else _SLAB_BYTES
+        for inner, slab in slabs(part, slab_bytes):
             words = slab.resolve_conj().contiguous().view(-1).view(_WORDS.get(part.element_size(), torch.int32))
             values = words.view(*inner.size, -1).long()
             starts = [base + start for base, start in zip(box.offset, inner.offset, strict=True)] + [0]

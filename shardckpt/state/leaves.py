@@ -13,7 +13,7 @@ import torch
 from shardckpt.errors import DamagedError, UnsupportedError
 from shardckpt.format.envelope import typed
 from shardckpt.format.values import OMITTED, Path, Tagged, map_leaves
-from shardckpt.state import torch_private
+from shardckpt.state.frameworks import pytorch
 from shardckpt.text import shown
 
 INLINE_ARRAY_BYTES = 4096
@@ -86,9 +86,7 @@ def _tagged_tensor(tensor: Any, path: Path) -> Tagged:
     if type(tensor) in (torch.Tensor, torch.nn.Parameter):
         tensor = tensor.detach()
         if layout == "sparse_coo":
-            return Tagged(
-                "sparse", (layout, tuple(tensor.shape), torch_private.coo_parts(tensor), tensor.is_coalesced())
-            )
+            return Tagged("sparse", (layout, tuple(tensor.shape), pytorch.coo_parts(tensor), tensor.is_coalesced()))
         if layout in _COMPRESSED_INDICES:
             parts = [getattr(tensor, part)() for part in (*_COMPRESSED_INDICES[layout], "values")]
             return Tagged("sparse", (layout, tuple(tensor.shape), parts, None))
@@ -154,7 +152,7 @@ _BUILDERS: dict[str, Callable[[Any], Any]] = {
     "path": pathlib.Path,
     "namespace": _namespace,
     "sparse": lambda value: _sparse(*value),
-    "quantized": lambda value: torch_private.quantized(*value),
+    "quantized": lambda value: pytorch.quantized(*value),
     "subclass": lambda value: value,  # only a live tensor of that class can take it back
     "object": lambda value: ForeignObject(**value),
     OMITTED: lambda _: None,

@@ -9,8 +9,8 @@ from shardckpt.format.values import (
     leaves,
     lookup,
 )
-from shardckpt.state import torch_private
 from shardckpt.state.capture import MASTER
+from shardckpt.state.frameworks import pytorch
 from shardckpt.state.leaves import untagged
 from shardckpt.state.target import MODEL
 from shardckpt.text import dotted
@@ -21,7 +21,7 @@ def attach_module_versions(tree: Any, roles: dict[Path, Role]) -> None:
     for path, role in roles.items():
         node, versions = lookup(tree, path), role.details.get("versions")
         if isinstance(node, OrderedDict) and versions and isinstance(versions, dict):
-            torch_private.set_module_versions(node, OrderedDict(untagged(versions)))
+            pytorch.set_module_versions(node, OrderedDict(untagged(versions)))
 
 
 def is_optimizer_state(saved: Any) -> bool:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardckpt.errors import UnsupportedError, UsageError
+from shardckpt.errors import UsageError
 from shardckpt.format.values import CONTAINERS, SCALARS, Path, check_depth, children, rebuilt
-from shardckpt.state import accelerator, deepspeed_private, generators, torch_private
-from shardckpt.state.engine import EngineCounters, EngineOptimizer, expand_engine
-from shardckpt.state.torch_private import is_instance
+from shardckpt.state import generators
+from shardckpt.state.frameworks import pytorch, questions
+from shardckpt.state.frameworks.neutral import Engine, FlatOptimizer
 from shardckpt.text import dotted, shown
 
 MODEL = "model"
@@ -21,11 +21,11 @@ class ModuleView:
     """A module's state under names that are free of wrappers."""
 
     def __init__(self, module: nn.Module) -> None:
-        while child := torch_private.wrapped_child(module):
+        while child := pytorch.wrapped_child(module):
             module = getattr(module, child)
         self.module = module
-        if any(is_instance(part, "torch.distributed.fsdp", "FullyShardedDataParallel") for part in module.modules()):
-            raise UnsupportedError("FSDP1 (FullyShardedDataParallel) is not supported. Use FSDP2 (fully_shard).")
+        for part in module.modules():
+            pytorch.refuse_fsdp1(part)
         stock = getattr(module.state_dict, "__func__", None) is nn.Module.state_dict
         # First, because FSDP2 puts its sharded parameters back in a state_dict hook.
         self.state_dict = module.state_dict(keep_vars=True) if stock else module.state_dict()
@@ -36,11 +36,11 @@ class ModuleView:
         self.keys = {self.plain_name(key): key for key in self.state_dict}
 
     def _walk(self, module: nn.Module, prefix: str) -> None:
-        wrapped = torch_private.wrapped_child(module)
+        wrapped = pytorch.wrapped_child(module)
         self._has_wrappers |= wrapped is not None
         self.submodules[prefix] = module
-        self.tensors.update((prefix + name, t) for name, t in torch_private.own_tensors(module) if t is not None)
-        for name, child in torch_private.submodules(module).items():
+        self.tensors.update((prefix + name, t) for name, t in pytorch.own_tensors(module) if t is not None)
+        for name, child in pytorch.submodules(module).items():
             if child is not None:
                 self._walk(child, prefix if name == wrapped else f"{prefix}{name}.")
 
@@ -51,11 +51,11 @@ class ModuleView:
         module: Any = self.module
         for part in key.split("."):
             # Some wrappers take their own name out of the keys, and some leave it in.
-            while module is not None and (wrapped := torch_private.wrapped_child(module)) and part != wrapped:
+            while module is not None and (wrapped := pytorch.wrapped_child(module)) and part != wrapped:
                 module = getattr(module, wrapped)
-            if module is None or not torch_private.wrapped_child(module):
+            if module is None or not pytorch.wrapped_child(module):
                 kept.append(part)
-            module = None if module is None else torch_private.submodules(module).get(part)
+            module = None if module is None else pytorch.submodules(module).get(part)
         return ".".join(kept)
 
     def live(self, name: str) -> torch.Tensor | None:
@@ -92,29 +92,28 @@ class Target:
 
     def __init__(self, target: Any) -> None:
         self.given = target
-        self.is_bare_module = isinstance(target, nn.Module) and not deepspeed_private.is_engine(target)
-        if isinstance(target, nn.Module) or accelerator.is_accelerator(target):
+        if isinstance(target, nn.Module) or questions.is_bundle(target):
             target = {MODEL: target}
         elif not isinstance(target, Mapping):
             raise UsageError(
                 f"A target is a module, a DeepSpeed engine or a dict, not {type(target).__name__}. "
                 'Put it in a dict: {"name": value}.'
             )
-        self.engines: list[Any] = []
+        self.engines: list[Engine] = []
         self.modules: dict[Path, ModuleView] = {}
         self.optimizers: dict[Path, Any] = {}
         self.root = self._expand(target if is_container(target) else dict(target), ())
 
     def _expand(self, node: Any, path: Path) -> Any:
         """Returns `node` itself unless something in it had to be replaced."""
-        if deepspeed_private.is_engine(node) or accelerator.is_accelerator(node):
+        if questions.is_bundle(node):
             return self._expand({MODEL: node}, path)
         if isinstance(node, nn.Module):
             self.modules[path] = ModuleView(node)
-        elif isinstance(node, torch.optim.Optimizer | EngineOptimizer):
-            self.optimizers[path] = node = _bare_optimizer(node, path)
-        elif isinstance(node, EngineCounters):
-            self.engines.append(node.engine)
+        elif isinstance(node, torch.optim.Optimizer | FlatOptimizer):
+            self.optimizers[path] = node = questions.bare_optimizer(node, path)
+        elif isinstance(node, Engine):
+            self.engines.append(node)
         elif is_container(node):
             check_depth(len(path), path)
             entries = _spread(node, path) if isinstance(node, dict) else node
@@ -130,7 +129,7 @@ class Target:
 
     @property
     def step(self) -> int | None:
-        return self.engines[0].global_steps if self.engines else None
+        return self.engines[0].step if self.engines else None
 
     @cached_property
     def parameter_paths(self) -> dict[int, Path]:
@@ -167,24 +166,15 @@ class Target:
 _NEVER_EXPANDED = frozenset((*SCALARS, torch.Tensor, nn.Parameter))
 
 
-def _bare_optimizer(optimizer: Any, path: Path) -> Any:
-    if is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
-        raise UnsupportedError(f"{shown(path)} is a ZeroRedundancyOptimizer, which is not supported. Use FSDP2.")
-    return accelerator.bare_optimizer(optimizer)
-
-
 def _spread(entries: dict[Any, Any], path: Path) -> dict[Any, Any]:
     """A lone engine or accelerator puts its entries beside the caller's. Several stay under their own keys."""
     candidates = [(key, value) for key, value in entries.items() if type(value) not in _NEVER_EXPANDED]
-    for is_bundle, expand in (
-        (accelerator.is_accelerator, accelerator.expand),
-        (deepspeed_private.is_engine, expand_engine),
-    ):
-        found = [(key, value) for key, value in candidates if is_bundle(value)]
+    for kind in questions.BUNDLES:
+        found = [(key, value) for key, value in candidates if kind.matches(value)]
         if len(found) == 1:
             key, bundle = found[0]
-            inner = expand(bundle)
-            same = [*inner.values(), getattr(bundle, "optimizer", bundle), getattr(bundle, "basic_optimizer", bundle)]
+            inner = kind.entries(bundle)
+            same = [*inner.values(), bundle, *kind.aliases(bundle)]
             others = {name: value for name, value in entries.items() if name != key}
             if clashes := [name for name in inner if name in others and not any(others[name] is own for own in same)]:
                 raise UsageError(

@@ -31,6 +31,7 @@ def soak(run, how):
     return samples
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["sync", "async"])
 def test_500_saves_leave_memory_threads_descriptors_and_disk_flat(run, how):
     (counts, disk, memory, objects), late = in_new_process(soak, run, how)

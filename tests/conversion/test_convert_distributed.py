@@ -38,6 +38,7 @@ def resumed(kind, run):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "world, kind, into",
     [
@@ -110,6 +111,7 @@ def test_a_cut_rank_file_is_refused(stage2, run):
         shardckpt.convert(stage2, run)
 
 
+@pytest.mark.slow
 def test_deepspeed_is_not_imported_to_convert_or_to_save(stage2, run):
     script = (
         "import sys, shardckpt\n"

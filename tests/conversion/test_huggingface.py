@@ -19,6 +19,7 @@ def as_edited_on_windows(file):
     file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
 
 
+@pytest.mark.slow
 def test_distilgpt2_and_its_adapter_give_the_same_logits_after_every_export(tmp_path, run):
     model = from_pretrained("distilbert/distilgpt2")
     shardckpt.save(model, run, step=0)

@@ -177,6 +177,7 @@ def load_split(kind, run):
     return whole(logits(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind, other", [("zero3", "fsdp"), ("fsdp", "zero3")])
 def test_zero3_and_fsdp2_save_whole_tensors_and_know_the_base_at_any_split(tmp_path, kind, other):
     pytest.importorskip("deepspeed")

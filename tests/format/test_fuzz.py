@@ -205,6 +205,7 @@ def fuzz(name, root):
     return crashes, outside, refused
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory with /proc and rlimits")
 @pytest.mark.timeout(300 + CASES)
 @pytest.mark.parametrize("name", TARGETS)

@@ -82,6 +82,7 @@ def test_a_stock_file_converts_with_its_step(run, tmp_path):
     assert_same(shardckpt.read(tmp_path / "converted")["state_dict"], weights)
 
 
+@pytest.mark.slow
 def test_ddp_saves_from_rank_0_alone(tmp_path, run):
     unbroken = on_ranks(2, fit, tmp_path / "stock", 3, None, False, True, 2)[0]
     on_ranks(2, fit, run, 2, None, True, True, 2)

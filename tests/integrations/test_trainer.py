@@ -190,6 +190,7 @@ DISTRIBUTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DISTRIBUTED)
 def test_many_ranks_resume_exactly_and_at_another_world_size(tmp_path, run, name):
     function, options = DISTRIBUTED[name]
@@ -203,6 +204,7 @@ def test_many_ranks_resume_exactly_and_at_another_world_size(tmp_path, run, name
     assert {int(fields["step"]) for fields in after["optimizer"]["state"].values()} == {9}
 
 
+@pytest.mark.slow
 def test_a_stock_deepspeed_run_can_switch_too(run):
     stock = on_ranks(2, train, run, None, {**zero(2), "kind": transformers.Trainer})[0]
     for step in (6, 8):

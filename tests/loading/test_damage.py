@@ -95,6 +95,7 @@ def test_a_repaired_checkpoint_counts_again(run, two):
     assert shardckpt.verify(run) and shardckpt.checkpoints(run)[-1].status == "committed"
 
 
+@pytest.mark.slow
 def test_none_of_1000_bit_flips_loads(tmp_path):
     saved = {**tensors(0, elements=500), "half": torch.randn(999).bfloat16()}
     folders = [shardckpt.save(saved, tmp_path / str(on), step=1, compress=on).path for on in (False, True)]

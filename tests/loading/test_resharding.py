@@ -9,7 +9,7 @@ from support.trees import assert_same
 import shardckpt
 
 pytest.importorskip("deepspeed")
-pytestmark = pytest.mark.xdist_group("resharding")
+pytestmark = [pytest.mark.xdist_group("resharding"), pytest.mark.slow]
 SETUPS = {
     0: ["plain"],
     1: ["zero0", "zero2+bf16", "zero3", "fsdp"],
@@ -49,7 +49,10 @@ def load_each(kind, saved):
     stepped = build(kind, seed=1)
     for run, expected in saved.items():
         stepped.train([7])
-        for setup in (stepped, *([build(kind, seed=2)] if run in fresh_ones else ())):
+        setups = [stepped]
+        if run in fresh_ones:
+            setups.append(build(kind, seed=2))
+        for setup in setups:
             assert shardckpt.resume(setup.target, run) == 2
             assert_same(setup.gathered(), as_stored_by(kind, expected), f"{run.parent.name}/{run.name}")
     return len(saved)

@@ -41,6 +41,7 @@ def train(run, stop, reverse, workers):
     return log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pause, reverse, workers", [(3, False, 0), (3, True, 0), (5, False, 0), (3, False, 1)])
 def test_a_new_process_continues_bit_for_bit(tmp_path, pause, reverse, workers):
     pytest.importorskip("torchdata")

@@ -34,6 +34,7 @@ def one_rank_fails(run, how, culprit):
     return failure_of(shardckpt.save, state, run, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("culprit", [0, 2])
 @pytest.mark.parametrize("how", ["raises", "dies", "stalls", "never calls", "unsupported", "other step"])
 def test_the_others_name_the_rank_that_failed_and_nothing_is_committed(run, how, culprit):

@@ -12,7 +12,7 @@ from support.disk import Disk, Killed
 
 import shardckpt
 
-pytestmark = pytest.mark.usefixtures("one_writer")
+pytestmark = [pytest.mark.usefixtures("one_writer"), pytest.mark.slow]
 steps, keeps = st.integers(1, 4), st.none() | st.integers(1, 3)
 
 

@@ -144,6 +144,7 @@ def overlapped(kind, run):
     return shardckpt.read(future.result().path), shardckpt.read(before.path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", ["ddp", "fsdp", "zero1+bf16+acc32", "zero2", "zero2+fp16+offload", "zero3", "zero3+bf16"]
 )

@@ -166,6 +166,7 @@ def test_a_read_only_mount_refuses_saves_and_still_loads(disk):
     assert shardckpt.resume(blank(state(0)), disk / "run") == 1 and shardckpt.verify(disk / "run").ok
 
 
+@pytest.mark.system
 def test_a_quota_is_named_though_the_disk_shows_free_space(tmp_path):
     with mounts.mounted(tmp_path / "mount", "-o", "loop", mounts.image(tmp_path / "image", "btrfs", 400)) as mount:
         mounts.command("btrfs", "quota", "enable", mount)

@@ -40,6 +40,7 @@ def save_forever(run, acknowledged):
         acknowledged.value = step
 
 
+@pytest.mark.slow
 def test_30_sigkills_lose_nothing(run):
     chance, acknowledged = random.Random(0), processes.Value("i", 0, lock=False)
     for _ in range(30):
@@ -56,6 +57,7 @@ def test_30_sigkills_lose_nothing(run):
     assert names(run) == ["step-00000000"]
 
 
+@pytest.mark.system
 def test_20_power_cuts_on_ext4_lose_nothing(tmp_path):
     image, chance, acknowledged = mounts.image(tmp_path / "image", "ext4", 128), random.Random(0), 0
     for trial in range(20):

@@ -112,6 +112,7 @@ def test_a_power_cut_or_kill_at_every_operation(name, record_property):
     assert images >= 2
 
 
+@pytest.mark.slow
 def test_removing_any_one_sync_fails_the_sweep(record_property):
     used = {name: cut_the_power_everywhere(scenario, "none")[1] for name, scenario in SCENARIOS.items()}
 
@@ -137,6 +138,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_failure_of_every_operation(name, fault, monkeypatch, record_property):

@@ -32,6 +32,7 @@ def continues_exactly(kinds, root):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "world, kinds",
     [
@@ -58,6 +59,7 @@ def save_after_two_steps(kind, run):
     return {name: parameter.detach().clone() for name, parameter in setup.engine.module.named_parameters()}
 
 
+@pytest.mark.slow
 def test_round_robin_gives_the_state_of_the_plain_layout(tmp_path):
     """DeepSpeed's own gathering is wrong under round robin, so the same training without it is the reference."""
     weights = on_ranks(2, save_after_two_steps, "zero2+robin", tmp_path / "robin")[0]
@@ -80,6 +82,7 @@ def between_fused_and_torch_adam(run):
 
 
 @compiles_adam
+@pytest.mark.slow
 def test_fused_and_torch_adam_take_over_from_each_other(run):
     assert on_ranks(2, between_fused_and_torch_adam, run) == [3, 3]
 
@@ -114,6 +117,7 @@ def weights_alone(run, kind):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["zero2+bf16", "zero3+bf16"])
 def test_loading_weights_alone_sets_the_masters(run, kind):
     assert on_ranks(2, weights_alone, run, kind) == [True, True]
@@ -127,6 +131,7 @@ def before_the_first_step(run):
     return first.train(range(3)) == second.train(range(3))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_from_before_the_first_step_clears_the_moments(run):
     assert on_ranks(2, before_the_first_step, run) == [True, True]
 
@@ -142,6 +147,7 @@ def mid_accumulation(run):
     return [text for text in said if "middle of gradient accumulation" in text]
 
 
+@pytest.mark.slow
 def test_a_save_in_the_middle_of_accumulation_says_that_it_is_not_exact(run):
     assert len(on_ranks(1, mid_accumulation, run)[0]) == 2
 
@@ -176,6 +182,7 @@ def refusal(name, run):
     return str(raised.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["MoE", "pipeline", "ZeRO++", "FSDP1", "ZeroRedundancyOptimizer"])
 def test_unsupported_setups_are_refused_by_name_before_any_write(run, name):
     assert all(name in message for message in on_ranks(2, refusal, name, run))
@@ -188,6 +195,7 @@ def stage3_alone(run):
         shardckpt.save(engine, run, alone=True)
 
 
+@pytest.mark.slow
 def test_one_rank_cannot_save_its_partition_as_if_it_were_the_model(run):
     on_ranks(2, stage3_alone, run)
     assert not run.exists()
@@ -205,5 +213,6 @@ def with_a_skipped_layer(run):
     return bool(after["gate.weight"]["exp_avg"].any())
 
 
+@pytest.mark.slow
 def test_a_skipped_layer_keeps_its_weights_and_starts_its_moments_afresh(run):
     assert on_ranks(2, with_a_skipped_layer, run) == [False, False]

@@ -28,7 +28,7 @@ def url(s3_server):
     return f"s3://bucket/{uuid.uuid4().hex}"
 
 
-@pytest.fixture(params=["local", "test disk", "memory", "s3"])
+@pytest.fixture(params=["local", "test disk", "memory", pytest.param("s3", marks=pytest.mark.system)])
 def folder(request, run):
     if request.param == "s3":
         place = locate(request.getfixturevalue("url"))

@@ -21,7 +21,11 @@ def named_weights(source: Source, picked: bool) -> tuple[Path, dict[str, TensorL
     """
     tree = source.tree
     lone = [(key,) for key, child in children(tree) if isinstance(child, dict) and len(tree) == 1]
-    path = lone[0] if lone else () if picked else weights_path(tree)
+    path: Path = ()
+    if lone:
+        path = lone[0]
+    elif not picked:
+        path = weights_path(tree)
     weights: dict[str, TensorLeaf] = OrderedDict()
     left_out = [str(key) for key, _ in children(tree) if path and (key,) != path]
     for at, leaf in leaves(lookup(tree, path)):

@@ -94,10 +94,12 @@ class Unpickling:
         if name in _MAPPINGS or (name == "collections.defaultdict" and _factory(args) is not NotImplemented):
             return self._mapping(name, args, state, entries)
         if name in ("builtins.set", "builtins.frozenset"):
-            members = map(self._key, [*(typed(args[0], list) if args else ()), *items])
+            given = typed(args[0], list) if args else []
+            members = map(self._key, [*given, *items])
             return set(members) if name == "builtins.set" else frozenset(members)
         if name == "collections.deque":
-            return deque([*(args[0] if args and type(args[0]) is list else ()), *items], *args[1:])
+            given = args[0] if args and type(args[0]) is list else []
+            return deque([*given, *items], *args[1:])
         if name.startswith("torch._utils._rebuild_"):
             value = self._tensor(name.removeprefix("torch._utils._rebuild_"), args)
         else:

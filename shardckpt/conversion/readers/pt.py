@@ -59,7 +59,9 @@ def _source(kind: str, graph: Any, storages: _Storages) -> Source:
     def visit(node: Any, path: Path) -> None:
         if id(node) in unpickling.module_versions:
             roles[path] = Role(MODULE, {"versions": unpickling.module_versions[id(node)]})
-        for key, child in children(node) if type(node) in CONTAINERS else ():
+        if type(node) not in CONTAINERS:
+            return
+        for key, child in children(node):
             check_depth(len(path), path)
             visit(child, (*path, key))
 

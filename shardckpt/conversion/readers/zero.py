@@ -17,7 +17,7 @@ from shardckpt.format.envelope import natural, parsing
 from shardckpt.format.manifest import OPTIMIZER, TRAINABLE_ONLY, Role
 from shardckpt.format.values import TensorLeaf
 from shardckpt.state.capture import MASTER
-from shardckpt.state.deepspeed_private import COUNTERS, LOSS_SCALE_FIELDS
+from shardckpt.state.frameworks.deepspeed import COUNTERS, LOSS_SCALE_FIELDS
 from shardckpt.storage.location import Location
 from shardckpt.text import some_of
 

@@ -81,8 +81,9 @@ def _stage_and_move(folder: Location, files: Files, tracker: Progress) -> None:
             place.sync()
     finally:
         with suppress(OSError):
-            for name in () if keep_staging else files:
-                (staging / name).remove()
+            if not keep_staging:
+                for name in files:
+                    (staging / name).remove()
             for place in (*(staging / name for name in inner), staging):
                 place.remove_folder_if_empty()
 

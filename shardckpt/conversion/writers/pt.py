@@ -17,7 +17,7 @@ from shardckpt.conversion.tensors import InMemory, row_major
 from shardckpt.format.boxes import whole
 from shardckpt.format.manifest import OPTIMIZER
 from shardckpt.format.values import Path, Tagged, TensorLeaf, lookup, map_leaves, replaced
-from shardckpt.state import torch_private
+from shardckpt.state.frameworks import pytorch
 from shardckpt.state.leaves import untag
 from shardckpt.state.saved_trees import attach_module_versions, is_optimizer_state
 from shardckpt.stream.lazy import in_slabs, read_box
@@ -45,7 +45,7 @@ class _Tensor(_Storage):
             False,
             OrderedDict(),
         )
-        return torch_private.tensor_recipe(arguments, None if dtype in _STORAGE_CLASSES else torch_dtype(dtype))
+        return pytorch.tensor_recipe(arguments, None if dtype in _STORAGE_CLASSES else torch_dtype(dtype))
 
 
 class _Pickler(pickle.Pickler):
@@ -63,7 +63,7 @@ class _Pickler(pickle.Pickler):
                 else (torch.UntypedStorage, tensor.nbytes)
             )
         elif isinstance(value, torch.TypedStorage):  # of a sparse or quantized tensor
-            kind, count, data = torch_private.storage_contents(value)
+            kind, count, data = pytorch.storage_contents(value)
             tensor = InMemory(data)
         else:
             return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from shardckpt.state.torch_private import is_instance
+from shardckpt.state.frameworks.pytorch import is_instance
 
 
 def _transformer(module: nn.Module) -> Any:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardckpt.errors import UnsupportedError
-from shardckpt.state.deepspeed_private import is_engine
-from shardckpt.state.torch_private import is_instance
+from shardckpt.state.frameworks.deepspeed import is_engine
+from shardckpt.state.frameworks.pytorch import is_instance
 from shardckpt.text import log
 
 
@@ -45,7 +45,7 @@ def bare_loader(loader: Any) -> Any:
     return getattr(loader, "base_dataloader", loader)
 
 
-def expand(accelerator: Any) -> dict[str, Any]:
+def entries(accelerator: Any) -> dict[str, Any]:
     """What save_state covers. The first of a kind is `model`, the second `model_1`, and so on."""
     if accelerator.distributed_type in ("MEGATRON_LM", "XLA"):
         raise UnsupportedError(f"accelerate's {accelerator.distributed_type} is not supported. Use save_state().")

@@ -1,4 +1,4 @@
-"""Every use of a private attribute of torch."""
+"""torch's modules, optimizers and tensors, and every use of their private attributes."""
 
 import sys
 from collections.abc import Iterator
@@ -6,6 +6,10 @@ from typing import Any
 
 import torch
 from torch import nn
+
+from shardckpt.errors import UnsupportedError
+from shardckpt.format.values import Path
+from shardckpt.text import shown
 
 _WRAPPED_CHILD = {
     ("torch.nn.parallel.distributed", "DistributedDataParallel"): "module",
@@ -31,6 +35,16 @@ def wrapped_child(module: nn.Module) -> str | None:
             if child in module._modules and is_instance(module, home, name):
                 return child
     return None
+
+
+def refuse_fsdp1(module: nn.Module) -> None:
+    if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+        raise UnsupportedError("FSDP1 (FullyShardedDataParallel) is not supported. Use FSDP2 (fully_shard).")
+
+
+def refuse_zero_redundancy(optimizer: object, path: Path) -> None:
+    if is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
+        raise UnsupportedError(f"{shown(path)} is a ZeroRedundancyOptimizer, which is not supported. Use FSDP2.")
 
 
 def submodules(module: nn.Module) -> dict[str, Any]:
@@ -71,16 +85,6 @@ def set_module_versions(state_dict: Any, versions: Any) -> None:
 
 def is_flat_parameter(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False)
-
-
-def local_tensor(dtensor: Any) -> torch.Tensor:
-    return dtensor._local_tensor
-
-
-def split_factor(placement: Any) -> int | None:
-    """1 for Shard, the factor for a strided shard, and None for any other placement."""
-    name = type(placement).__name__
-    return 1 if name == "Shard" else int(placement.split_factor) if name == "_StridedShard" else None
 
 
 def version(tensor: torch.Tensor) -> int:

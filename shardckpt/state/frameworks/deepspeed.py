@@ -1,42 +1,26 @@
-"""Every use of DeepSpeed's internals. DeepSpeed itself is never imported."""
+"""DeepSpeed's engine and ZeRO's partitions, and every use of their internals. DeepSpeed itself is never imported."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from shardckpt.errors import UnsupportedError
 from shardckpt.format.boxes import Shape
-from shardckpt.state.torch_private import is_instance
+from shardckpt.format.values import Path
+from shardckpt.state.frameworks.neutral import Engine, FlatOptimizer, Master, Placement, Stretch, flat_parts
+from shardckpt.state.frameworks.pytorch import is_instance
+from shardckpt.text import log
 
 COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
-class Partition(NamedTuple):
-    shape: Shape
+class _Partition(NamedTuple):
     start: int
     stop: int
     flat: torch.Tensor
-
-
-class Stretch(NamedTuple):
-    """Elements start..stop of a parameter lie at `offset` in a master. It may be empty."""
-
-    parameter: Any
-    start: int
-    stop: int
-    offset: int
-
-
-class Master(NamedTuple):
-    """This rank's flat fp32 copy of some parameters, which is what the optimizer steps."""
-
-    tensor: torch.Tensor
-    stepped_by: torch.optim.Optimizer
-    group: int
-    sharded: bool
-    stretches: list[Stretch]
 
 
 def is_engine(value: object) -> bool:
@@ -48,21 +32,48 @@ def has_hidden_master(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "_hp_mapping") or hasattr(parameter, "_z3_optimizer")
 
 
+def splits(tensor: object) -> bool:
+    """Whether this is a parameter of ZeRO-3, which is empty and has its data elsewhere."""
+    return getattr(tensor, "ds_tensor", None) is not None
+
+
 def shape_of(parameter: Any) -> Shape:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
 
-def stage3_partition(parameter: Any) -> Partition | None:
-    flat = getattr(parameter, "ds_tensor", None)
-    if flat is None:
-        return None
+def placement(parameter: Any, path: Path) -> Placement:
+    shape, (start, stop, flat) = shape_of(parameter), _partition(parameter)
+    return Placement(shape, flat_parts(shape, start, stop, flat), flat)
+
+
+def _partition(parameter: Any) -> _Partition:
+    flat = parameter.ds_tensor
     if flat.numel() < flat.ds_numel or hasattr(flat, "ds_quant_scale"):
         raise UnsupportedError("DeepSpeed parameters that are on NVMe or quantized by ZeRO++ are not supported.")
     start = min(torch.distributed.get_rank(parameter.ds_process_group) * flat.ds_numel, parameter.ds_numel)
-    return Partition(shape_of(parameter), start, min(start + flat.ds_numel, parameter.ds_numel), flat)
+    return _Partition(start, min(start + flat.ds_numel, parameter.ds_numel), flat)
 
 
-def refuse_unsupported(engine: Any) -> None:
+def entries(engine: Any) -> dict[str, Any]:
+    """The engine as `model`, `optimizer`, `scheduler` and `engine`."""
+    _refuse_unsupported(engine)
+    found = {"model": engine.module}
+    if (basic := _basic_optimizer(engine)) is not None:
+        find_masters = _MASTERS.get(type(engine.optimizer).__name__)
+        found["optimizer"] = (
+            FlatOptimizer(list(find_masters(engine.optimizer)), basic.param_groups) if find_masters else basic
+        )
+    if engine.lr_scheduler is not None:
+        found["scheduler"] = engine.lr_scheduler
+    return {**found, "engine": _EngineState(engine)}
+
+
+def aliases(engine: Any) -> list[Any]:
+    """Objects that a caller may hold, and that the entries cover in another form."""
+    return [engine.optimizer, engine.basic_optimizer]
+
+
+def _refuse_unsupported(engine: Any) -> None:
     zero = engine._config.zero_config
     offloads = (zero.offload_optimizer, zero.offload_param)
     wrapper = type(engine.optimizer).__name__
@@ -76,7 +87,7 @@ def refuse_unsupported(engine: Any) -> None:
         "MiCS": getattr(zero, "mics_shard_size", 0) > 0,
         "ZenFlow": getattr(engine, "zenflow", False),
         "DeepCompile": engine.is_deepcompile_enabled(),
-        "Muon": any(group.get("use_muon") for group in getattr(basic_optimizer(engine), "param_groups", ())),
+        "Muon": any(group.get("use_muon") for group in getattr(_basic_optimizer(engine), "param_groups", ())),
         "curriculum learning": engine.curriculum_learning_enabled(),
         "random-LTD": engine.random_ltd_enabled(),
         wrapper: engine.optimizer is not engine.basic_optimizer and wrapper not in (*_MASTERS, *_NO_OPTIMIZER),
@@ -88,16 +99,10 @@ def refuse_unsupported(engine: Any) -> None:
         )
 
 
-def basic_optimizer(engine: Any) -> Any:
+def _basic_optimizer(engine: Any) -> Any:
     """The torch optimizer under DeepSpeed's wrapper, or None."""
     basic = getattr(engine.optimizer, "optimizer", engine.optimizer)
     return basic if isinstance(basic, torch.optim.Optimizer) and type(basic).__name__ != "DummyOptim" else None
-
-
-def masters(engine: Any) -> list[Master] | None:
-    """None where the optimizer steps the parameters themselves."""
-    find = _MASTERS.get(type(engine.optimizer).__name__)
-    return list(find(engine.optimizer)) if find and basic_optimizer(engine) else None
 
 
 def _flat_masters(wrapper: Any, groups: Any, flats: Any, tensors: Any, process_groups: Any) -> Iterator[Master]:
@@ -110,7 +115,8 @@ def _flat_masters(wrapper: Any, groups: Any, flats: Any, tensors: Any, process_g
             if parameter.numel() and parameter.untyped_storage().data_ptr() != flat.untyped_storage().data_ptr():
                 raise UnsupportedError("A parameter no longer lies in DeepSpeed's flat buffer: its .data was replaced.")
             start, stop = (min(max(at - position, 0), parameter.numel()) for at in (first, first + master.numel()))
-            stretches.append(Stretch(parameter, start, stop, position + start - first if start < stop else 0))
+            offset = position + start - first if start < stop else 0
+            stretches.append(Stretch(parameter, shape_of(parameter), start, stop, offset))
         yield Master(master, wrapper.optimizer, number, bool(process_groups), stretches)
 
 
@@ -120,9 +126,10 @@ def _stage3_masters(wrapper: Any) -> Iterator[Master]:
     ):
         stretches, offset = [], 0
         for parameter in parameters:
-            partition = stage3_partition(parameter)
-            assert partition
-            stretches.append(Stretch(parameter, partition.start, partition.stop, offset))
+            start, stop, flat = _partition(parameter)
+            # In fp32, ZeRO-3 can step the weights themselves.
+            is_the_weight = flat.untyped_storage().data_ptr() == master.untyped_storage().data_ptr()
+            stretches.append(Stretch(parameter, shape_of(parameter), start, stop, offset, is_the_weight))
             offset += parameter.ds_tensor.ds_numel
         yield Master(
             master, wrapper._sub_group_optimizer(number), wrapper.sub_group_to_group_id[number], True, stretches
@@ -134,7 +141,8 @@ def _unfused_masters(wrapper: Any) -> Iterator[Master]:
         for parameter, master in zip(parameters, tensors, strict=True):
             if not master.is_contiguous():
                 raise UnsupportedError("DeepSpeed stage 0 with channels-last 16-bit parameters is not supported.")
-            yield Master(master, wrapper.optimizer, number, False, [Stretch(parameter, 0, parameter.numel(), 0)])
+            stretch = Stretch(parameter, shape_of(parameter), 0, parameter.numel(), 0)
+            yield Master(master, wrapper.optimizer, number, False, [stretch])
 
 
 _MASTERS: dict[str, Any] = {
@@ -151,28 +159,61 @@ _MASTERS: dict[str, Any] = {
 _NO_OPTIMIZER = ("NoneType", "DeepSpeedZeRoOffload")
 
 
-def dynamic_loss_scaler(engine: Any) -> Any:
+def _dynamic_loss_scaler(engine: Any) -> Any:
     wrapper = engine.optimizer
     scaler = getattr(wrapper, "loss_scale_config", None) or getattr(wrapper, "loss_scaler", None)
     return scaler if getattr(scaler, "dynamic", False) or getattr(scaler, "dynamic_loss_scale", False) else None
 
 
-def refresh_after_load(engine: Any) -> None:
-    """Drops whatever the engine derived from the state that was replaced. Collective under stage 3."""
-    wrapper = engine.optimizer
-    if hasattr(wrapper, "partition_all_parameters"):
-        wrapper.partition_all_parameters()
-    elif engine.zero_optimization_partition_weights():
-        wrapper.checkpoint_event_prologue()
-        wrapper.checkpoint_event_epilogue()
-    if hasattr(wrapper, "_hp_optimizer_states_linked"):
-        wrapper._hp_optimizer_states_linked = False
-        if wrapper.optimizer.state:
-            wrapper._lazy_init_hp_params_optimizer_state()
-
-
-def pending_micro_steps(engine: Any) -> int:
+def _pending_micro_steps(engine: Any) -> int:
     """Micro-batches whose gradients have been accumulated and not yet applied."""
     if engine._is_gradient_accumulation_boundary is not None:  # the caller, often accelerate, decides
         return 0 if engine._is_gradient_accumulation_boundary else 1
     return engine.micro_steps % engine.gradient_accumulation_steps()
+
+
+@dataclass(eq=False)
+class _EngineState(Engine):
+    engine: Any
+
+    @property
+    def step(self) -> int:
+        return self.engine.global_steps
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {name: int(getattr(self.engine, name)) for name in COUNTERS}
+        if scaler := _dynamic_loss_scaler(self.engine):
+            state["loss_scale"] = {name: getattr(scaler, name) for name in LOSS_SCALE_FIELDS}
+        if _pending_micro_steps(self.engine):
+            state["mid_accumulation"] = True
+            log.warning(
+                "This save is in the middle of gradient accumulation. Gradients are not saved, so a resumed run "
+                "will not be exact: it starts the accumulation again. Save right after an optimizer step."
+            )
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in COUNTERS:
+            setattr(self.engine, name, state.get(name, getattr(self.engine, name)))
+        self.engine.micro_steps = self.engine.global_steps * self.engine.gradient_accumulation_steps()
+        if scaler := _dynamic_loss_scaler(self.engine):
+            for name in LOSS_SCALE_FIELDS:
+                setattr(scaler, name, state.get("loss_scale", {}).get(name, getattr(scaler, name)))
+        if state.get("mid_accumulation"):
+            log.warning("This checkpoint was saved in the middle of gradient accumulation, so resuming is not exact.")
+
+    def start_at(self, step: int | None) -> None:
+        self.load_state_dict({} if step is None else {"global_steps": step})
+
+    def refresh(self) -> None:
+        engine = self.engine
+        wrapper = engine.optimizer
+        if hasattr(wrapper, "partition_all_parameters"):
+            wrapper.partition_all_parameters()
+        elif engine.zero_optimization_partition_weights():
+            wrapper.checkpoint_event_prologue()
+            wrapper.checkpoint_event_epilogue()
+        if hasattr(wrapper, "_hp_optimizer_states_linked"):
+            wrapper._hp_optimizer_states_linked = False
+            if wrapper.optimizer.state:
+                wrapper._lazy_init_hp_params_optimizer_state()

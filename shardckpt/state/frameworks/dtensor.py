@@ -1,0 +1,77 @@
+"""DTensor, which FSDP2 and tensor parallelism are built on."""
+
+from itertools import accumulate, product
+from typing import Any
+
+import torch
+
+from shardckpt.errors import UnsupportedError
+from shardckpt.format.boxes import Box, whole
+from shardckpt.format.values import Path
+from shardckpt.state.frameworks.neutral import Parts, Placement
+from shardckpt.state.frameworks.pytorch import is_instance
+from shardckpt.text import shown
+
+_Runs = list[tuple[int, int]]
+
+
+def splits(tensor: object) -> bool:
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def local_tensor(tensor: Any) -> torch.Tensor:
+    return tensor._local_tensor
+
+
+def home_device(tensor: Any) -> str:
+    return tensor.device_mesh.device_type
+
+
+def placement(tensor: Any, path: Path) -> Placement:
+    local = local_tensor(tensor)
+    return Placement(tuple(tensor.shape), _parts(tensor, local.detach(), path), local)
+
+
+def _split_factor(placement: Any) -> int | None:
+    """1 for Shard, the factor for a strided shard, and None for any other placement."""
+    name = type(placement).__name__
+    return 1 if name == "Shard" else int(placement.split_factor) if name == "_StridedShard" else None
+
+
+def _parts(tensor: Any, local: torch.Tensor, path: Path) -> Parts:
+    coordinate = tensor.device_mesh.get_coordinate()
+    if coordinate is None:
+        return []
+    runs: list[_Runs] = [[(0, size)] for size in tensor.shape]
+    for placement, position, count in zip(tensor.placements, coordinate, tensor.device_mesh.shape, strict=True):
+        if placement.is_replicate():
+            continue
+        factor = _split_factor(placement)
+        if factor is None:
+            raise UnsupportedError(
+                f"{shown(path)} has the placement {placement}. Redistribute it to Shard or Replicate."
+            )
+        stripes = [_chunk(runs[placement.dim], factor, stripe) for stripe in range(factor)]
+        runs[placement.dim] = [run for stripe in stripes for run in _chunk(stripe, count, position)]
+    expected = whole(tuple(sum(size for _, size in axis) for axis in runs))
+    if tuple(local.shape) != expected.size and (expected.volume or local.numel()):
+        raise UnsupportedError(f"{shown(path)} has a local shape {tuple(local.shape)} that its placements do not give.")
+    axes = [list(zip(axis, accumulate((size for _, size in axis), initial=0), strict=False)) for axis in runs]
+    parts = []
+    for corner in product(*axes):
+        box = Box(tuple(start for (start, _), _ in corner), tuple(size for (_, size), _ in corner))
+        if box.volume:
+            parts.append((box, local[tuple(slice(at, at + size) for (_, size), at in corner)]))
+    return parts
+
+
+def _chunk(runs: _Runs, count: int, position: int) -> _Runs:
+    """torch.chunk, on an axis given as (start, size) runs of the logical tensor's indices."""
+    size = -(-sum(length for _, length in runs) // count)
+    first, kept = position * size, []
+    for start, length in runs:
+        low, high = max(first, 0), min(first + size, length)
+        if low < high:
+            kept.append((start + low, high - low))
+        first -= length
+    return kept

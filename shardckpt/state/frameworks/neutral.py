@@ -1,0 +1,90 @@
+"""The terms in which every framework describes its state."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from shardckpt.format.boxes import Box, Shape, flat_boxes, whole
+
+Parts = list[tuple[Box, torch.Tensor]]
+
+
+class Placement(NamedTuple):
+    """Which boxes of which tensor this rank holds."""
+
+    shape: Shape  # of the whole tensor
+    parts: Parts  # each box, with a view of its data
+    local: torch.Tensor  # the memory that the views are of
+
+
+def flat_parts(shape: Shape, start: int, stop: int, flat: torch.Tensor) -> Parts:
+    """The boxes of elements start..stop of a tensor, which lie at the beginning of `flat`."""
+    parts, at = [], 0
+    for box in flat_boxes(whole(shape), start, stop):
+        parts.append((box, flat.detach()[at : at + box.volume].view(box.size)))
+        at += box.volume
+    return parts
+
+
+class Stretch(NamedTuple):
+    """Elements start..stop of a parameter lie at `offset` in a master. It may be empty."""
+
+    parameter: torch.Tensor
+    shape: Shape  # of the whole parameter
+    start: int
+    stop: int
+    offset: int
+    is_the_weight: bool = False  # the master is the parameter's own memory, and no copy
+
+    def placement_in(self, flat: torch.Tensor) -> Placement:
+        """Where this parameter's share lies in the master, or in any state that is laid out like it."""
+        share = flat.detach().view(-1)[self.offset :]
+        return Placement(self.shape, flat_parts(self.shape, self.start, self.stop, share), flat)
+
+
+class Master(NamedTuple):
+    """This rank's flat fp32 copy of some parameters, which is what the optimizer steps."""
+
+    tensor: torch.Tensor
+    stepped_by: torch.optim.Optimizer
+    group: int
+    sharded: bool
+    stretches: list[Stretch]
+
+
+@dataclass(eq=False)
+class FlatOptimizer:
+    """An optimizer that steps flat masters in the place of the parameters."""
+
+    masters: list[Master]
+    param_groups: list[dict[str, Any]]
+
+    def parameters_by_group(self) -> list[list[torch.Tensor]]:
+        groups: list[list[torch.Tensor]] = [[] for _ in self.param_groups]
+        for master in self.masters:
+            groups[master.group] += [stretch.parameter for stretch in master.stretches]
+        return groups
+
+
+class Engine(ABC):
+    """The state of a framework that runs the training step itself, apart from its model and optimizer."""
+
+    @property
+    @abstractmethod
+    def step(self) -> int: ...
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def start_at(self, step: int | None) -> None:
+        """Takes the place of load_state_dict where another framework wrote the checkpoint."""
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Drops whatever was derived from the state that a load has replaced. It may be a collective."""

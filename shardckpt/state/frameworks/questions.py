@@ -1,0 +1,80 @@
+"""What saving and loading ask of the frameworks. A new layout or bundle joins one of the two lists here."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from shardckpt.format.boxes import Shape
+from shardckpt.format.values import Path
+from shardckpt.state.frameworks import accelerate, deepspeed, dtensor, pytorch
+from shardckpt.state.frameworks.neutral import Placement
+
+
+class Layout(Protocol):
+    """A way to spread tensors over ranks."""
+
+    def splits(self, tensor: object) -> bool: ...
+
+    def placement(self, tensor: Any, path: Path, /) -> Placement: ...
+
+
+class Bundle(NamedTuple):
+    """A kind of object that stands for several entries of a target."""
+
+    matches: Callable[[object], bool]
+    entries: Callable[[Any], dict[str, Any]]
+    aliases: Callable[[Any], list[Any]] = lambda _: []
+
+
+LAYOUTS: tuple[Layout, ...] = (dtensor, deepspeed)
+BUNDLES = (
+    Bundle(accelerate.is_accelerator, accelerate.entries),  # first, since it may hold an engine
+    Bundle(deepspeed.is_engine, deepspeed.entries, deepspeed.aliases),
+)
+
+
+def layout_of(tensor: object) -> Layout | None:
+    if type(tensor) is not torch.Tensor:
+        for layout in LAYOUTS:
+            if layout.splits(tensor):
+                return layout
+    return None
+
+
+def is_bundle(value: object) -> bool:
+    return any(bundle.matches(value) for bundle in BUNDLES)
+
+
+def is_facade(tensor: object) -> bool:
+    """Whether the tensor acts as a whole one, and wraps a tensor that is only this rank's part."""
+    return type(tensor) is not torch.Tensor and dtensor.splits(tensor)
+
+
+def behind_facade(tensor: torch.Tensor) -> torch.Tensor:
+    return dtensor.local_tensor(tensor) if is_facade(tensor) else tensor
+
+
+def is_placeholder(tensor: object) -> bool:
+    """Whether the tensor is empty between steps, while its framework keeps this rank's part elsewhere."""
+    return deepspeed.splits(tensor)
+
+
+def whole_shape(tensor: torch.Tensor) -> Shape:
+    return deepspeed.shape_of(tensor)
+
+
+def has_hidden_master(parameter: torch.Tensor) -> bool:
+    """Whether an engine's next step will overwrite this parameter from a copy of its own."""
+    return deepspeed.has_hidden_master(parameter)
+
+
+def device_for(tensor: torch.Tensor) -> torch.device:
+    """Where a tensor on the meta device gets its memory."""
+    device = torch.device(dtensor.home_device(tensor)) if is_facade(tensor) else torch.get_default_device()
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def bare_optimizer(optimizer: Any, path: Path) -> Any:
+    pytorch.refuse_zero_redundancy(optimizer, path)
+    return accelerate.bare_optimizer(optimizer)
