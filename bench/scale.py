@@ -26,7 +26,7 @@ from shardckpt.saving.plan import assigned_pieces, indexes_of
 from shardckpt.storage.location import locate
 from shardckpt.stream.lazy import Scatter
 from shardckpt.stream.packing import pack
-from shardckpt.stream.tensors import Held, Pace, Request, Sharing, torch_dtype
+from shardckpt.stream.tensors import Form, Held, Pace, Request, Sharing, torch_dtype
 from shardckpt.stream.workers import paused_collection
 from shardckpt.stream.workspace import Workspace
 
@@ -49,13 +49,13 @@ def _boxes(shape: Shape, rank: int, ranks: int) -> Iterator[Box]:
 
 
 def _tree(rank: int, ranks: int) -> dict[str, Any]:
-    parts = {shape: [(box, None) for box in _boxes(shape, rank, ranks)] for shape in set(SHAPES.values())}
+    parts = {shape: tuple(_boxes(shape, rank, ranks)) for shape in set(SHAPES.values())}
 
     def held(dtype: str, shape: Shape) -> Held:
-        return Held(dtype, shape, parts[shape], Sharing.SHARDED, Pace.OPTIMIZER_STEP, "cuda")
+        return Held(Form(dtype, shape, parts[shape], Sharing.SHARDED, Pace.OPTIMIZER_STEP), ())
 
     def fields(shape: Shape) -> dict[str, Held]:
-        step = Held("float32", (), [(whole(()), None)], Sharing.REPLICATED, Pace.OPTIMIZER_STEP, "cpu")
+        step = Held(Form("float32", (), (whole(()),), Sharing.REPLICATED, Pace.OPTIMIZER_STEP), ())
         return {"step": step, **{name: held("float32", shape) for name in ("master", "exp_avg", "exp_avg_sq")}}
 
     model = {name: held("bfloat16", shape) for name, shape in SHAPES.items()}

@@ -77,7 +77,9 @@ def save_async(
     budget = host_memory() // 4 // ranks_on_this_host() if memory_budget is None else memory_budget
     with session.one_at_a_time, paused_collection(), ExitStack() as stack:
         transaction, draft, _ = _prepare(session, stack, target, dir, step, options, begin_at_once=False)
-        return background.start(session.one_at_a_time, stack, transaction, draft, overlap, budget)
+        future = background.start(session.one_at_a_time, stack, transaction, draft, overlap, budget)
+        del draft  # or the collector, once it is back on, would walk all of it while training waits
+    return future
 
 
 def _prepare(

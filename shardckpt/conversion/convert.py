@@ -34,7 +34,7 @@ from shardckpt.saving.planning import Planning
 from shardckpt.saving.transaction import SaveResult
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate
-from shardckpt.stream.tensors import Held, Pace, Sharing
+from shardckpt.stream.tensors import Form, Held, Pace, Sharing
 from shardckpt.stream.workers import ProgressCallback
 from shardckpt.text import dotted, log, some_of
 
@@ -198,8 +198,10 @@ def _write_run(source: Source, options: WriteOptions) -> SaveResult:
 
     def hold(leaf: Any, _: Path) -> Any:
         if isinstance(leaf, TensorLeaf) and id(leaf) not in held:
-            parts = [(whole(leaf.shape), leaf)] if leaf.nbytes else []
-            held[id(leaf)] = Held(leaf.dtype, leaf.shape, parts, Sharing.REPLICATED, Pace.ANY_TIME, "cpu")
+            boxes = (whole(leaf.shape),) if leaf.nbytes else ()
+            held[id(leaf)] = Held(
+                Form(leaf.dtype, leaf.shape, boxes, Sharing.REPLICATED, Pace.ANY_TIME), (leaf,) * len(boxes)
+            )
         return held.get(id(leaf), leaf)
 
     roles = {path: role for path, role in source.roles.items() if lookup(source.tree, path) is not ABSENT}

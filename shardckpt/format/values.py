@@ -66,12 +66,20 @@ def encode(value: Any, number_of: Callable[[Any, Path], int], path: Path = (), d
     if kind in MAPPINGS or (kind is defaultdict and value.default_factory in _FACTORIES.values()):
         items: list[Any] = [MAPPINGS.get(kind, "dict")]
         for key, item in value.items():
-            items += encode(key, _no_tensor_keys, path, depth), encode(item, number_of, (*path, key), depth)
+            # A name with a tensor is the usual entry, and is worth two calls less.
+            items.append(key if type(key) is str and key.isascii() else encode(key, _no_tensor_keys, path, depth))
+            if isinstance(item, TensorLeaf):
+                items.append(("tensor", number_of(item, (*path, key))))
+            else:
+                items.append(encode(item, number_of, (*path, key), depth))
         if kind is defaultdict:
             return ("defaultdict", getattr(value.default_factory, "__name__", None), *items[1:])
         return items
     if kind is list or kind is tuple or kind is deque:
-        items = [encode(item, number_of, (*path, at), depth) for at, item in enumerate(value)]
+        items = [
+            item if type(item) is str and item.isascii() else encode(item, number_of, (*path, at), depth)
+            for at, item in enumerate(value)
+        ]
         return ("deque", value.maxlen, *items) if kind is deque else (SEQUENCES[kind], *items)
     if kind is set or kind is frozenset:
         # Sorted, so that equal sets encode alike in every process.

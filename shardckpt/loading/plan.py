@@ -115,7 +115,7 @@ class LoadPlan:
         tensor = self.real(tensor)
         held = placement.hold(tensor, path)
         if not self.fits(saved, held.shape, path) or (
-            held.sharing is Sharing.PER_RANK and not self.has_same_ranks(path)
+            held.form.sharing is Sharing.PER_RANK and not self.has_same_ranks(path)
         ):
             return
         if saved.dtype != held.dtype:

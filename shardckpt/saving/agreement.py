@@ -61,11 +61,13 @@ class Comparison:
 
     def _sort_units(self, known_replicas: Container[Path]) -> None:
         for path, node in _units(self._capture, self._capture.tree, ()):
-            if not isinstance(node, Held) or (node.sharing is Sharing.REPLICATED and node.pace is Pace.ANY_TIME):
+            if not isinstance(node, Held) or (
+                node.form.sharing is Sharing.REPLICATED and node.form.pace is Pace.ANY_TIME
+            ):
                 self._values[path] = node
-            elif node.sharing is Sharing.PER_RANK:
+            elif node.form.sharing is Sharing.PER_RANK:
                 self._declared_own[path] = node
-            elif node.sharing is Sharing.REPLICATED and path not in known_replicas:
+            elif node.form.sharing is Sharing.REPLICATED and path not in known_replicas:
                 self.replicas[path] = node
 
     def state_under(self, agreement: Agreement) -> RankState:
@@ -84,7 +86,7 @@ def _units(capture: Capture, node: Tree, path: Path) -> Iterator[tuple[Path, Tre
     """The subtrees that are stored once or per rank as a whole. Only a container of tensors is taken apart."""
     role = capture.roles.get(path)
     if path in capture.objects:
-        divisible = any(tensor.sharing is Sharing.SHARDED for _, tensor in tensors_in(node))
+        divisible = any(tensor.form.sharing is Sharing.SHARDED for _, tensor in tensors_in(node))
     else:
         divisible = (
             not path

@@ -1,9 +1,10 @@
 """One rank's state at the moment of a save: its plain values encoded, and its tensors numbered."""
 
 from collections.abc import Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 import zstandard
 
 from shardckpt.format import limits
@@ -12,7 +13,7 @@ from shardckpt.format.envelope import pack, require_room
 from shardckpt.format.manifest import Role
 from shardckpt.format.values import Path, Tree, encode
 from shardckpt.ranks.messages import Message
-from shardckpt.stream.tensors import Held
+from shardckpt.stream.tensors import Form, Held
 
 T = TypeVar("T")
 
@@ -35,9 +36,10 @@ class Numbering(Generic[T]):
         self.paths: list[Path] = []  # where each was met first
         self._numbers: dict[int, int] = {}
 
-    def __call__(self, tensor: T, path: Path) -> int:
-        number = self._numbers.setdefault(id(tensor), len(self.tensors))
-        if number == len(self.tensors):
+    def number_of(self, tensor: T, path: Path) -> int:
+        count = len(self.tensors)
+        number = self._numbers.setdefault(id(tensor), count)
+        if number == count:
             self.tensors.append(tensor)
             self.paths.append(path)
         return number
@@ -54,29 +56,37 @@ class Kind(NamedTuple):
 
 
 class Structure(NamedTuple):
-    """All that a plan depends on, of one rank's tensors. Each field with `_of` has one entry per tensor."""
+    """All that a plan depends on, of one rank's tensors."""
 
+    forms: list[Form]  # each distinct one
+    form_of: list[int]  # by tensor
     path_of: list[Path]
-    kinds: list[tuple[Any, ...]]  # the fields of Kind
-    kind_of: list[int]
-    holdings: list[tuple[Box, ...]]  # the boxes that this rank holds of a tensor; the first entry is none
-    holding_of: list[int]
 
     @classmethod
     def of(cls, numbering: Numbering[Held]) -> "Structure":
-        kinds: dict[tuple[Any, ...], int] = {}
-        holdings: dict[tuple[Box, ...], int] = {(): 0}
-        tensors = numbering.tensors
-        kind_of = [kinds.setdefault((t.dtype, t.shape, t.device, t.sharing, t.pace), len(kinds)) for t in tensors]
-        holding_of = [holdings.setdefault(tuple([box for box, _ in t.parts]), len(holdings)) for t in tensors]
-        return cls(numbering.paths, list(kinds), kind_of, list(holdings), holding_of)
+        each = [tensor.form for tensor in numbering.tensors]
+        # Most tensors share their form with others, and its id is quicker to look up than its value.
+        forms: dict[Form, int] = {}
+        by_id = dict(zip(map(id, each), each, strict=True))
+        positions = {key: forms.setdefault(form, len(forms)) for key, form in by_id.items()}
+        form_of = list(map(positions.__getitem__, map(id, each)))
+        return cls(list(forms), form_of, numbering.paths)
+
+    def kinds(self) -> tuple[list[Kind], list[int]]:
+        """The distinct kinds, and each tensor's among them. Unlike forms, these are alike on all ranks."""
+        kinds: dict[Kind, int] = {}
+        by_form = [
+            kinds.setdefault(Kind(dtype, shape, device.type, sharing, pace), len(kinds))
+            for dtype, shape, _, sharing, pace, device in self.forms
+        ]
+        return list(kinds), list(map(by_form.__getitem__, self.form_of))
 
 
 class Holdings(Message):
     """One rank's report for a new plan."""
 
     outline: bytes
-    boxes: Sequence[tuple[Box, ...]]
+    boxes: Sequence[tuple[Box, ...]]  # the first entry is empty, for the tensors that this rank lacks
     boxes_of: bytes  # for each tensor, a position in `boxes`, as a uint32
 
 
@@ -88,20 +98,28 @@ class Description:
         own: Numbering[Held] = Numbering()
         self.own_fields = {
             "rank": rank,  # also keeps apart the indexes of ranks that store nothing
-            "own_values": encode(state.own_values, lambda tensor, path: -1 - own(tensor, (*path[0], *path[1:]))),
-            "own_tensors": [(tensor.dtype, tensor.shape, tensor.device) for tensor in own.tensors],
-            "generators": encode(state.generators, own),
+            "own_values": encode(
+                state.own_values, lambda tensor, path: -1 - own.number_of(tensor, (*path[0], *path[1:]))
+            ),
+            "own_tensors": [(tensor.dtype, tensor.shape, tensor.form.device.type) for tensor in own.tensors],
+            "generators": encode(state.generators, own.number_of),
         }
         require_room(pack(self.own_fields))
         shared: Numbering[Held] = Numbering()
-        tree = pack(encode(state.tree, shared))
-        roles = pack(encode({path: tuple(role) for path, role in state.roles.items()}, shared))
+        tree = pack(encode(state.tree, shared.number_of))
+        roles = pack(encode({path: tuple(role) for path, role in state.roles.items()}, shared.number_of))
         limits.enforce("The number of tensors", len(shared.tensors), limits.TENSORS)
         self.tensors = shared.tensors + own.tensors
         self.shared, self.own = Structure.of(shared), Structure.of(own)
         # Ranks that run the same program give the same outline, which the first rank then parses only once.
-        self.outline = zstandard.compress(pack((tree, roles, self.shared.kinds, self.shared.kind_of)), 1)
+        self.outline = zstandard.compress(pack((tree, roles, *self.shared.kinds())), 1)
 
     @property
     def holdings(self) -> Holdings:
-        return Holdings(self.outline, self.shared.holdings, np.array(self.shared.holding_of, np.uint32).tobytes())
+        boxes: dict[tuple[Box, ...], int] = {(): 0}
+        by_form = np.array([boxes.setdefault(form.boxes, len(boxes)) for form in self.shared.forms], np.uint32)
+        return Holdings(self.outline, list(boxes), by_form[self.shared.form_of].tobytes())
+
+    @property
+    def devices(self) -> set[torch.device]:
+        return {form.device for form in (*self.shared.forms, *self.own.forms)}

@@ -72,11 +72,11 @@ def _merge_distinct(outlines: list[Any]) -> Merged:
         roles = other_roles | roles
     tree = replaced(tree, {at: list(lookup(tree, at).values()) for at in _group_paths(roles)})
     numbering: Numbering[_Slot] = Numbering()
-    packed = pack(encode(tree, lambda slot, path: numbering(slot.final(), path)))
-    numbers = [tuple(numbering(slot.final(), ()) for slot in own) for own in slots]
+    packed = pack(encode(tree, lambda slot, path: numbering.number_of(slot.final(), path)))
+    numbers = [tuple(numbering.number_of(slot.final(), ()) for slot in own) for own in slots]
     if any(len(set(own)) < len(own) for own in numbers):
         raise RankError("The ranks disagree about which tensors are tied. Tie them on every rank that has both.")
-    return Merged(packed, pack(encode(roles, numbering)), [slot.kind for slot in numbering.tensors], numbers)
+    return Merged(packed, pack(encode(roles, numbering.number_of)), [slot.kind for slot in numbering.tensors], numbers)
 
 
 def _group_paths(roles: dict[Path, Any]) -> list[Path]:
@@ -100,6 +100,6 @@ def _union(a: Tree, b: Tree, path: Path) -> Tree:
         return rebuilt(a, [(at, _union(item, b[at], (*path, at))) for at, item in children(a)])
     if isinstance(a, Tagged) and isinstance(b, Tagged) and a.kind == b.kind:
         return Tagged(a.kind, _union(a.value, b.value, path))
-    if type(a) is not type(b) or pack(encode(a, Numbering())) != pack(encode(b, Numbering())):
+    if type(a) is not type(b) or pack(encode(a, Numbering().number_of)) != pack(encode(b, Numbering().number_of)):
         raise RankError(f"{shown(path)} differs between ranks, and cannot be stored once. Keep the ranks in step.")
     return a

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-
 from shardckpt.format.index import ShardRecord, index_bytes
 from shardckpt.format.manifest import COMPRESSION, Manifest
 from shardckpt.saving.agreement import Agreement
@@ -43,19 +41,18 @@ def assigned_pieces(description: Description, assignment: Assignment, rank: int)
     numbers = assignment.numberings[assignment.numbering_of[rank]]
     for at, (number, path) in enumerate(zip(numbers, description.shared.path_of, strict=True)):
         tensor = description.tensors[at]
-        for part, (box, _) in enumerate(tensor.parts):
+        for part, box in enumerate(tensor.form.boxes):
             if box in mine[assignment.layout_of[number]]:
                 yield from pieces_of(number, dotted(path), tensor, Origin(at, part))
     for at, path in enumerate(description.own.path_of, len(numbers)):
         tensor = description.tensors[at]
-        for part in range(len(tensor.parts)):
+        for part in range(len(tensor.form.boxes)):
             yield from pieces_of(len(numbers) - 1 - at, f"{dotted(path)}@rank{rank}", tensor, Origin(at, part))
 
 
 def bind(plan: SavePlan, description: Description, step: int | None, contents: bytes) -> Draft[LiveShard]:
     """Attaches today's tensors and values to a plan that fits them. Only the first rank has `contents`."""
-    tensors = description.tensors
-    transfers = Transfers({data.device for each in tensors for _, data in each.parts if isinstance(data, torch.Tensor)})
+    tensors, transfers = description.tensors, Transfers(description.devices)
     requires, partial_kind = (COMPRESSION,) if plan.compress else (), description.partial
 
     def manifest(identity: Identity, indexes: tuple[str, ...], files: dict[str, int]) -> bytes:

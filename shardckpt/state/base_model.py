@@ -21,7 +21,7 @@ def frozen_base(capture: Capture) -> dict[Path, Held]:
             continue
         resized = {view.plain_name(name) for name in capture.roles[path].details.get("resized", ())}
         for name, held in lookup(capture.tree, path).items():
-            if isinstance(held, Held) and held.pace is Pace.FROZEN and held.sharing is not Sharing.PER_RANK:
+            if isinstance(held, Held) and held.form.pace is Pace.FROZEN and held.form.sharing is not Sharing.PER_RANK:
                 if (
                     id(view.tensors[name]) not in trained
                     and name not in resized

@@ -6,15 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardckpt.errors import UnsupportedError, UsageError
+from shardckpt.errors import UnsupportedError
 from shardckpt.format.manifest import MODULE, OPTIMIZER, Role
 from shardckpt.format.values import SCALARS, Path, Tagged, TensorLeaf, check_depth, children, rebuilt
-from shardckpt.state import generators, leaves, placement
+from shardckpt.state import generators, leaves
 from shardckpt.state.frameworks import huggingface, pytorch, questions
 from shardckpt.state.frameworks.neutral import FlatOptimizer
-from shardckpt.state.placement import hold_stretch, memory_identity
+from shardckpt.state.holding import Holder, Ties
+from shardckpt.state.placement import hold_stretch
 from shardckpt.state.target import ModuleView, Target, is_container, stateful
-from shardckpt.stream.tensors import Held, Pace, Sharing
+from shardckpt.stream.tensors import Pace, Sharing
 from shardckpt.text import shown
 
 MASTER = "master"
@@ -25,7 +26,10 @@ class Capture:
         self.target = target
         self.roles: dict[Path, Role] = {}
         self.objects: set[Path] = set()  # where a state_dict() of no known form begins
-        self._held: dict[Any, tuple[Held, torch.Tensor]] = {}
+        ties = Ties({}, [])
+        self._tensors = Holder(ties, Sharing.REPLICATED)
+        self._buffers = Holder(ties, Sharing.LOWEST_RANK)
+        self._stepped = Holder(ties, Sharing.REPLICATED, Pace.OPTIMIZER_STEP)
         self.tree = self.walk(target.root, ())
         # Last, because a state_dict() call may draw random numbers.
         self.generators = self.walk(generators.capture_globals(), ())
@@ -70,19 +74,13 @@ class Capture:
         special = None if isinstance(key, torch.Tensor) else leaves.tagged(key, path)
         return key if special is None else special
 
-    def _tensor(self, tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED, like: Any = None) -> Any:
-        if tensor.is_meta or nn.parameter.is_lazy(tensor):
-            raise UsageError(f"Cannot save {shown(path)}: it has no data yet (it is on the meta device, or lazy).")
-        if not placement.is_dense(tensor):
-            special = leaves.tagged(tensor, path)
-            assert special
-            return Tagged(special.kind, self.walk(special.value, path))
-        if pytorch.is_flat_parameter(tensor):
-            raise UnsupportedError(f"{shown(path)} is a flat parameter of FSDP1, which is not supported. Use FSDP2.")
-        identity = memory_identity(tensor)
-        if identity not in self._held:
-            self._held[identity] = placement.hold(tensor, path, sharing, like), tensor
-        return self._held[identity][0]
+    def _tensor(self, tensor: torch.Tensor, path: Path) -> Any:
+        return self._tensors.hold(tensor, path) or self._tagged_tensor(tensor, path)
+
+    def _tagged_tensor(self, tensor: torch.Tensor, path: Path) -> Tagged:
+        special = leaves.tagged(tensor, path)
+        assert special
+        return Tagged(special.kind, self.walk(special.value, path))
 
     def _module(self, view: ModuleView, path: Path) -> dict[str, Any]:
         tree = OrderedDict()
@@ -93,10 +91,10 @@ class Capture:
                     raise UnsupportedError(f"{shown((*path, name))} is split by ZeRO-3, and state_dict() changes it.")
                 tree[name] = self.walk(view.state_dict[key], (*path, name), len(path) + 1)
             else:
-                sharing = Sharing.REPLICATED if isinstance(live, nn.Parameter) else Sharing.LOWEST_RANK
-                tree[name] = self._tensor(live, (*path, name), sharing)
+                holder, at = self._tensors if isinstance(live, nn.Parameter) else self._buffers, (*path, name)
+                tree[name] = holder.hold(live, at) or self._tagged_tensor(live, at)
         for name, tensor in view.tensors.items():
-            if questions.is_placeholder(tensor) and name not in tree:
+            if name not in tree and questions.is_placeholder(tensor):
                 _refuse_renamed_placeholder(view, (*path, name))
         versions = {view.plain_name(name): v for name, v in (pytorch.module_versions(view.state_dict) or {}).items()}
         self.roles[path] = Role(MODULE, {"versions": versions, **huggingface.configs(view.module)})
@@ -120,9 +118,8 @@ class Capture:
         state = {}
         for position, fields in saved["state"].items():
             key, parameter = by_position[position]
-            state[key] = {
-                name: self._state(value, (*path, "state", key, name), parameter) for name, value in fields.items()
-            }
+            at = (*path, "state", key)
+            state[key] = {name: self._state(value, (*at, name), parameter) for name, value in fields.items()}
         rest = {name: self.walk(value, (*path, name)) for name, value in saved.items() if name not in _OPTIMIZER_KEYS}
         self.roles[path] = Role(OPTIMIZER, {"masters": False})
         return {"state": state, "param_groups": self._groups(saved["param_groups"], keys, path), **rest}
@@ -130,14 +127,11 @@ class Capture:
     def _state(self, value: Any, path: Path, parameter: Any = None) -> Any:
         if not isinstance(value, torch.Tensor):
             return self.walk(value, path, len(path))
-        held = self._tensor(value, path, like=parameter)
-        if isinstance(held, Held):
-            held.pace = Pace.OPTIMIZER_STEP
-        return held
+        return self._stepped.hold(value, path, parameter) or self._tagged_tensor(value, path)
 
     def _groups(self, groups: list[dict[str, Any]], keys: list[list[str | int]], path: Path) -> Any:
-        named = [{**group, "params": names} for group, names in zip(groups, keys, strict=True)]
-        return self.walk(named, (*path, "param_groups"), len(path))
+        walked = self.walk([{**group, "params": None} for group in groups], (*path, "param_groups"), len(path))
+        return [{**group, "params": names} for group, names in zip(walked, keys, strict=True)]
 
     def _flat_optimizer(self, optimizer: FlatOptimizer, path: Path) -> dict[str, Any]:
         groups = optimizer.parameters_by_group()

@@ -1,7 +1,7 @@
 """Which boxes of its logical tensor a live tensor holds."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -11,12 +11,13 @@ from shardckpt.format.boxes import Box, Shape, whole
 from shardckpt.format.values import Path
 from shardckpt.state.frameworks import questions
 from shardckpt.state.frameworks.neutral import Placement, Stretch
-from shardckpt.stream.tensors import DTYPE_NAMES, Held, Pace, Sharing
+from shardckpt.stream.tensors import DTYPE_NAMES, Form, Held, Pace, Sharing
 from shardckpt.text import shown
 
 T = TypeVar("T", bound=torch.Tensor)
-_DECLARATION = "_shardckpt_placement"
+DECLARATION = "_shardckpt_placement"
 _PER_RANK = "per-rank"
+MARKS = frozenset((DECLARATION, *questions.MARKS))  # attributes that say that a tensor is a part of something
 
 
 def sharded(tensor: T, *, shape: Sequence[int], offset: Sequence[int]) -> T:
@@ -24,19 +25,19 @@ def sharded(tensor: T, *, shape: Sequence[int], offset: Sequence[int]) -> T:
     spans = zip(offset, tensor.shape, shape, strict=False)
     if not len(shape) == len(offset) == tensor.dim() or not all(0 <= at <= full - size for at, size, full in spans):
         raise UsageError(f"A tensor of shape {tuple(tensor.shape)} at {tuple(offset)} does not lie in {tuple(shape)}.")
-    setattr(tensor, _DECLARATION, (tuple(map(int, shape)), tuple(map(int, offset))))
+    setattr(tensor, DECLARATION, (tuple(map(int, shape)), tuple(map(int, offset))))
     return tensor
 
 
 def per_rank(tensor: T) -> T:
     """Declares that each rank has its own `tensor`, unrelated to the others'. Returns `tensor`."""
-    setattr(tensor, _DECLARATION, _PER_RANK)
+    setattr(tensor, DECLARATION, _PER_RANK)
     return tensor
 
 
 def is_split(value: object) -> bool:
     return isinstance(value, torch.Tensor) and (
-        questions.is_facade(value) or isinstance(getattr(value, _DECLARATION, None), tuple)
+        questions.is_facade(value) or isinstance(getattr(value, DECLARATION, None), tuple)
     )
 
 
@@ -61,8 +62,8 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
     else:
         shape: Shape = tuple(tensor.shape)
         box = whole(shape)
-        declared = getattr(like if like is not None and like.shape == shape else tensor, _DECLARATION, None)
-        if declared == _PER_RANK or getattr(like, _DECLARATION, None) == _PER_RANK:
+        declared = getattr(like if like is not None and like.shape == shape else tensor, DECLARATION, None)
+        if declared == _PER_RANK or getattr(like, DECLARATION, None) == _PER_RANK:
             sharing = Sharing.PER_RANK
         elif declared:
             shape, box, sharing = declared[0], Box(declared[1], shape), Sharing.SHARDED
@@ -75,7 +76,8 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
 
 def hold_placed(placement: Placement, sharing: Sharing, pace: Pace) -> Held:
     shape, parts, local = placement
-    return Held(DTYPE_NAMES[local.dtype], shape, parts, sharing, pace, "cpu" if local.is_cpu else local.device.type)
+    boxes, data = zip(*parts, strict=True) if parts else ((), ())
+    return Held(Form(DTYPE_NAMES[local.dtype], shape, boxes, sharing, pace, local.device), data)
 
 
 def hold_stretch(flat: torch.Tensor, stretch: Stretch, sharded: bool) -> Held:
@@ -84,8 +86,15 @@ def hold_stretch(flat: torch.Tensor, stretch: Stretch, sharded: bool) -> Held:
     return hold_placed(stretch.placement_in(flat), sharing, Pace.OPTIMIZER_STEP)
 
 
-def memory_identity(tensor: torch.Tensor) -> Hashable:
-    """Equal for tied tensors. A split tensor's memory says nothing on a rank that has none of it."""
+class MemoryIdentity(NamedTuple):
+    """Equal for tied tensors."""
+
+    address: int  # 0 where it says nothing, as for a split tensor on a rank that has none of it
+    view: Hashable
+
+
+def memory_identity(tensor: torch.Tensor) -> MemoryIdentity:
     if questions.layout_of(tensor) or not (address := tensor.data_ptr()) or not tensor.numel():
-        return id(tensor)
-    return address, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg(), tensor.device
+        return MemoryIdentity(0, id(tensor))
+    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg(), tensor.device
+    return MemoryIdentity(address, view)

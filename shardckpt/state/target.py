@@ -24,8 +24,7 @@ class ModuleView:
         while child := pytorch.wrapped_child(module):
             module = getattr(module, child)
         self.module = module
-        for part in module.modules():
-            pytorch.refuse_fsdp1(part)
+        pytorch.refuse_fsdp1(module)
         stock = getattr(module.state_dict, "__func__", None) is nn.Module.state_dict
         # First, because FSDP2 puts its sharded parameters back in a state_dict hook.
         self.state_dict = module.state_dict(keep_vars=True) if stock else module.state_dict()
@@ -39,7 +38,9 @@ class ModuleView:
         wrapped = pytorch.wrapped_child(module)
         self._has_wrappers |= wrapped is not None
         self.submodules[prefix] = module
-        self.tensors.update((prefix + name, t) for name, t in pytorch.own_tensors(module) if t is not None)
+        for name, tensor in pytorch.own_tensors(module):
+            if tensor is not None:
+                self.tensors[prefix + name] = tensor
         for name, child in pytorch.submodules(module).items():
             if child is not None:
                 self._walk(child, prefix if name == wrapped else f"{prefix}{name}.")
@@ -135,10 +136,10 @@ class Target:
     def parameter_paths(self) -> dict[int, Path]:
         """By id. Of tied parameters, the one whose dotted path is the smallest."""
         paths: dict[int, Path] = {}
-        for path, tensor in sorted(
-            self._named_tensors(self.root, ()), key=lambda named: dotted(named[0]), reverse=True
-        ):
-            paths[id(tensor)] = path
+        for path, tensor in self._named_tensors(self.root, ()):
+            other = paths.setdefault(id(tensor), path)
+            if other is not path and dotted(path) <= dotted(other):
+                paths[id(tensor)] = path
         return paths
 
     def _named_tensors(self, node: Any, path: Path) -> Iterator[tuple[Path, torch.Tensor]]:

@@ -2,9 +2,10 @@
 
 import ctypes
 import mmap
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 
 from shardckpt.storage.linux import IS_LINUX, address_of
 
@@ -19,6 +20,12 @@ _memmove_holding_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctype
 
 def copy_memory(to: int, source: int, length: int) -> None:
     (ctypes.memmove if length > _SMALL_COPY_BYTES else _memmove_holding_gil)(to, source, length)
+
+
+def gather_memory(to: int, sources: Sequence[int], lengths: Sequence[int]) -> None:
+    """Copies many ranges to lie one after another. The loop runs in C."""
+    copy = ctypes.memmove if sum(lengths) > _SMALL_COPY_BYTES * len(lengths) else _memmove_holding_gil
+    deque(map(copy, accumulate(lengths, initial=to), sources, lengths), maxlen=0)
 
 
 def memory_at(address: int, length: int) -> memoryview:

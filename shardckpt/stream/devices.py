@@ -1,7 +1,7 @@
 """Copies between host buffers and tensors. On CUDA they are DMA transfers on a side stream."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -68,8 +68,9 @@ _pinning = threading.Lock()
 class Transfers:
     """The copies of one save or load. Create it on the training thread; use it from any."""
 
-    def __init__(self, devices: Iterable[torch.device]) -> None:
+    def __init__(self, devices: Collection[torch.device]) -> None:
         self._streamed = {device for device in devices if backend.drives(device)}
+        self._is_all_on_cpu = not self._streamed and all(device.type == "cpu" for device in devices)
         for device in self._streamed:
             backend.follow_current_stream(device)
 
@@ -80,6 +81,17 @@ class Transfers:
             and tensor.is_contiguous()
             and not (tensor.is_conj() or tensor.is_neg())
             and not (self._streamed and tensor.device in self._streamed)
+        )
+
+    def is_all_plain_memory(self, tensors: Sequence[Any], may_be_complex: bool) -> bool:
+        """`is_plain_memory` of many at once. Lazy tensors are not."""
+        Tensor = torch.Tensor
+        return (
+            self._is_all_on_cpu
+            and all(issubclass(kind, Tensor) for kind in set(map(type, tensors)))
+            and all(map(Tensor.is_contiguous, tensors))
+            and not any(map(Tensor.is_neg, tensors))
+            and not (may_be_complex and any(map(Tensor.is_conj, tensors)))
         )
 
     def copy(self, to: torch.Tensor, source: torch.Tensor, buffer: Buffer, device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """A shard whose data is still in the tensors that are being saved."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -8,7 +9,7 @@ from shardckpt.format.digests import digest
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.values import TensorLeaf
 from shardckpt.stream import lazy
-from shardckpt.stream.buffers import Buffer, copy_memory
+from shardckpt.stream.buffers import Buffer, copy_memory, gather_memory
 from shardckpt.stream.devices import Transfers
 from shardckpt.stream.packing import ShardLayout
 from shardckpt.stream.sources import EncodedShard, ShardSource
@@ -22,21 +23,23 @@ class LiveShard(ShardSource):
         self.pace = layout.pace
         self._tensors, self._transfers = tensors, transfers
 
-    def _data(self) -> list[torch.Tensor | TensorLeaf]:
+    def _data(self) -> list[Any]:
         """For each piece, a view of its box, or the lazy tensor that it is a box of."""
         found = []
         for piece in self.layout.pieces:
             tensor, part = piece.origin
-            box, data = self._tensors[tensor].parts[part]
-            is_cut = not piece.is_whole and piece.box != box and isinstance(data, torch.Tensor)
-            found.append(data[piece.box.slices_in(box)] if is_cut else data)
+            held = self._tensors[tensor]
+            data = held.data[part]
+            if not piece.is_whole and piece.box != held.form.boxes[part] and not isinstance(data, TensorLeaf):
+                data = data[piece.box.slices_in(held.form.boxes[part])]
+            found.append(data)
         return found
 
     def named_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The tensors whose version counters show a change to this shard's data."""
         for piece in self.layout.pieces:
             tensor = self._tensors[piece.origin.tensor]
-            yield piece.name, tensor.parts[piece.origin.part][1]
+            yield piece.name, tensor.data[piece.origin.part]
             if tensor.wrapper is not None:
                 yield piece.name, tensor.wrapper
 
@@ -45,9 +48,12 @@ class LiveShard(ShardSource):
         header, transfers = self.layout.header, self._transfers
         buffer.view[offset : offset + len(header)] = header
         offset += len(header)
-        requests = []
+        requests, all_data = [], self._data()
+        if transfers.is_all_plain_memory(all_data, self.layout.has_complex):
+            addresses = list(map(torch.Tensor.data_ptr, all_data))
+            return gather_memory(buffer.address + offset, addresses, self.layout.lengths)
         try:
-            for piece, data in zip(self.layout.pieces, self._data(), strict=True):
+            for piece, data in zip(self.layout.pieces, all_data, strict=True):
                 if isinstance(data, TensorLeaf):
                     requests.append(Request(data, piece.box, tensor_in(buffer, offset, piece.dtype, piece.box.size)))
                 elif transfers.is_plain_memory(data):

@@ -23,7 +23,7 @@ _CHUNKS_PER_PIECE = 16
 
 
 class Origin(NamedTuple):
-    """Where a save finds a box: `tensors[tensor].parts[part]`, among the tensors that it holds."""
+    """Where a save finds a box: `tensors[tensor].data[part]`, among the tensors that it holds."""
 
     tensor: int
     part: int
@@ -51,7 +51,9 @@ class ShardLayout:
         self.pieces = tuple(sorted(pieces, key=attrgetter("itemsize"), reverse=True))
         self.pace = pieces[0].pace
         self.itemsize = self.pieces[-1].itemsize
-        self.data_size = sum(piece.length for piece in pieces)
+        self.has_complex = any(piece.dtype.startswith("complex") for piece in pieces)
+        self.lengths = tuple(piece.length for piece in self.pieces)
+        self.data_size = sum(self.lengths)
         typical = max(1, self.data_size // len(pieces) // _CHUNKS_PER_PIECE)
         self.chunk_size = min(_LARGEST_CHUNK, max(_SMALLEST_CHUNK, 1 << typical.bit_length() - 1))
         entries = [(_key(piece), piece.dtype, piece.box.size, piece.length) for piece in self.pieces]
@@ -75,9 +77,11 @@ def _key(piece: PlannedPiece) -> str:
 def pieces_of(number: int, name: str, tensor: Held, origin: Origin) -> Iterator[PlannedPiece]:
     """One part of a tensor, cut so that each piece fits a shard."""
     dtype, itemsize = tensor.dtype, ITEMSIZE[tensor.dtype]
-    for box in cut(tensor.parts[origin.part][0], SHARD_BYTES // itemsize):
+    for box in cut(tensor.form.boxes[origin.part], SHARD_BYTES // itemsize):
         is_whole = box.size == tensor.shape
-        yield PlannedPiece(number, name, origin, box, is_whole, dtype, tensor.pace, itemsize, box.volume * itemsize)
+        yield PlannedPiece(
+            number, name, origin, box, is_whole, dtype, tensor.form.pace, itemsize, box.volume * itemsize
+        )
 
 
 def pack(pieces: Iterable[PlannedPiece], by_itemsize: bool) -> tuple[ShardLayout, ...]:

@@ -13,6 +13,7 @@ from shardckpt.format.values import TensorLeaf
 from shardckpt.stream.buffers import Buffer, memory_at
 from shardckpt.text import byte_size
 
+CPU = torch.device("cpu")
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
@@ -34,21 +35,32 @@ class Pace(IntEnum):
     FROZEN = 2
 
 
+class Form(NamedTuple):
+    """All there is to say about a held tensor, but for its data. Tensors that are alike can share one."""
+
+    dtype: str
+    shape: Shape
+    boxes: tuple[Box, ...]  # those that this process has
+    sharing: Sharing
+    pace: Pace
+    device: torch.device = CPU
+
+
 class Held(TensorLeaf):
     """A logical tensor, and the boxes of it that this process has."""
 
-    __slots__ = ("parts", "sharing", "pace", "device", "wrapper")
+    __slots__ = ("form", "data", "wrapper")
 
-    def __init__(
-        self, dtype: str, shape: Shape, parts: list[tuple[Box, Any]], sharing: Sharing, pace: Pace, device: str
-    ) -> None:
-        self.dtype = dtype
-        self.shape = shape
-        self.parts = parts  # each a torch.Tensor of the box's size, or a lazy tensor of the whole shape
-        self.sharing = sharing
-        self.pace = pace
-        self.device = device
+    def __init__(self, form: Form, data: tuple[Any, ...]) -> None:
+        self.dtype = form.dtype
+        self.shape = form.shape
+        self.form = form
+        self.data = data  # for each box, a torch.Tensor of its size, or a lazy tensor of the whole shape
         self.wrapper: torch.Tensor | None = None  # a DTensor counts its changes apart from its local tensor
+
+    @property
+    def parts(self) -> Iterator[tuple[Box, Any]]:
+        return zip(self.form.boxes, self.data, strict=True)
 
 
 class Request(NamedTuple):

@@ -16,7 +16,7 @@ from shardckpt.format.envelope import parsing
 from shardckpt.format.values import TensorLeaf, lookup
 from shardckpt.state import fingerprint
 from shardckpt.stream.lazy import read_box
-from shardckpt.stream.tensors import Held, Pace, Sharing
+from shardckpt.stream.tensors import Form, Held, Pace, Sharing
 from shardckpt.text import some_of
 
 # Any other setting that is switched on may change what the adapter computes.
@@ -150,6 +150,6 @@ def check_base(source: Source, base: dict[str, TensorLeaf]) -> None:
 def _digest(tensor: TensorLeaf, dtype: str) -> int:
     sums = []
     for box in cut(whole(tensor.shape), 4 << 20):
-        part = Held(dtype, tensor.shape, [(box, read_box(tensor, box, dtype))], Sharing.SHARDED, Pace.FROZEN, "cpu")
+        part = Held(Form(dtype, tensor.shape, (box,), Sharing.SHARDED, Pace.FROZEN), (read_box(tensor, box, dtype),))
         sums += fingerprint.part_sums(part)
     return fingerprint.combined(sums)

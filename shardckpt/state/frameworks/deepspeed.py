@@ -13,6 +13,7 @@ from shardckpt.state.frameworks.neutral import Engine, FlatOptimizer, Master, Pl
 from shardckpt.state.frameworks.pytorch import is_instance
 from shardckpt.text import log
 
+MARKS = ("ds_tensor",)
 COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ _WRAPPED_CHILD = {
 }
 # Their load hooks only rename keys, reshard, or fill in keys that old files lack.
 _HARMLESS_HOOKS = ("torch.nn.modules.", "torch.distributed.", "torch._dynamo.")
+FLAT_PARAMETER_MARKS = ("_is_flat_param", "_fsdp_flattened")
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
@@ -38,7 +40,8 @@ def wrapped_child(module: nn.Module) -> str | None:
 
 
 def refuse_fsdp1(module: nn.Module) -> None:
-    if is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
+    wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
+    if wrapper and any(isinstance(part, wrapper) for part in module.modules()):
         raise UnsupportedError("FSDP1 (FullyShardedDataParallel) is not supported. Use FSDP2 (fully_shard).")
 
 
@@ -52,8 +55,7 @@ def submodules(module: nn.Module) -> dict[str, Any]:
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    yield from module._parameters.items()
-    yield from module._buffers.items()
+    return chain(module._parameters.items(), module._buffers.items())
 
 
 def _function_of(hook: Any) -> Any:
@@ -84,7 +86,7 @@ def set_module_versions(state_dict: Any, versions: Any) -> None:
 
 
 def is_flat_parameter(tensor: torch.Tensor) -> bool:
-    return getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False)
+    return any(getattr(tensor, mark, False) for mark in FLAT_PARAMETER_MARKS)
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -28,6 +28,7 @@ class Bundle(NamedTuple):
 
 
 LAYOUTS: tuple[Layout, ...] = (dtensor, deepspeed)
+MARKS = (*deepspeed.MARKS, *pytorch.FLAT_PARAMETER_MARKS)  # attributes that make a plain tensor special
 BUNDLES = (
     Bundle(accelerate.is_accelerator, accelerate.entries),  # first, since it may hold an engine
     Bundle(deepspeed.is_engine, deepspeed.entries, deepspeed.aliases),

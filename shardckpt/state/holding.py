@@ -1,0 +1,79 @@
+"""Gives each distinct live tensor one Held, so that tied tensors are saved once."""
+
+from collections.abc import Hashable
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from shardckpt.errors import UnsupportedError, UsageError
+from shardckpt.format.values import Path
+from shardckpt.state import placement
+from shardckpt.state.frameworks import pytorch
+from shardckpt.state.placement import DECLARATION, MARKS
+from shardckpt.stream.tensors import Form, Held, Pace, Sharing
+from shardckpt.text import shown
+
+_PLAIN_TYPES = (torch.Tensor, nn.Parameter)
+_kind_of = attrgetter("__class__", "dtype", "shape", "device", "requires_grad")
+
+
+class Ties(NamedTuple):
+    """What the holders of one save share."""
+
+    held: dict[Hashable, Held]
+    examined: list[torch.Tensor]  # kept alive, so that no other tensor gets their ids
+
+
+class Holder:
+    """Holds the tensors of one use, such as buffers or optimizer state.
+
+    Training waits for this once a tensor. So only the first plain tensor of each kind is examined in full.
+    """
+
+    def __init__(self, ties: Ties, sharing: Sharing, pace: Pace | None = None) -> None:
+        self._held, self._examined = ties
+        self._sharing, self._pace = sharing, pace
+        self._forms: dict[Hashable, Form] = {}
+
+    def hold(self, tensor: torch.Tensor, path: Path, like: torch.Tensor | None = None) -> Held | None:
+        """None where the tensor is not dense."""
+        is_plain = type(tensor) in _PLAIN_TYPES and MARKS.isdisjoint(tensor.__dict__)
+        if not is_plain or (like is not None and DECLARATION in like.__dict__):
+            return self._examine(tensor, path, like)
+        try:
+            kind, address = _kind_of(tensor), tensor.data_ptr()
+        except RuntimeError:  # a nested tensor has no shape, and a sparse one no address
+            return self._examine(tensor, path, like)
+        form = self._forms.get(kind)
+        if form is None or not address or address in self._held:
+            count, held = len(self._held), self._examine(tensor, path, like)
+            if held and held.data and len(self._held) > count:
+                self._forms[kind] = held.form
+            return held
+        requires_grad = kind[-1]
+        held = self._held[address] = Held(form, (tensor.detach() if requires_grad else tensor,))
+        return held
+
+    def _examine(self, tensor: torch.Tensor, path: Path, like: torch.Tensor | None) -> Held | None:
+        if tensor.is_meta or nn.parameter.is_lazy(tensor):
+            raise UsageError(f"Cannot save {shown(path)}: it has no data yet (it is on the meta device, or lazy).")
+        if not placement.is_dense(tensor):
+            return None
+        if pytorch.is_flat_parameter(tensor):
+            raise UnsupportedError(f"{shown(path)} is a flat parameter of FSDP1, which is not supported. Use FSDP2.")
+        identity = placement.memory_identity(tensor)
+        key: Hashable = identity
+        # The first tensor at an address is kept under that alone, which is quicker to look for.
+        if identity.address:
+            first = self._held.get(identity.address)
+            if first is None or placement.memory_identity(first.data[0]) == identity:
+                key = identity.address
+        if key not in self._held:
+            self._held[key] = placement.hold(tensor, path, self._sharing, like)
+            self._examined.append(tensor)
+        held = self._held[key]
+        if self._pace is not None:
+            held.form = held.form._replace(pace=self._pace)
+        return held
