@@ -79,7 +79,7 @@ def small_shards(monkeypatch):
 @pytest.fixture
 def one_writer(monkeypatch):
     """So that file operations come in one order."""
-    monkeypatch.setattr("shardckpt.stream.writer.WRITE_THREADS", 1)
+    monkeypatch.setattr("shardckpt.stream.host.threads", lambda in_background=False: 1)
 
 
 @pytest.fixture(scope="session")

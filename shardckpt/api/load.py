@@ -46,8 +46,10 @@ def _load(given: Any, dir: PathLike, step: int | None, options: LoadOptions, res
     if unknown := options.keys() - LoadOptions.__annotations__.keys():
         raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
     call = f"{'resume' if resuming else 'load'}(step={step})"
-    team = team_for(call, options.get("group"), options.get("alone", False), options.get("timeout"))
     session = current_session()
+    team = team_for(
+        call, session.store_clients, options.get("group"), options.get("alone", False), options.get("timeout")
+    )
     with session.one_at_a_time, team, explaining(f"load from {locate(dir)}"), paused_collection():
         fallback, skip = options.get("fallback"), options.get("skip", ())
         read_options = ReadOptions(

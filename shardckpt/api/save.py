@@ -3,14 +3,13 @@
 from concurrent.futures import Future
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from typing_extensions import Unpack
 
 from shardckpt.api.session import Session, current_session
 from shardckpt.api.teams import team_for
 from shardckpt.format import limits
-from shardckpt.ranks.job import ranks_on_this_host
 from shardckpt.run.numbers import check_whole_number, step_number
 from shardckpt.run.retention import Retention
 from shardckpt.saving import background
@@ -22,8 +21,9 @@ from shardckpt.saving.transaction import SaveResult, Transaction
 from shardckpt.state import base_model
 from shardckpt.state.capture import Capture
 from shardckpt.state.target import Target
-from shardckpt.storage.linux import host_memory
 from shardckpt.storage.location import PathLike, locate
+from shardckpt.stream import host
+from shardckpt.stream.binding import Binder
 from shardckpt.stream.live import LiveShard
 from shardckpt.stream.workers import ProgressCallback, paused_collection
 from shardckpt.text import log
@@ -52,8 +52,8 @@ def save(target: Any, dir: PathLike, *, step: int | None = None, **options: Unpa
     """Commits a new checkpoint of `target` in the run folder `dir`, and returns once it is durable."""
     session = current_session()
     with session.one_at_a_time, paused_collection(), ExitStack() as stack:
-        transaction, draft, order = _prepare(session, stack, target, dir, step, options, begin_at_once=True)
-        result = transaction.run(draft, order)
+        ready = _prepare(session, stack, target, dir, step, options, begin_at_once=True)
+        result = ready.transaction.run(ready.draft, ready.order)
     log.info("Saved %s.", result.path)
     return result
 
@@ -65,21 +65,34 @@ def save_async(
     step: int | None = None,
     overlap: bool = False,
     memory_budget: int | None = None,
+    device_budget: int = 0,
     **options: Unpack[SaveOptions],
 ) -> Future[SaveResult]:
     """Like `save`, but returns once the state is copied to at most `memory_budget` bytes of host memory, or written.
 
     With `overlap=True` it returns sooner: parameters and optimizer state are copied during the next forward and
-    backward pass, and the next optimizer step waits for that.
+    backward pass, and the next optimizer step waits for that. Up to `device_budget` bytes of the copy go to spare GPU
+    memory, which is much quicker.
     """
     check_whole_number("memory_budget", memory_budget, limits.STEPS)
+    check_whole_number("device_budget", device_budget, limits.STEPS)
     session = current_session()
-    budget = host_memory() // 4 // ranks_on_this_host() if memory_budget is None else memory_budget
+    budget = host.snapshot_budget() if memory_budget is None else memory_budget
     with session.one_at_a_time, paused_collection(), ExitStack() as stack:
-        transaction, draft, _ = _prepare(session, stack, target, dir, step, options, begin_at_once=False)
-        future = background.start(session.one_at_a_time, stack, transaction, draft, overlap, budget)
-        del draft  # or the collector, once it is back on, would walk all of it while training waits
+        ready = _prepare(session, stack, target, dir, step, options, begin_at_once=False)
+        snapshot = background.SnapshotOptions(budget, device_budget or 0, overlap, ready.is_capturable)
+        downloads = ready.binder.downloads.values()
+        future = background.start(session.one_at_a_time, stack, ready.transaction, ready.draft, downloads, snapshot)
+        del ready  # or the collector, once it is back on, would walk all of it while training waits
     return future
+
+
+class _Ready(NamedTuple):
+    transaction: Transaction
+    draft: Draft[LiveShard]
+    order: Order | None
+    binder: Binder
+    is_capturable: bool
 
 
 def _prepare(
@@ -90,12 +103,14 @@ def _prepare(
     step: int | None,
     options: SaveOptions,
     begin_at_once: bool,
-) -> tuple[Transaction, Draft[LiveShard], Order | None]:
+) -> _Ready:
     """Everything before the first byte is copied. A background save begins later, since that waits for the disk."""
     if unknown := options.keys() - SaveOptions.__annotations__.keys():
         raise TypeError(f"save() got an unexpected keyword argument {min(unknown)!r}")
     team = stack.enter_context(
-        team_for("save", options.get("group"), options.get("alone", False), options.get("timeout"))
+        team_for(
+            "save", session.store_clients, options.get("group"), options.get("alone", False), options.get("timeout")
+        )
     )
     session.one_at_a_time.raise_unobserved_failure()
     write_options, target = _write_options(options, dir), Target(given)
@@ -105,7 +120,10 @@ def _prepare(
     base = base_model.frozen_base(capture) if options.get("trainable_only") else {}
     transaction = stack.enter_context(session.transaction(team, step, write_options))
     begin = transaction.coordinator.begin if begin_at_once else None
-    return transaction, *Planning(team, step, compress).draft(capture, base, session.plans, begin)
+    binder = Binder(session.workspace, may_skip=write_options.reuse and not write_options.verify)
+    stack.callback(binder.drain)
+    draft, order = Planning(team, step, compress, binder).draft(capture, base, session.plans, begin)
+    return _Ready(transaction, draft, order, binder, target.is_capturable)
 
 
 def _write_options(options: SaveOptions, dir: PathLike) -> WriteOptions:

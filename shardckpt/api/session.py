@@ -3,6 +3,7 @@
 import os
 import threading
 
+from shardckpt.ranks.clients import StoreClients
 from shardckpt.ranks.team import Team
 from shardckpt.saving.draft import Identity
 from shardckpt.saving.options import WriteOptions
@@ -17,6 +18,7 @@ class Session:
     def __init__(self) -> None:
         self.one_at_a_time = OneAtATime()
         self.workspace = Workspace()
+        self.store_clients = StoreClients()
         self.plans = PlanCache()
         self._next_identities: dict[Location, Identity] = {}
 
@@ -44,7 +46,7 @@ def wait() -> None:
 
 
 def release_buffers() -> None:
-    """Frees the host memory that is kept between saves. Waits for a pending save first."""
+    """Frees the host and GPU memory that is kept between saves. Waits for a pending save first."""
     with _session.one_at_a_time:
         _session.workspace.release_memory()
         _session.plans.forget_plans()

@@ -6,13 +6,14 @@ from typing import Any
 import torch.distributed as dist
 
 from shardckpt.errors import UsageError
+from shardckpt.ranks.clients import StoreClients
 from shardckpt.ranks.job import is_distributed
 from shardckpt.ranks.store_team import StoreTeam
 from shardckpt.ranks.team import DEFAULT_TIMEOUT, Team
 from shardckpt.state.frameworks.pytorch import default_store
 
 
-def team_for(call: str, group: Any, alone: bool, timeout: float | timedelta | None) -> Team:
+def team_for(call: str, clients: StoreClients, group: Any, alone: bool, timeout: float | timedelta | None) -> Team:
     seconds = (
         timeout.total_seconds() if isinstance(timeout, timedelta) else DEFAULT_TIMEOUT if timeout is None else timeout
     )
@@ -23,4 +24,6 @@ def team_for(call: str, group: Any, alone: bool, timeout: float | timedelta | No
     if dist.get_rank(group) < 0:
         raise UsageError(f"Rank {dist.get_rank()} is not in the group that was passed.")
     ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
-    return StoreTeam(default_store(), ranks, dist.get_rank(group), call, seconds) if len(ranks) > 1 else Team()
+    if len(ranks) == 1:
+        return Team()
+    return StoreTeam(clients.of(dist.group.WORLD, default_store()), ranks, dist.get_rank(group), call, seconds)

@@ -34,6 +34,7 @@ from shardckpt.saving.planning import Planning
 from shardckpt.saving.transaction import SaveResult
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate
+from shardckpt.stream.binding import Binder
 from shardckpt.stream.tensors import Form, Held, Pace, Sharing
 from shardckpt.stream.workers import ProgressCallback
 from shardckpt.text import dotted, log, some_of
@@ -207,7 +208,8 @@ def _write_run(source: Source, options: WriteOptions) -> SaveResult:
     roles = {path: role for path, role in source.roles.items() if lookup(source.tree, path) is not ABSENT}
     state, team = RankState(map_leaves(source.tree, hold), roles, source.partial, {}, None), Team()
     with current_session().transaction(team, source.step, options) as transaction:
-        return transaction.run(Planning(team, source.step, options.compress).draft_once(state))
+        planning = Planning(team, source.step, options.compress, Binder(transaction.workspace, may_skip=False))
+        return transaction.run(planning.draft_once(state))
 
 
 def _files(

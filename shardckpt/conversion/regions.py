@@ -9,7 +9,8 @@ from shardckpt.api.session import current_session
 from shardckpt.errors import DamagedError, NotFoundError
 from shardckpt.storage.interface import File
 from shardckpt.storage.location import Location
-from shardckpt.stream.workers import Progress, ProgressCallback, cores, run_parallel
+from shardckpt.stream.host import cores
+from shardckpt.stream.workers import Progress, ProgressCallback, run_parallel
 
 _CHECK_BYTES = 2 << 20
 
@@ -50,7 +51,7 @@ class Region:
     def check(self) -> None:
         def checksum(file: File) -> int:
             crc = 0
-            with current_session().workspace.slots.borrow(_CHECK_BYTES) as buffer:
+            with current_session().workspace.slots.window() as buffer:
                 for start in range(0, self.length, _CHECK_BYTES):
                     view = buffer.view[: min(_CHECK_BYTES, self.length - start)]
                     crc = zlib.crc32(view[: file.read_into(view, self.start + start)], crc)

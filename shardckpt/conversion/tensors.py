@@ -10,9 +10,8 @@ from shardckpt.conversion.regions import Region
 from shardckpt.format.boxes import Box, Shape, checked_shape, cut, flat_boxes, intersect, tiles, whole
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.values import TensorLeaf
-from shardckpt.stream.devices import as_bits
 from shardckpt.stream.lazy import Computed, read_box
-from shardckpt.stream.tensors import DTYPE_NAMES, allocate, bytes_of
+from shardckpt.stream.tensors import DTYPE_NAMES, allocate, as_bits, bytes_of
 
 SCRATCH_BYTES = 8 << 20
 _MOST_EXPANSION = 1 << 30

@@ -6,9 +6,12 @@ ALGORITHM = "xxh3-128"
 DIGEST_BYTES = 16
 
 
+hasher = xxhash.xxh3_128
+
+
 def digest(*parts: bytes | bytearray | memoryview) -> bytes:
     # update() releases the GIL in every xxhash version; the one-shot functions do not.
-    hasher = xxhash.xxh3_128()
+    state = hasher()
     for part in parts:
-        hasher.update(part)
-    return hasher.digest()
+        state.update(part)
+    return state.digest()

@@ -48,7 +48,10 @@ class ShardRecord:
         return self.header_size + (self._starts[chunk] if self._starts else self.data_offset(chunk))
 
     def matches(self, chunk: int, stored: memoryview) -> bool:
-        return digest(stored) == self.digests[chunk * DIGEST_BYTES : (chunk + 1) * DIGEST_BYTES]
+        return digest(stored) == self.digest_of(chunk)
+
+    def digest_of(self, chunk: int) -> bytes:
+        return self.digests[chunk * DIGEST_BYTES : (chunk + 1) * DIGEST_BYTES]
 
     def fields(self) -> dict[str, Any]:
         keys = ("header_size", "header_digest", "data_size", "chunk_size", "digests", "compressed")

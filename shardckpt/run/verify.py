@@ -12,7 +12,8 @@ from shardckpt.run.folders import Committed
 from shardckpt.run.listing import Run
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location
-from shardckpt.stream.reader import Damage, ShardReader, everything, size_problem
+from shardckpt.stream.ranges import everything
+from shardckpt.stream.reader import Damage, ShardReader, size_problem
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
 from shardckpt.stream.workers import ProgressCallback
 from shardckpt.stream.workspace import Workspace

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 import zstandard
 
 from shardckpt.format import limits
@@ -119,7 +118,3 @@ class Description:
         boxes: dict[tuple[Box, ...], int] = {(): 0}
         by_form = np.array([boxes.setdefault(form.boxes, len(boxes)) for form in self.shared.forms], np.uint32)
         return Holdings(self.outline, list(boxes), by_form[self.shared.form_of].tobytes())
-
-    @property
-    def devices(self) -> set[torch.device]:
-        return {form.device for form in (*self.shared.forms, *self.own.forms)}

@@ -11,10 +11,9 @@ from shardckpt.saving.agreement import Agreement
 from shardckpt.saving.assignment import Assignment, Tables
 from shardckpt.saving.description import Description, Structure
 from shardckpt.saving.draft import Draft, Identity
-from shardckpt.stream.devices import Transfers
+from shardckpt.stream.binding import Binder
 from shardckpt.stream.live import LiveShard
-from shardckpt.stream.packing import Origin, PlannedPiece, ShardLayout, pieces_of
-from shardckpt.stream.writer import SHARD_BYTES
+from shardckpt.stream.packing import SHARD_BYTES, Origin, PlannedPiece, ShardLayout, pieces_of
 from shardckpt.text import dotted
 
 
@@ -50,9 +49,10 @@ def assigned_pieces(description: Description, assignment: Assignment, rank: int)
             yield from pieces_of(len(numbers) - 1 - at, f"{dotted(path)}@rank{rank}", tensor, Origin(at, part))
 
 
-def bind(plan: SavePlan, description: Description, step: int | None, contents: bytes) -> Draft[LiveShard]:
+def bind(
+    plan: SavePlan, description: Description, step: int | None, contents: bytes, binder: Binder
+) -> Draft[LiveShard]:
     """Attaches today's tensors and values to a plan that fits them. Only the first rank has `contents`."""
-    tensors, transfers = description.tensors, Transfers(description.devices)
     requires, partial_kind = (COMPRESSION,) if plan.compress else (), description.partial
 
     def manifest(identity: Identity, indexes: tuple[str, ...], files: dict[str, int]) -> bytes:
@@ -61,7 +61,7 @@ def bind(plan: SavePlan, description: Description, step: int | None, contents: b
             run, sequence, step, time.time(), partial_kind, requires, SHARD_BYTES, indexes, files, contents
         ).to_bytes()
 
-    shards = [LiveShard(number, layout, tensors, transfers) for number, layout in enumerate(plan.shards)]
+    shards = binder.shards(plan.shards, description.tensors)
     return Draft(shards, partial(indexes_of, plan.shards, description.own_fields), manifest)
 
 

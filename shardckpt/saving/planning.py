@@ -15,6 +15,7 @@ from shardckpt.saving.messages import Order
 from shardckpt.saving.plan import SavePlan, assigned_pieces, bind
 from shardckpt.saving.plan_cache import PlanCache
 from shardckpt.state.capture import Capture
+from shardckpt.stream.binding import Binder
 from shardckpt.stream.live import LiveShard
 from shardckpt.stream.packing import pack
 from shardckpt.stream.tensors import Held
@@ -44,8 +45,8 @@ class Verdict(Message):
 class Planning:
     """The planning of one save, on each rank."""
 
-    def __init__(self, team: Team, step: int | None, compress: bool) -> None:
-        self._team, self._step, self._compress = team, step, compress
+    def __init__(self, team: Team, step: int | None, compress: bool, binder: Binder) -> None:
+        self._team, self._step, self._compress, self._binder = team, step, compress, binder
         self._tables: Tables | None = None  # these two are set on the first rank
         self._contents = b""
 
@@ -69,12 +70,12 @@ class Planning:
         if not (plan and verdict.plan_holds):
             plan = self._plan(description, verdict.agreement)
         cache.keep(key, plan)
-        return bind(plan, description, self._step, self._contents), verdict.order
+        return bind(plan, description, self._step, self._contents, self._binder), verdict.order
 
     def draft_once(self, state: RankState) -> Draft[LiveShard]:
         """For state that is saved a single time, and has nothing to compare."""
         description = Description(state, self._team.rank)
-        return bind(self._plan(description, Agreement()), description, self._step, self._contents)
+        return bind(self._plan(description, Agreement()), description, self._step, self._contents, self._binder)
 
     def _judge(self, plan: SavePlan | None, begin: Begin | None, openings: list[Opening]) -> Verdict:
         agreement = agree([opening.digests for opening in openings])

@@ -17,6 +17,7 @@ from shardckpt.saving.options import WriteOptions
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.explain import detail_of
 from shardckpt.storage.location import Location
+from shardckpt.stream import host
 from shardckpt.stream.sources import ShardSource
 from shardckpt.stream.workspace import Workspace
 from shardckpt.stream.writer import Destination, ShardWriter, write_checked
@@ -53,9 +54,11 @@ class Transaction:
     def __exit__(self, *_: object) -> None:
         self.coordinator.release()
 
-    def run(self, draft: Draft[ShardSource], order: Order | None = None) -> SaveResult:
+    def run(self, draft: Draft[ShardSource], order: Order | None = None, threads: int | None = None) -> SaveResult:
         """`order` is given where the transaction has begun as a part of an earlier exchange."""
-        writer = ShardWriter(draft.shards, self.workspace, self.options.compress, self.options.verify)
+        writer = ShardWriter(
+            draft.shards, self.workspace, self.options.compress, self.options.verify, threads or host.threads()
+        )
         order = order or self.begin(draft)
         while not isinstance(order, Done):
             report = self.write(order, draft, writer) if isinstance(order, Write) else None

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from shardckpt.stream import cuda
+
 
 class Stateful(NamedTuple):
     state_dict: Callable[[], Any]
@@ -25,14 +27,13 @@ def as_stateful(value: Any) -> Stateful | None:
 
 
 def capture_globals() -> dict[str, Any]:
-    # Asking an idle CUDA for its state would start it.
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    on_gpus, current_gpu = cuda.generator_states()
     return {
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
         "torch": torch.get_rng_state().numpy().tobytes(),
-        "cuda": [state.numpy().tobytes() for state in cuda],
-        "cuda_device": torch.cuda.current_device() if cuda else None,
+        "cuda": [state.numpy().tobytes() for state in on_gpus],
+        "cuda_device": current_gpu,
     }
 
 
@@ -40,12 +41,7 @@ def restore_globals(saved: dict[str, Any]) -> None:
     random.setstate(saved["python"])
     np.random.set_state(saved["numpy"])
     torch.set_rng_state(_byte_tensor(saved["torch"]))
-    if saved["cuda"] and torch.cuda.is_available():
-        # This starts CUDA. Until then torch would only queue the states, and a queued manual_seed would run last.
-        current = torch.cuda.current_device()
-        for device, state in enumerate(saved["cuda"][: torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(_byte_tensor(state), device)
-        torch.cuda.set_rng_state(_byte_tensor(saved["cuda"][saved["cuda_device"]]), current)
+    cuda.set_generator_states(list(map(_byte_tensor, saved["cuda"])), saved["cuda_device"])
 
 
 def _byte_tensor(data: bytes) -> torch.Tensor:

@@ -132,6 +132,11 @@ class Target:
     def step(self) -> int | None:
         return self.engines[0].step if self.engines else None
 
+    @property
+    def is_capturable(self) -> bool:
+        """Whether an optimizer is set up to have its step captured in a CUDA graph."""
+        return any(group.get("capturable") for each in self.optimizers.values() for group in each.param_groups)
+
     @cached_property
     def parameter_paths(self) -> dict[int, Path]:
         """By id. Of tied parameters, the one whose dotted path is the smallest."""

@@ -19,6 +19,7 @@ _CAUSES: dict[int | None, tuple[str, str]] = {
         "the filesystem is read-only",
         "Remount it for writing (disk errors also turn one read-only: see dmesg), or use another folder.",
     ),
+    errno.ENOMEM: ("there is too little memory", "Free some, or raise the limit. A save needs 68 MiB a thread."),
     errno.EACCES: _NO_PERMISSION,
     errno.EPERM: _NO_PERMISSION,
     errno.ENOTDIR: ("a part of the path is a file, not a folder", "Check the path."),

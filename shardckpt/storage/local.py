@@ -24,11 +24,10 @@ class LocalFile:
         self._direct = False
 
     def read_into(self, view: memoryview, position: int) -> int:
-        self._file.seek(position)
         done = 0
         while done < len(view):
             try:
-                count = self._file.readinto(view[done:])
+                count = self._read_at(view[done:], position + done)
             except OSError as error:
                 # Also what the read after an unaligned end of file gives.
                 if not self._direct or error.errno != errno.EINVAL:
@@ -39,6 +38,12 @@ class LocalFile:
                 break
             done += count
         return done
+
+    def _read_at(self, view: memoryview, position: int) -> int:
+        if hasattr(os, "preadv"):  # one call, so one turn of the GIL
+            return os.preadv(self._file.fileno(), [view], position)
+        self._file.seek(position)
+        return self._file.readinto(view)
 
     def is_cached(self, position: int, length: int) -> bool:
         return linux.is_cached(self._file.fileno(), position, length)

@@ -2,20 +2,28 @@
 
 import ctypes
 import mmap
-from collections import defaultdict, deque
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate
+from typing import NamedTuple
 
 from shardckpt.storage.linux import IS_LINUX, address_of
 
+SLOT_BYTES = 68 << 20  # a shard's data and its header
+WINDOW_BYTES = SLOT_BYTES // 4
 _HUGE_PAGE = 2 << 20
 _MADV_WIPEONFORK = 18
+_MADV_POPULATE_WRITE = 23
 _SMALL_COPY_BYTES = 64 << 10
 # Giving up the GIL costs more than a small copy does.
 _memmove_holding_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
+if IS_LINUX:  # mmap's own madvise holds the GIL
+    _madvise = ctypes.CDLL(None).madvise
+    _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def copy_memory(to: int, source: int, length: int) -> None:
@@ -48,6 +56,19 @@ class Buffer:
         self.view = memoryview(memory)[start : start + size]
         self.address = address_of(self.view)
         self.unpin: Callable[[], object] | None = None
+        self._may_be_pinned = True
+        self._pinning = threading.Lock()
+
+    def fault_in(self) -> None:
+        """Changes no byte, since another window of a slot may be in use. Where it fails, pinning does the same."""
+        if IS_LINUX:
+            _madvise(self.address, len(self.view), _MADV_POPULATE_WRITE)
+
+    def pin_once(self, pin: Callable[["Buffer"], None]) -> None:
+        with self._pinning:
+            if self._may_be_pinned:
+                self._may_be_pinned = False
+                pin(self)
 
     def release(self) -> None:
         if self.unpin:
@@ -55,25 +76,62 @@ class Buffer:
             self.unpin = None
 
 
+class Window(NamedTuple):
+    """A quarter of a slot, which is what a reader needs at a time."""
+
+    slot: Buffer
+    start: int
+
+    @property
+    def view(self) -> memoryview:
+        return self.slot.view[self.start : self.start + WINDOW_BYTES]
+
+    @property
+    def address(self) -> int:
+        return self.slot.address + self.start
+
+
 class SlotPool:
-    """Lends buffers. It keeps as many of each size as threads have needed at once."""
+    """Lends slots to writers and windows to readers. It keeps as many slots as they have needed at once."""
 
     def __init__(self) -> None:
-        self._idle: defaultdict[int, list[Buffer]] = defaultdict(list)
+        self._idle: list[Buffer] = []
+        self._windows: dict[Buffer, list[Window]] = {}  # the free ones of each slot that is lent in parts
+        self._lock = threading.Lock()
 
     @contextmanager
-    def borrow(self, size: int) -> Iterator[Buffer]:
-        try:
-            buffer = self._idle[size].pop()
-        except IndexError:
-            buffer = Buffer(size)
+    def slot(self, size: int = SLOT_BYTES) -> Iterator[Buffer]:
+        """Only another writer's shard can be larger than a slot. It gets a buffer that is not kept."""
+        with self._lock:
+            buffer = self._take() if size <= SLOT_BYTES else Buffer(size)
         try:
             yield buffer
         finally:
-            self._idle[size].append(buffer)
+            if size <= SLOT_BYTES:
+                self._idle.append(buffer)
+
+    @contextmanager
+    def window(self) -> Iterator[Window]:
+        with self._lock:
+            free = next(filter(None, self._windows.values()), None)
+            if not free:
+                slot = self._take()
+                starts = reversed(range(0, SLOT_BYTES, WINDOW_BYTES))
+                free = self._windows[slot] = [Window(slot, start) for start in starts]
+            window = free.pop()
+        try:
+            yield window
+        finally:
+            with self._lock:
+                free.append(window)
+                if len(free) * WINDOW_BYTES == SLOT_BYTES:
+                    del self._windows[window.slot]
+                    self._idle.append(window.slot)
 
     def release_idle(self) -> None:
-        for buffers in list(self._idle.values()):
-            with suppress(IndexError):
-                while True:
-                    buffers.pop().release()
+        with self._lock:
+            while self._idle:
+                self._idle.pop().release()
+
+    def _take(self) -> Buffer:
+        return self._idle.pop() if self._idle else Buffer(SLOT_BYTES)

@@ -12,11 +12,13 @@ from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.index import Piece, ShardRecord
 from shardckpt.format.shard import round_up
 from shardckpt.format.values import TensorLeaf
+from shardckpt.stream import cuda
 from shardckpt.stream.buffers import Buffer, SlotPool
-from shardckpt.stream.devices import Transfers
-from shardckpt.stream.reader import Damage, ShardReader, Span
+from shardckpt.stream.ranges import Span
+from shardckpt.stream.reader import Damage, ShardReader
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
-from shardckpt.stream.tensors import DTYPE_NAMES, Request, allocate, tensor_in
+from shardckpt.stream.tensors import DTYPE_NAMES, Request, allocate, is_plain_memory, tensor_in
+from shardckpt.stream.uploads import Uploads
 from shardckpt.stream.workers import ProgressCallback
 
 BATCH_BYTES = 64 << 20
@@ -40,14 +42,16 @@ class Scatter:
         self.checkpoint = checkpoint
         self.wanted: dict[ShardRecord, list[Span]] = {}
         self._requests = requests  # keeps alive the memory that the spans point to
-        self._transfers = Transfers({request.out.device for request in requests})
+        self._devices = {request.out.device for request in requests}
+        self._on_host = {device for device in self._devices if device.type == "cpu" and not cuda.drives(device)}
         for request in requests:
             for piece, region in checkpoint.pieces(request.tensor, request.box):
                 self.wanted.setdefault(piece.shard, []).append(self._span(request, piece, region))
 
     def run(self, progress: ProgressCallback | None = None, damage: list[Damage] | None = None) -> None:
         folder, workspace = self.checkpoint.folder, self.checkpoint.workspace
-        ShardReader(folder, workspace, damage=damage, settle=self._transfers.wait).read(self.wanted, progress)
+        with Uploads(self._devices, workspace) as uploads:
+            ShardReader(folder, workspace, damage=damage, receiver=uploads).read(self.wanted, progress)
 
     def _span(self, request: Request, piece: Piece, region: Box) -> Span:
         stored, box, out = request
@@ -58,27 +62,24 @@ class Scatter:
         else:
             start, stop = (piece.start + at * ITEMSIZE[stored.dtype] for at in region.flat_range_in(piece.box))
         if DTYPE_NAMES.get(out.dtype) == stored.dtype and stop - start == out.nbytes:
-            if self._transfers.is_plain_memory(out):
+            if out.device in self._on_host and is_plain_memory(out):
                 return Span(start, stop, out.data_ptr())
-        return Span(start, stop, deliver=partial(self._deliver, stored.dtype, piece, region, out))
+        return Span(start, stop, pair_up=partial(_pair_up, stored.dtype, piece, region, out))
 
-    def _deliver(
-        self,
-        dtype: str,
-        piece: Piece,
-        region: Box,
-        out: torch.Tensor,
-        buffer: Buffer,
-        offset: int,
-        start: int,
-        stop: int,
-    ) -> None:
-        itemsize = ITEMSIZE[dtype]
-        for part in flat_boxes(piece.box, (start - piece.start) // itemsize, (stop - piece.start) // itemsize):
-            if overlap := intersect(part, region):
-                source = tensor_in(buffer, offset, dtype, part.size)[overlap.slices_in(part)]
-                self._transfers.copy(out[overlap.slices_in(region)], source, buffer, out.device)
-            offset += part.volume * itemsize
+
+def _pair_up(
+    dtype: str, piece: Piece, region: Box, out: torch.Tensor, data: memoryview, start: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """The parts of `out`, which is to hold `region`, with their values in `data`: the shard's, from `start` on."""
+    if len(data) == piece.length and region == piece.box:
+        yield out, tensor_in(data, 0, dtype, region.size)
+        return
+    itemsize, offset = ITEMSIZE[dtype], 0
+    first = (start - piece.start) // itemsize
+    for part in flat_boxes(piece.box, first, first + len(data) // itemsize):
+        if overlap := intersect(part, region):
+            yield out[overlap.slices_in(region)], tensor_in(data, offset, dtype, part.size)[overlap.slices_in(part)]
+        offset += part.volume * itemsize
 
 
 def fill(requests: Iterable[Request]) -> None:
@@ -105,8 +106,8 @@ def in_slabs(tensors: Iterable[TensorLeaf], slots: SlotPool) -> Generator[Reques
     The next batch is read while the caller works on this one.
     """
     with (
-        slots.borrow(BATCH_BYTES) as first,
-        slots.borrow(BATCH_BYTES) as second,
+        slots.slot() as first,
+        slots.slot() as second,
         ThreadPoolExecutor(1, "shardckpt-read") as pool,
     ):
         ready: list[Request] = []
@@ -128,6 +129,6 @@ def _batches(tensors: Iterable[TensorLeaf], buffers: Iterator[Buffer]) -> Iterat
             if offset + box.volume * itemsize > BATCH_BYTES:
                 yield batch
                 batch, buffer, offset = [], next(buffers), 0
-            batch.append(Request(tensor, box, tensor_in(buffer, offset, tensor.dtype, box.size)))
+            batch.append(Request(tensor, box, tensor_in(buffer.view, offset, tensor.dtype, box.size)))
             offset += round_up(box.volume * itemsize, 64)
     yield batch

@@ -1,29 +1,45 @@
 """A shard whose data is still in the tensors that are being saved."""
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 
+from shardckpt.errors import UsageError
 from shardckpt.format.digests import digest
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.values import TensorLeaf
 from shardckpt.stream import lazy
-from shardckpt.stream.buffers import Buffer, copy_memory, gather_memory
-from shardckpt.stream.devices import Transfers
+from shardckpt.stream.buffers import Buffer, gather_memory
 from shardckpt.stream.packing import ShardLayout
-from shardckpt.stream.sources import EncodedShard, ShardSource
-from shardckpt.stream.tensors import Held, Pace, Request, bytes_of, tensor_in
+from shardckpt.stream.sources import EncodedShard, ShardSource, StoredShard
+from shardckpt.stream.tensors import Held, Pace, Request, bytes_of, copy_bits, is_plain_memory, tensor_in
+from shardckpt.text import some_of
+
+Finish = Callable[[], None]
+_SAMPLE_BYTES = 64
+
+
+def changed_too_early(names: Sequence[str]) -> UsageError:
+    return UsageError(
+        f"{some_of(names, 3)} changed while save_async(overlap=True) was copying, so nothing was "
+        "committed. With overlap, only an optimizer's step() may change parameters: turn it off here."
+    )
 
 
 class LiveShard(ShardSource):
-    def __init__(self, number: int, layout: ShardLayout, tensors: Sequence[Held], transfers: Transfers) -> None:
+    """The CPU copies it. GpuShard is the kind that a GPU copies."""
+
+    def __init__(self, number: int, layout: ShardLayout, tensors: Sequence[Held]) -> None:
         super().__init__(number, layout.size, layout.itemsize)
         self.layout = layout
         self.pace = layout.pace
-        self._tensors, self._transfers = tensors, transfers
+        self._tensors = tensors
+        self._samples: list[tuple[str, int, bytes]] = []  # a piece's name, a place in the shard, and what was there
 
-    def _data(self) -> list[Any]:
+    def data(self) -> list[Any]:
         """For each piece, a view of its box, or the lazy tensor that it is a box of."""
         found = []
         for piece in self.layout.pieces:
@@ -43,43 +59,69 @@ class LiveShard(ShardSource):
             if tensor.wrapper is not None:
                 yield piece.name, tensor.wrapper
 
-    def copy_to(self, buffer: Buffer, offset: int) -> None:
-        """Writes the header and then the data."""
-        header, transfers = self.layout.header, self._transfers
-        buffer.view[offset : offset + len(header)] = header
-        offset += len(header)
-        requests, all_data = [], self._data()
-        if transfers.is_all_plain_memory(all_data, self.layout.has_complex):
-            addresses = list(map(torch.Tensor.data_ptr, all_data))
-            return gather_memory(buffer.address + offset, addresses, self.layout.lengths)
-        try:
-            for piece, data in zip(self.layout.pieces, all_data, strict=True):
+    @property
+    def can_be_watched(self) -> bool:
+        return True
+
+    def watch(self) -> None:
+        """Makes a later copy fail where it finds other values than there are now. The CPU compares only a sample."""
+        if self.layout.device.type != "cpu":
+            return
+        starts = accumulate(self.layout.lengths, initial=len(self.layout.header))
+        for piece, data, start in zip(self.layout.pieces, self.data(), starts, strict=False):
+            if is_plain_memory(data):
+                middle = piece.length // 2
+                sample = ctypes.string_at(data.data_ptr() + middle, min(_SAMPLE_BYTES, piece.length - middle))
+                self._samples.append((piece.name, start + middle, sample))
+            elif not (data.is_conj() or data.is_neg()):
+                self._samples.append((piece.name, start, ctypes.string_at(data.data_ptr(), piece.itemsize)))
+
+    def stored_callback(self) -> Callable[[StoredShard], None]:
+        """What a copy of this shard calls once it is stored. It keeps no tensor alive."""
+        return lambda _: None
+
+    def without_a_copy(self) -> ShardSource | None:
+        """A source that stays right after the tensors change, where one can be had without a copy to the host."""
+        return None
+
+    def begin_copy(self, buffer: Buffer) -> Finish:
+        """Puts the header and the data in the buffer. The result waits until they are there, and checks them."""
+        layout, all_data = self.layout, self.data()
+        offset = len(layout.header)
+        buffer.view[:offset] = layout.header
+        if self._is_all_plain_memory(all_data):
+            gather_memory(buffer.address + offset, list(map(torch.Tensor.data_ptr, all_data)), layout.lengths)
+        else:
+            requests = []
+            for piece, data in zip(layout.pieces, all_data, strict=True):
+                place = tensor_in(buffer.view, offset, piece.dtype, piece.box.size)
                 if isinstance(data, TensorLeaf):
-                    requests.append(Request(data, piece.box, tensor_in(buffer, offset, piece.dtype, piece.box.size)))
-                elif transfers.is_plain_memory(data):
-                    copy_memory(buffer.address + offset, data.data_ptr(), piece.length)
+                    requests.append(Request(data, piece.box, place))
                 else:
-                    transfers.copy(tensor_in(buffer, offset, piece.dtype, piece.box.size), data, buffer, data.device)
+                    copy_bits(place, data)
                 offset += piece.length
-        finally:
-            transfers.wait()
-        lazy.fill(requests)
+            lazy.fill(requests)
+        samples = self._samples
+
+        def check() -> None:
+            if changed := [name for name, at, seen in samples if buffer.view[at : at + len(seen)] != seen]:
+                raise changed_too_early(changed)
+
+        return check
 
     def encode(self, scratch: Callable[[], Buffer]) -> EncodedShard:
-        self.copy_to(scratch(), 0)
+        finish = self.begin_copy(scratch())
+        finish()
         data = scratch().view[: self.size]
         return EncodedShard(self.layout.record_of(data), data)
 
     def known_record(self) -> ShardRecord | None:
         """Hashes frozen weights where they lie, since they will probably be linked and need no copy."""
-        if self.pace is not Pace.FROZEN:
+        if self.pace is not Pace.FROZEN or not self._is_all_plain_memory(all_data := self.data()):
             return None
         pending: list[memoryview] = []
         digests, room = [], self.layout.chunk_size
-        for data in self._data():
-            if not isinstance(data, torch.Tensor) or not self._transfers.is_plain_memory(data):
-                return None
-            view = bytes_of(data)
+        for view in map(bytes_of, all_data):
             while len(view) >= room:
                 digests.append(digest(*pending, view[:room]))
                 view, pending, room = view[room:], [], self.layout.chunk_size
@@ -89,3 +131,14 @@ class LiveShard(ShardSource):
         if pending:
             digests.append(digest(*pending))
         return self.layout.record(b"".join(digests))
+
+    def _is_all_plain_memory(self, all_data: list[Any]) -> bool:
+        """`is_plain_memory` of each, with the loops in C."""
+        Tensor = torch.Tensor
+        return (
+            self.layout.device.type == "cpu"
+            and all(issubclass(kind, Tensor) for kind in set(map(type, all_data)))
+            and all(map(Tensor.is_contiguous, all_data))
+            and not any(map(Tensor.is_neg, all_data))
+            and not (self.layout.has_complex and any(map(Tensor.is_conj, all_data)))
+        )

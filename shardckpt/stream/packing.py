@@ -7,14 +7,18 @@ from collections.abc import Iterable, Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
+import torch
+
 from shardckpt.format.boxes import Box, cut
 from shardckpt.format.digests import digest
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.shard import header_bytes
+from shardckpt.stream.buffers import SLOT_BYTES
 from shardckpt.stream.tensors import Held, Pace
-from shardckpt.stream.writer import HEADER_ROOM, SHARD_BYTES
 
+SHARD_BYTES = 64 << 20
+HEADER_ROOM = SLOT_BYTES - SHARD_BYTES
 SMALL_BYTES = 1 << 20
 _KEY_CHARACTERS = 300
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 64 << 10, 4 << 20
@@ -39,6 +43,7 @@ class PlannedPiece(NamedTuple):
     is_whole: bool  # whether the box is all of the tensor
     dtype: str
     pace: Pace
+    device: torch.device
     itemsize: int
     length: int
 
@@ -49,7 +54,7 @@ class ShardLayout:
     def __init__(self, pieces: list[PlannedPiece]) -> None:
         # Wide elements first keeps every piece aligned, with no padding, which safetensors forbids.
         self.pieces = tuple(sorted(pieces, key=attrgetter("itemsize"), reverse=True))
-        self.pace = pieces[0].pace
+        self.pace, self.device = pieces[0].pace, pieces[0].device
         self.itemsize = self.pieces[-1].itemsize
         self.has_complex = any(piece.dtype.startswith("complex") for piece in pieces)
         self.lengths = tuple(piece.length for piece in self.pieces)
@@ -76,19 +81,22 @@ def _key(piece: PlannedPiece) -> str:
 
 def pieces_of(number: int, name: str, tensor: Held, origin: Origin) -> Iterator[PlannedPiece]:
     """One part of a tensor, cut so that each piece fits a shard."""
-    dtype, itemsize = tensor.dtype, ITEMSIZE[tensor.dtype]
-    for box in cut(tensor.form.boxes[origin.part], SHARD_BYTES // itemsize):
-        is_whole = box.size == tensor.shape
+    dtype, shape, boxes, _, pace, device = tensor.form
+    itemsize = ITEMSIZE[dtype]
+    for box in cut(boxes[origin.part], SHARD_BYTES // itemsize):
         yield PlannedPiece(
-            number, name, origin, box, is_whole, dtype, tensor.form.pace, itemsize, box.volume * itemsize
+            number, name, origin, box, box.size == shape, dtype, pace, device, itemsize, box.volume * itemsize
         )
 
 
 def pack(pieces: Iterable[PlannedPiece], by_itemsize: bool) -> tuple[ShardLayout, ...]:
-    """Keeps each pace apart, and small tensors from large, so that a step counter does not change a large shard."""
-    classes: dict[tuple[Pace, bool, int], list[PlannedPiece]] = {}
+    """Keeps each pace apart, and small tensors from large, so that a step counter does not change a large shard.
+
+    Each device has its own shards too, so that one transfer fills a shard.
+    """
+    classes: dict[tuple[Pace, torch.device, bool, int], list[PlannedPiece]] = {}
     for piece in pieces:
-        key = (piece.pace, piece.length < SMALL_BYTES, piece.itemsize if by_itemsize else 0)
+        key = (piece.pace, piece.device, piece.length < SMALL_BYTES, piece.itemsize if by_itemsize else 0)
         classes.setdefault(key, []).append(piece)
     return tuple(ShardLayout(batch) for members in classes.values() for batch in _batches(members))
 

@@ -1,52 +1,85 @@
 """Copies shards into host memory in their final layout, so that they are hashed and written with no second copy."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from shardckpt.format.shard import round_up
-from shardckpt.stream.buffers import Buffer
-from shardckpt.stream.live import LiveShard
-from shardckpt.stream.packing import ShardLayout
-from shardckpt.stream.sources import EncodedShard, ShardSource
-from shardckpt.stream.workers import cores, run_parallel
+from shardckpt.stream import host
+from shardckpt.stream.buffers import SLOT_BYTES, Buffer
+from shardckpt.stream.live import Finish, LiveShard
+from shardckpt.stream.sources import EncodedShard, ShardSource, StoredShard
+from shardckpt.stream.workers import run_parallel
 from shardckpt.stream.workspace import Workspace
-
-_COPY_THREADS = 8  # more than this only queue up for memory bandwidth
 
 
 class CopiedShard(ShardSource):
-    def __init__(self, number: int, layout: ShardLayout, data: memoryview) -> None:
-        super().__init__(number, layout.size, layout.itemsize)
-        self._layout, self._data = layout, data
+    def __init__(self, live: LiveShard, buffer: Buffer) -> None:
+        super().__init__(live.number, live.size, live.itemsize)
+        self._layout, self._data, self._on_stored = live.layout, buffer.view[: live.size], live.stored_callback()
 
     def encode(self, scratch: Callable[[], Buffer]) -> EncodedShard:
         return EncodedShard(self._layout.record_of(self._data), self._data)
 
+    def on_stored(self, stored: StoredShard) -> None:
+        self._on_stored(stored)
+
 
 class Snapshot:
-    """Room for as many of the shards, in their order, as the budget allows."""
+    """A buffer for each of as many shards, in their order, as the budget and the machine allow.
+
+    They are separate because pinning a large one would stall every kernel. A buffer takes no memory until it is used.
+    """
 
     def __init__(self, shards: Sequence[LiveShard], budget: int, workspace: Workspace) -> None:
-        self._offsets: dict[int, int] = {}
-        self._kept = kept = workspace.snapshot
-        size = 0
+        sizes: dict[int, int] = {}
         for shard in shards:
-            if size + round_up(shard.size) <= budget:
-                self._offsets[shard.number] = size
-                size += round_up(shard.size)
-        if kept and not size <= len(kept[0].view) <= budget:
-            workspace.release_snapshot()
-        if size and not kept:
-            kept.append(Buffer(size))
+            if (size := round_up(shard.size)) <= budget:
+                sizes[shard.number] = size
+                budget -= size
+        self._buffers = _reused(sizes, workspace.snapshot)
+        try:
+            for number, size in sizes.items():
+                if number not in self._buffers:
+                    self._buffers[number] = Buffer(size)
+        except OSError:
+            self._leave_room_to_stream()
+        workspace.snapshot[:] = self._buffers.values()
 
-    def take(self, shards: Sequence[LiveShard], threads: int = _COPY_THREADS) -> list[CopiedShard]:
-        """Copies those of the shards that it has room for."""
-        copies = []
+    def _leave_room_to_stream(self) -> None:
+        """The memory has run out, and the shards that are left need slots and threads."""
+        needed = 2 * host.threads() * SLOT_BYTES
+        while self._buffers and needed > 0:
+            _, buffer = self._buffers.popitem()
+            needed -= len(buffer.view)
+            buffer.release()
 
-        def copy(shard: LiveShard) -> None:
-            buffer, offset = self._kept[0], self._offsets[shard.number]
-            shard.copy_to(buffer, offset)
-            copies.append(CopiedShard(shard.number, shard.layout, buffer.view[offset : offset + shard.size]))
+    def has_room_for(self, shard: LiveShard) -> bool:
+        return shard.number in self._buffers
 
-        fitting = [shard for shard in shards if shard.number in self._offsets]
-        run_parallel(sorted(fitting, key=lambda shard: -shard.size), copy, min(threads, cores()))
-        return copies
+    def begin(self, shards: Sequence[LiveShard], threads: int) -> Callable[[], list[CopiedShard]]:
+        """When it returns, the CPU's copies are done and the GPUs' are queued. The result waits for those."""
+        begun: list[Finish] = []
+        largest_first = sorted(shards, key=lambda shard: -shard.size)
+        run_parallel(largest_first, lambda shard: begun.append(shard.begin_copy(self._buffers[shard.number])), threads)
+
+        def finish() -> list[CopiedShard]:
+            for finish_one in begun:
+                finish_one()
+            return [CopiedShard(shard, self._buffers[shard.number]) for shard in shards]
+
+        return finish
+
+
+def _reused(sizes: dict[int, int], kept: list[Buffer]) -> dict[int, Buffer]:
+    """Takes from the last snapshot the buffers that have these sizes, and frees the others."""
+    wanted = defaultdict(list)
+    for number, size in reversed(sizes.items()):
+        wanted[size].append(number)
+    reused = {}
+    for buffer in kept:
+        if numbers := wanted[len(buffer.view)]:
+            reused[numbers.pop()] = buffer
+        else:
+            buffer.release()
+    kept.clear()
+    return reused

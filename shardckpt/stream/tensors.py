@@ -10,10 +10,11 @@ from shardckpt.errors import UnsupportedError
 from shardckpt.format.boxes import Box, Shape, cut, whole
 from shardckpt.format.dtypes import DTYPES, ITEMSIZE
 from shardckpt.format.values import TensorLeaf
-from shardckpt.stream.buffers import Buffer, memory_at
+from shardckpt.stream.buffers import memory_at
 from shardckpt.text import byte_size
 
 CPU = torch.device("cpu")
+SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
@@ -85,9 +86,9 @@ def allocate(dtype: str, shape: Shape, device: torch.device | str = "cpu") -> to
         raise UnsupportedError(f"There is no memory on {device} for a tensor of {size}.") from error
 
 
-def tensor_in(buffer: Buffer, offset: int, dtype: str, shape: Shape) -> torch.Tensor:
+def tensor_in(memory: memoryview, offset: int, dtype: str, shape: Shape) -> torch.Tensor:
     count = whole(shape).volume
-    return torch.frombuffer(buffer.view, dtype=torch_dtype(dtype), count=count, offset=offset).view(shape)
+    return torch.frombuffer(memory, dtype=torch_dtype(dtype), count=count, offset=offset).view(shape)
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -99,3 +100,22 @@ def slabs(tensor: torch.Tensor, most_bytes: int) -> Iterator[tuple[Box, torch.Te
     box = whole(tuple(tensor.shape))
     for slab in cut(box, most_bytes // tensor.element_size()):
         yield slab, tensor[slab.slices_in(box)]
+
+
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are the bytes at its address, in order."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def as_bits(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Two tensors of one dtype as integers, which have kernels for everything and keep every bit."""
+    bits = SAME_SIZE_INTEGERS.get(a.element_size())
+    if bits is None or a.dtype != b.dtype or any(side.is_conj() or side.is_neg() for side in (a, b)):
+        return a, b
+    return a.view(bits), b.view(bits)
+
+
+def copy_bits(to: torch.Tensor, source: torch.Tensor) -> None:
+    with torch.inference_mode():  # the one mode in which every kind of tensor may be written
+        to, source = as_bits(to, source)
+        to.copy_(source)

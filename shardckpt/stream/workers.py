@@ -1,7 +1,6 @@
 """Runs work on a few threads, none of which outlives the call."""
 
 import gc
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,10 +10,6 @@ from shardckpt.storage import cancellation
 
 T = TypeVar("T")
 ProgressCallback = Callable[[int, int], object]
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) -> None:

@@ -1,6 +1,7 @@
 """What reading and writing shards keep from one call to the next."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from shardckpt.stream.buffers import Buffer, SlotPool
 from shardckpt.stream.trust import TrustedFiles
@@ -10,12 +11,11 @@ from shardckpt.stream.trust import TrustedFiles
 class Workspace:
     slots: SlotPool = field(default_factory=SlotPool)
     trusted: TrustedFiles = field(default_factory=TrustedFiles)
-    snapshot: list[Buffer] = field(default_factory=list)  # at most one, since saves run one at a time
-
-    def release_snapshot(self) -> None:
-        while self.snapshot:
-            self.snapshot.pop().release()
+    snapshot: list[Buffer] = field(default_factory=list)  # the last background save's, one for each shard
+    gpus: dict[object, Any] = field(default_factory=dict)  # a GpuWorkspace by device; this module needs no torch
 
     def release_memory(self) -> None:
-        self.release_snapshot()
+        while self.snapshot:
+            self.snapshot.pop().release()
         self.slots.release_idle()
+        self.gpus.clear()

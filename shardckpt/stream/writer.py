@@ -13,15 +13,13 @@ from shardckpt.format.shard import round_up
 from shardckpt.storage.location import Location
 from shardckpt.stream.buffers import Buffer, SlotPool
 from shardckpt.stream.compression import compressed
-from shardckpt.stream.reader import ShardReader, everything, is_on_device
+from shardckpt.stream.ranges import everything
+from shardckpt.stream.reader import ShardReader, is_on_device
 from shardckpt.stream.sources import ShardSource, StoredShard
 from shardckpt.stream.workers import Progress, ProgressCallback, run_parallel
 from shardckpt.stream.workspace import Workspace
 from shardckpt.text import log
 
-SHARD_BYTES = 64 << 20
-HEADER_ROOM = 4 << 20
-WRITE_THREADS = 4  # each holds one slot, so this bounds the memory too
 _READ_BACK_ATTEMPTS = 3
 
 
@@ -32,15 +30,21 @@ class Destination(NamedTuple):
 
 
 class ShardWriter:
-    """Stores one rank's shards. It remembers how far it got, so that a second pass does only the rest."""
+    """Stores one rank's shards. It remembers how far it got, so that a second pass does only the rest.
 
-    def __init__(self, sources: Sequence[ShardSource], workspace: Workspace, compress: bool, read_back: bool) -> None:
+    Each thread holds one slot, so their number bounds the memory too.
+    """
+
+    def __init__(
+        self, sources: Sequence[ShardSource], workspace: Workspace, compress: bool, read_back: bool, threads: int
+    ) -> None:
+        self._threads = threads
         self._sources, self._workspace = sources, workspace
         self._compress, self._read_back = compress, read_back
         self._stored: dict[int, StoredShard] = {}
         self._sizes = {source.number: source.size for source in sources}  # as stored, once that is known
         # A journal lets concurrent fsyncs return together. One filled slot waits, to keep the disk busy as they refill.
-        self._disk = Semaphore(max(1, WRITE_THREADS - 1))
+        self._disk = Semaphore(max(1, threads - 1))
 
     def write(self, to: Destination, progress: ProgressCallback | None = None, only_reuse: bool = False) -> None:
         tracker = Progress(progress, sum(source.size for source in self._sources))
@@ -48,13 +52,12 @@ class ShardWriter:
         def work(source: ShardSource) -> None:
             if not self._is_in(to.folder, source.number):
                 with ExitStack() as borrowed:
-                    size = max(SHARD_BYTES + HEADER_ROOM, round_up(source.size))
-                    scratch = cache(lambda: borrowed.enter_context(self._workspace.slots.borrow(size)))
+                    scratch = cache(lambda: borrowed.enter_context(self._workspace.slots.slot(round_up(source.size))))
                     if stored := self._store(source, to, scratch, only_reuse):
                         self._note(source, stored)
             tracker.advance(source.size)
 
-        run_parallel(self._sources, work, WRITE_THREADS)
+        run_parallel(self._sources, work, self._threads)
 
     def stored_in(self, folder: Location) -> list[StoredShard]:
         """The shards that are there, by their number."""

@@ -1,34 +1,37 @@
 """save_async, with and without overlap."""
 
 import gc
+import resource
 import subprocess
 import sys
 import threading
 import time
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 from support.callbacks import Gate
 from support.files import shards
-from support.ranks import on_ranks
+from support.ranks import in_new_process, on_ranks
 from support.setups import build
 from support.trees import assert_same, frozen, take_step, tensors, training_state
 
 import shardckpt
+from shardckpt.api.session import current_session
 from shardckpt.stream.live import LiveShard
 from shardckpt.stream.tensors import Pace
 
 
 def slow_down_copies(set_attribute, wait):
-    copy_to = LiveShard.copy_to
+    begin_copy = LiveShard.begin_copy
 
     def slow(self, *arguments):
         if self.pace is not Pace.ANY_TIME:
             wait()
-        copy_to(self, *arguments)
+        return begin_copy(self, *arguments)
 
-    set_attribute(LiveShard, "copy_to", slow)
+    set_attribute(LiveShard, "begin_copy", slow)
 
 
 @pytest.mark.parametrize("compress", [False, True])
@@ -121,6 +124,50 @@ def test_a_change_before_the_fence_fails_the_save(run, monkeypatch):
     assert not list(run.rglob("manifest"))
 
 
+@pytest.mark.parametrize("budget", [None, 0])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_sample_shows_a_write_through_data(run, monkeypatch, budget, transposed):
+    state, gate = training_state(), Gate()
+    weight = state["model"][0].weight
+    weight.data = weight.data.T.contiguous().T if transposed else weight.data
+    slow_down_copies(monkeypatch.setattr, gate)
+    future = shardckpt.save_async(state, run, overlap=True, memory_budget=budget)
+    weight.data.mul_(0.999)
+    gate.opened.set()
+    with pytest.raises(shardckpt.UsageError, match=r"model\.0\.weight changed"):
+        future.result()
+    assert not list(run.rglob("manifest"))
+
+
+def save_with_little_memory(run):
+    shardckpt.save_async(tensors(0), run / "warm").result()
+    large = {"w": torch.arange(1 << 28, dtype=torch.int32)}
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + (800 << 20), resource.RLIM_INFINITY))
+    future = shardckpt.save_async(large, run / "large")
+    large["w"].zero_()
+    future.result()
+    return sum(len(buffer.view) for buffer in current_session().workspace.snapshot)
+
+
+@pytest.mark.slow
+def test_what_there_is_no_memory_for_is_streamed(run):
+    assert in_new_process(save_with_little_memory, run) < 800 << 20
+    assert torch.equal(shardckpt.read(run / "large")["w"], torch.arange(1 << 28, dtype=torch.int32))
+
+
+def makes_a_group_meanwhile(run):
+    future = shardckpt.save_async(tensors(0), run, step=1, timeout=10, progress=lambda *_: time.sleep(0.3))
+    if torch.distributed.get_rank() == 0:
+        future.result()
+    torch.distributed.new_group()
+    return future.result().step
+
+
+def test_a_background_save_goes_on_while_a_rank_waits_in_new_group(run):
+    assert on_ranks(2, makes_a_group_meanwhile, run) == [1, 1]
+
+
 def test_overlap_does_not_change_training(run):
     weights = []
     for saving in (False, True):
@@ -168,7 +215,7 @@ def test_a_change_to_a_dtensor_before_the_fence_fails_the_save(run):
 
 @pytest.mark.parametrize("variable", ["LOCAL_WORLD_SIZE", "LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"])
 def test_the_ranks_of_a_host_share_the_default_budget(run, session, monkeypatch, small_shards, variable):
-    monkeypatch.setattr("shardckpt.api.save.host_memory", lambda: 8_000_000)
+    monkeypatch.setattr("shardckpt.stream.host.host_memory", lambda: 8_000_000)
     monkeypatch.setenv(variable, "4")
     shardckpt.save_async(tensors(0, count=10), run).result()
-    assert 250_000 < len(session.workspace.snapshot[0].view) <= 500_000
+    assert 250_000 < sum(len(buffer.view) for buffer in session.workspace.snapshot) <= 500_000

@@ -1,0 +1,32 @@
+"""This process's share of the machine, which it divides with the other ranks there."""
+
+import os
+import sys
+
+from shardckpt.storage.linux import host_memory
+
+_RANKS_ON_THIS_HOST = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def threads(in_background: bool = False) -> int:
+    """How many threads move and hash shards. A few are needed even on one core, to keep the storage busy."""
+    count = min(16, max(4, cores() // _local_ranks()))
+    return max(3, count // 2) if in_background else count
+
+
+def snapshot_budget() -> int:
+    return host_memory() // 4 // _local_ranks()
+
+
+def _local_ranks() -> int:
+    for name in _RANKS_ON_THIS_HOST:
+        if (value := os.environ.get(name, "")).isdigit():
+            return max(1, int(value))
+    # Where no launcher says, there may be a rank for each GPU.
+    torch = sys.modules.get("torch")
+    is_a_rank = torch and torch.distributed.is_available() and torch.distributed.is_initialized()
+    return max(1, torch.cuda.device_count()) if torch and is_a_rank else 1

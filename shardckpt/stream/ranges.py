@@ -1,0 +1,85 @@
+"""Plans the reads of one shard: which chunks, in which tasks, and where each byte goes."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from itertools import pairwise
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from shardckpt.format.index import ShardRecord
+
+READ_BYTES = 16 << 20
+_STEP_BYTES = 512 << 10  # stays in the CPU's cache between being copied and being hashed
+_SMALL_SPAN_BYTES = 64 << 10
+
+
+class Span(NamedTuple):
+    """Wanted bytes of a shard's data. They go to `address`, or into tensors.
+
+    For those, `pair_up(some of the bytes, where in the data they start)` gives (tensor, its values) pairs.
+    """
+
+    start: int
+    stop: int
+    address: int = 0
+    pair_up: Callable[[memoryview, int], Iterable[Any]] | None = None
+
+
+class Task(NamedTuple):
+    shard: ShardRecord
+    chunks: range  # empty for the header
+    spans: list[Span]  # by their start
+
+    @property
+    def position(self) -> int:
+        return self.shard.position(self.chunks.start) if self.chunks else 0
+
+    @property
+    def length(self) -> int:
+        """In the file."""
+        return self.shard.position(self.chunks.stop) - self.position if self.chunks else self.shard.header_size
+
+    @property
+    def goes_in_steps(self) -> bool:
+        """Whether the bytes can go straight to a few ranges of memory, which do not overlap in the shard."""
+        spans = self.spans
+        return (
+            not self.shard.compressed
+            and len(spans) <= 4 + self.length // _SMALL_SPAN_BYTES
+            and not any(span.pair_up for span in spans)
+            and all(before.stop <= after.start for before, after in pairwise(spans))
+        )
+
+    def steps(self) -> Iterator[tuple[int, int]]:
+        """The length and address of each small stretch of the data in turn. An unwanted one has the address 0."""
+        at, end = self.shard.data_offset(self.chunks.start), self.shard.data_offset(self.chunks.stop)
+        for start, stop, address, _ in (*self.spans, Span(end, end)):
+            while at < min(stop, end):
+                is_wanted = at >= start
+                length = min(_STEP_BYTES, (stop if is_wanted else start) - at, end - at)
+                yield length, address + at - start if is_wanted and address else 0
+                at += length
+
+
+def everything(shard: ShardRecord) -> list[Span]:
+    return [Span(0, shard.data_size)]
+
+
+def tasks_for(shard: ShardRecord, spans: list[Span]) -> list[Task]:
+    """The header, then the chunks that the spans touch, in runs that fit a window."""
+    most = max(1, READ_BYTES // shard.chunk_size)
+    runs: list[tuple[int, list[int], list[Span]]] = []
+    for span in sorted(spans, key=itemgetter(0)):
+        chunk, end = span.start // shard.chunk_size, -(-span.stop // shard.chunk_size)
+        # Spans can overlap, so one may start in an earlier run than the last.
+        at = max(0, bisect_right(runs, chunk, key=itemgetter(0)) - 1)
+        while chunk < end:
+            if at == len(runs):
+                runs.append((chunk, [chunk], []))
+            first, stop, members = runs[at]
+            if chunk <= stop[0] and chunk < first + most:
+                chunk = min(end, first + most)
+                stop[0] = max(stop[0], chunk)
+                members.append(span)
+            at += 1
+    return [Task(shard, range(0), []), *(Task(shard, range(first, stop[0]), spans) for first, stop, spans in runs)]
