@@ -18,40 +18,44 @@ _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 _OPEN_FLAGS = getattr(os, "O_NONBLOCK", 0)
 
 
+def _seek_and_read(descriptor: int, views: tuple[memoryview], position: int) -> int:
+    with io.FileIO(descriptor, closefd=False) as file:
+        file.seek(position)
+        return file.readinto(views[0])
+
+
+_read_at = getattr(os, "preadv", _seek_and_read)  # which Windows lacks
+
+
 class LocalFile:
     def __init__(self, file: io.FileIO) -> None:
-        self._file = file
+        self._descriptor = file.fileno()
         self._direct = False
 
     def read_into(self, view: memoryview, position: int) -> int:
-        done = 0
-        while done < len(view):
+        done, rest = 0, view
+        while rest:
             try:
-                count = self._read_at(view[done:], position + done)
+                count = _read_at(self._descriptor, (rest,), position + done)
             except OSError as error:
                 # Also what the read after an unaligned end of file gives.
                 if not self._direct or error.errno != errno.EINVAL:
                     raise
-                self._direct = linux.set_direct(self._file.fileno(), False)
+                self._direct = linux.set_direct(self._descriptor, False)
                 continue
-            if not count:
-                break
             done += count
+            if not count or done == len(view):
+                break
+            rest = view[done:]
         return done
 
-    def _read_at(self, view: memoryview, position: int) -> int:
-        if hasattr(os, "preadv"):  # one call, so one turn of the GIL
-            return os.preadv(self._file.fileno(), [view], position)
-        self._file.seek(position)
-        return self._file.readinto(view)
-
     def is_cached(self, position: int, length: int) -> bool:
-        return linux.is_cached(self._file.fileno(), position, length)
+        return linux.is_cached(self._descriptor, position, length)
 
     def bypass_cache(self) -> None:
-        self._direct = linux.set_direct(self._file.fileno(), True)
+        self._direct = linux.set_direct(self._descriptor, True)
         if not self._direct:
-            linux.drop_cached(self._file.fileno())
+            linux.drop_cached(self._descriptor)
 
 
 class LocalStorage:

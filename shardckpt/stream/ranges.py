@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from shardckpt.format.index import ShardRecord
 
 READ_BYTES = 16 << 20
-_STEP_BYTES = 512 << 10  # stays in the CPU's cache between being copied and being hashed
 _SMALL_SPAN_BYTES = 64 << 10
 
 
@@ -50,15 +49,18 @@ class Task(NamedTuple):
             and all(before.stop <= after.start for before, after in pairwise(spans))
         )
 
-    def steps(self) -> Iterator[tuple[int, int]]:
-        """The length and address of each small stretch of the data in turn. An unwanted one has the address 0."""
+    def stretches(self) -> Iterator[tuple[int, int]]:
+        """The length and address of each stretch of the data in turn. An unwanted one has the address 0."""
         at, end = self.shard.data_offset(self.chunks.start), self.shard.data_offset(self.chunks.stop)
-        for start, stop, address, _ in (*self.spans, Span(end, end)):
-            while at < min(stop, end):
-                is_wanted = at >= start
-                length = min(_STEP_BYTES, (stop if is_wanted else start) - at, end - at)
-                yield length, address + at - start if is_wanted and address else 0
+        for start, stop, address, _ in self.spans:
+            if at < start:
+                yield start - at, 0
+                at = start
+            if (length := min(stop, end) - at) > 0:
+                yield length, address + at - start if address else 0
                 at += length
+        if at < end:
+            yield end - at, 0
 
 
 def everything(shard: ShardRecord) -> list[Span]:
@@ -83,3 +85,9 @@ def tasks_for(shard: ShardRecord, spans: list[Span]) -> list[Task]:
                 members.append(span)
             at += 1
     return [Task(shard, range(0), []), *(Task(shard, range(first, stop[0]), spans) for first, stop, spans in runs)]
+
+
+def in_batches(by_shard: list[list[Task]], threads: int) -> list[list[Task]]:
+    """Tasks that share one opening of their file. The last shards go task by task, so that the threads end together."""
+    whole = max(0, len(by_shard) - threads)
+    return by_shard[:whole] + [[task] for tasks in by_shard[whole:] for task in tasks]

@@ -1,6 +1,6 @@
 """Reads ranges of shards. No call returns before every byte that it read has matched its digest."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -17,10 +17,11 @@ from shardckpt.storage.interface import Entry, File
 from shardckpt.storage.location import Location
 from shardckpt.stream import host
 from shardckpt.stream.buffers import SlotPool, Window, copy_memory, memory_at
-from shardckpt.stream.ranges import READ_BYTES, Span, Task, tasks_for
+from shardckpt.stream.ranges import READ_BYTES, Span, Task, in_batches, tasks_for
 from shardckpt.stream.workers import Progress, ProgressCallback, run_parallel
 from shardckpt.stream.workspace import Workspace
 
+_STEP_BYTES = 512 << 10  # stays in the CPU's cache between being copied and being hashed
 _FEWEST_UNCACHED_THREADS = 8  # they mostly wait for the storage
 
 
@@ -62,30 +63,38 @@ class ShardReader:
         progress: ProgressCallback | None = None,
         threads: int | None = None,
     ) -> None:
-        tasks = [task for shard, spans in wanted.items() for task in tasks_for(shard, spans)]
-        tracker = Progress(progress, sum(task.length for task in tasks))
-        uncached: list[Task] = []
+        by_shard = [tasks_for(shard, spans) for shard, spans in wanted.items()]
+        tracker = Progress(progress, sum(task.length for tasks in by_shard for task in tasks))
+        uncached: list[list[Task]] = []
 
-        def work(cached: bool, task: Task) -> None:
+        def work(cached: bool, tasks: list[Task]) -> None:
             try:
-                if not (self.folder / task.shard.name).reading(partial(self._read_task, task, cached)):
-                    return uncached.append(task)
+                if not (self.folder / tasks[0].shard.name).reading(partial(self._read_tasks, tasks, cached)):
+                    return uncached.extend([task] for task in tasks)
             except (FileNotFoundError, IsADirectoryError):
-                self.note_damage(task.shard, task.chunks, "is missing")
-            tracker.advance(task.length)
+                for task in tasks:
+                    self.note_damage(task.shard, task.chunks, "is missing")
+            tracker.advance(sum(task.length for task in tasks))
 
-        if not self.from_device:
+        if self.from_device:
+            uncached += ([task] for tasks in by_shard for task in tasks)
+        else:
             # Cached reads wait for nothing, so more threads than cores would only fight over the GIL.
-            run_parallel(tasks, partial(work, True), threads or min(host.threads(), host.cores()))
-        threads = threads or max(host.threads(), _FEWEST_UNCACHED_THREADS)
-        run_parallel(tasks if self.from_device else uncached, partial(work, False), threads)
+            count = threads or min(host.threads(), host.cores())
+            run_parallel(in_batches(by_shard, count), partial(work, True), count)
+        run_parallel(uncached, partial(work, False), threads or max(host.threads(), _FEWEST_UNCACHED_THREADS))
 
-    def _read_task(self, task: Task, cached: bool, file: File) -> bool:
+    def _read_tasks(self, tasks: list[Task], cached: bool, file: File) -> bool:
         """Returns False, with nothing read, where it is to read from the page cache and the bytes are not there."""
         if not cached:
             file.bypass_cache()
-        elif not file.is_cached(task.position, task.length):
+        elif not file.is_cached(tasks[-1].position, tasks[-1].length):
             return False
+        for task in tasks:
+            self._read_task(file, task, cached)
+        return True
+
+    def _read_task(self, file: File, task: Task, cached: bool) -> None:
         with (self.receiver or self.workspace.slots).window() as window:
             if not task.chunks:
                 if digest(_stored(file, task, window)) != task.shard.header_digest:
@@ -100,31 +109,31 @@ class ShardReader:
                 self._read_into_place(file, task, window)
             else:
                 self._copy_into_place(_stored(file, task, window), task, window)
-        return True
 
     def _read_into_place(self, file: File, task: Task, window: Window) -> None:
-        check, position = _Check(self, task), task.position
-        for length, address in task.steps():
-            view = memory_at(address or window.address, length)
-            count = file.read_into(view, position)
-            check.feed(view[:count])
-            if count < length:
-                break
-            position += length
+        check, position, read = _Check(self, task), task.position, file.read_into
+        for length, address in task.stretches():
+            for part in check.parts_of(memory_at(address or window.address, length)):
+                if read(part, position) < len(part):
+                    check.end()
+                    return
+                position += len(part)
         check.end()
 
     def _copy_into_place(self, stored: memoryview, task: Task, window: Window) -> None:
-        check, offset = _Check(self, task), 0
-        for length, address in task.steps():
-            check.feed(stored[offset : offset + length])
-            if address:
-                copy_memory(address, window.address + offset, length)
-            offset += length
+        check, offset, source = _Check(self, task), 0, window.address
+        for length, address in task.stretches():
+            for part in check.parts_of(stored[offset : offset + length]):
+                if address:
+                    copy_memory(address, source + offset, len(part))
+                    address += len(part)
+                offset += len(part)
         check.end()
 
     def _check(self, task: Task, stored: memoryview) -> list[int]:
         check = _Check(self, task)
-        check.feed(stored)
+        for _ in check.parts_of(stored):
+            pass
         return check.end()
 
     def _expand(self, file: File, task: Task, into: Window) -> None:
@@ -175,22 +184,26 @@ class _Check:
         self._chunk, self._hasher = chunk, hasher()
         self._left = self._shard.position(chunk + 1) - self._shard.position(chunk) if chunk < self._end else 0
 
-    def feed(self, stored: memoryview) -> None:
-        while 0 < self._left <= len(stored):
-            shard, chunk = self._shard, self._chunk
-            self._hasher.update(stored[: self._left])
-            stored = stored[self._left :]
-            if self._hasher.digest() == shard.digest_of(chunk):
-                self._intact.append(chunk)
-            else:
-                where = f"bytes {shard.position(chunk):,} to {shard.position(chunk + 1):,}"
-                self._reader.note_damage(
-                    shard, range(chunk, chunk + 1), f"is corrupt: {where} do not match their digest"
-                )
-            self._begin(chunk + 1)
-        if self._left and stored:
-            self._hasher.update(stored)
-            self._left -= len(stored)
+    def parts_of(self, view: memoryview) -> Iterator[memoryview]:
+        """Yields the next bytes in small parts, and hashes each once the caller has filled or copied it."""
+        while view and self._left:
+            within, view, update = view[: self._left], view[self._left :], self._hasher.update
+            for start in range(0, len(within), _STEP_BYTES):
+                part = within[start : start + _STEP_BYTES]
+                yield part
+                update(part)
+            self._left -= len(within)
+            if not self._left:
+                self._judge()
+
+    def _judge(self) -> None:
+        shard, chunk = self._shard, self._chunk
+        if self._hasher.digest() == shard.digest_of(chunk):
+            self._intact.append(chunk)
+        else:
+            where = f"bytes {shard.position(chunk):,} to {shard.position(chunk + 1):,}"
+            self._reader.note_damage(shard, range(chunk, chunk + 1), f"is corrupt: {where} do not match their digest")
+        self._begin(chunk + 1)
 
     def end(self) -> list[int]:
         """The chunks that are intact."""
