@@ -4,7 +4,6 @@ import argparse
 from pydoc_data.topics import topics
 
 import torch
-from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardckpt
@@ -20,7 +19,7 @@ torch.manual_seed(0)
 device = "cuda" if torch.cuda.is_available() else "cpu"
 text = " ".join(" ".join(topics.values()).split()[:400])  # the start of Python's own help
 tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids[0]
-data = StatefulDataLoader(tokens.unfold(0, 32, 32), batch_size=2, shuffle=True)
+data = shardckpt.DataLoader(tokens.unfold(0, 32, 32), batch_size=2, shuffle=True, seed=0)
 model = AutoModelForCausalLM.from_pretrained(MODEL).to(device).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.steps)

@@ -4,6 +4,7 @@ torchrun --nproc-per-node=2 examples/many_ranks.py runs/ranks 20
 torchrun --nproc-per-node=3 examples/many_ranks.py runs/ranks 40
 """
 
+import itertools
 import os
 import sys
 
@@ -23,12 +24,13 @@ torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(16, 50), torch.nn.ReLU(), torch.nn.Linear(50, 1))
 fully_shard(model, mesh=dist.init_device_mesh(device, (dist.get_world_size(),)))
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-torch.manual_seed(dist.get_rank())
+data = shardckpt.DataLoader(torch.randn(1200, 16), batch_size=48 // dist.get_world_size(), shuffle=True, seed=0)
+batches = (batch.to(device) for _ in itertools.count() for batch in data)  # one epoch after another
 
-state = {"model": model, "optimizer": optimizer}
+state = {"model": model, "optimizer": optimizer, "data": data}
 with shardckpt.Preemption() as preemption:
     for step in range(shardckpt.resume(state, run) + 1, steps + 1):
-        inputs = torch.randn(32, 16, device=device)
+        inputs = next(batches)
         loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
         loss.backward()
         optimizer.step()

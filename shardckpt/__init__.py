@@ -25,6 +25,7 @@ if _TYPE_CHECKING:
     from shardckpt.api.session import release_buffers, wait
     from shardckpt.conversion.convert import ConvertResult, convert
     from shardckpt.conversion.verify import verify
+    from shardckpt.data.loader import DataLoader
     from shardckpt.loading.differences import Difference
     from shardckpt.loading.loader import LoadResult
     from shardckpt.ranks.preemption import Preemption
@@ -45,6 +46,7 @@ _HOMES = {
     "api.session": ("release_buffers", "wait"),
     "conversion.convert": ("ConvertResult", "convert"),
     "conversion.verify": ("verify",),
+    "data.loader": ("DataLoader",),
     "loading.differences": ("Difference",),
     "loading.loader": ("LoadResult",),
     "ranks.preemption": ("Preemption",),
@@ -59,6 +61,7 @@ __all__ = [
     "Checkpoint",
     "ConvertResult",
     "DamagedError",
+    "DataLoader",
     "Difference",
     "Finding",
     "ForeignObject",

@@ -1,6 +1,6 @@
 """load and resume."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import timedelta
 from typing import Any, TypedDict
 
@@ -22,6 +22,8 @@ class LoadOptions(TypedDict, total=False):
 
     strict: bool
     skip: Collection[str]
+    rename: Mapping[str, str] | None
+    resize: Collection[str] | None
     fallback: PathLike | None
     progress: ProgressCallback | None
     group: Any
@@ -51,14 +53,20 @@ def _load(given: Any, dir: PathLike, step: int | None, options: LoadOptions, res
         call, session.store_clients, options.get("group"), options.get("alone", False), options.get("timeout")
     )
     with session.one_at_a_time, team, explaining(f"load from {locate(dir)}"), paused_collection():
-        fallback, skip = options.get("fallback"), options.get("skip", ())
+        fallback = options.get("fallback")
         read_options = ReadOptions(
             dir=locate(dir),
             fallback=None if fallback is None else locate(fallback),
             step=step_number(step),
             strict=options.get("strict", True),
-            skip=frozenset([skip] if isinstance(skip, str) else skip),
+            skip=_paths(options.get("skip")),
+            rename=options.get("rename") or {},
+            resize=_paths(options.get("resize")),
             progress=options.get("progress"),
             resuming=resuming,
         )
         return Loader(team, Target(given), read_options, session.workspace).run()
+
+
+def _paths(given: Collection[str] | None) -> frozenset[str]:
+    return frozenset([given] if isinstance(given, str) else given or ())

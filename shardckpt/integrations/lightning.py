@@ -1,7 +1,6 @@
 """A Lightning CheckpointIO plugin. Each .ckpt is a folder: a run that keeps one checkpoint."""
 
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 import shardckpt
 from shardckpt.api.runs import delete_run
 from shardckpt.format.digests import digest
+from shardckpt.state.frameworks import omegaconf
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 
@@ -78,6 +78,6 @@ def _is_folder(path: PathLike) -> bool:
 
 def _plain(value: Any) -> Any:
     """Hydra's configs and Lightning's attribute dicts as the dicts that they stand for."""
-    if (omegaconf := sys.modules.get("omegaconf")) and omegaconf.OmegaConf.is_config(value):
-        return omegaconf.OmegaConf.to_container(value, enum_to_str=True)
+    if omegaconf.is_config(value):
+        return omegaconf.contents(value, enum_to_str=True)
     return {key: _plain(item) for key, item in value.items()} if isinstance(value, Mapping) else value

@@ -16,6 +16,7 @@ from transformers.trainer_callback import ExportableState
 import shardckpt
 from shardckpt.integrations import trainer_folders
 from shardckpt.integrations.trainer_folders import STATE_KEY, newest_in
+from shardckpt.state.target import Target
 from shardckpt.text import log, some_of
 
 __all__ = ["Trainer", "TrainerMixin"]
@@ -161,7 +162,8 @@ class TrainerMixin(_Base):
             super()._load_best_model()
 
     def _load_weights(self, folder: str) -> None:
-        shardckpt.load(self._training_state()["model"], folder, skip=("optimizer", "scheduler", "engine"))
+        model = self._training_state()["model"]
+        shardckpt.load(model, folder, skip=[key for key in Target(model).root if key != "model"])
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         shardckpt.wait()

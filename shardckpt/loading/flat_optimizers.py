@@ -6,7 +6,8 @@ import torch
 
 from shardckpt.format.boxes import whole
 from shardckpt.format.values import Path, lookup
-from shardckpt.loading.optimizers import Pairing, step_for
+from shardckpt.loading.optimizers import step_for
+from shardckpt.loading.pairing import Pairing, in_place_of
 from shardckpt.loading.plan import LoadPlan
 from shardckpt.state.capture import MASTER
 from shardckpt.state.frameworks.neutral import FlatOptimizer, Master
@@ -17,28 +18,33 @@ from shardckpt.stream.tensors import Request, allocate
 from shardckpt.text import shown, some_of
 
 
-def plan_masters(loading: LoadPlan, optimizer: FlatOptimizer) -> None:
+def plan_masters(plan: LoadPlan, optimizer: FlatOptimizer) -> None:
     """Every loaded weight sets its master, or the next step would undo the load. Call it after the modules."""
     for master in optimizer.masters:
         for stretch in master.stretches:
-            weight = loading.source_of(stretch.parameter)
+            weight = plan.source_of(stretch.parameter)
             if weight is not None and not stretch.is_the_weight:
-                path = loading.target.parameter_paths[id(stretch.parameter)]
-                loading.read_into(hold_stretch(master.tensor, stretch, master.sharded), loading.master_of(weight), path)
+                path = plan.target.parameter_paths[id(stretch.parameter)]
+                plan.read_into(
+                    hold_stretch(master.tensor, stretch, master.sharded),
+                    plan.master_of(weight),
+                    path,
+                    plan.may_resize(stretch.parameter),
+                )
 
 
-def plan_flat_optimizer(loading: LoadPlan, optimizer: FlatOptimizer, saved: dict[str, Any], path: Path) -> None:
-    pairing = Pairing(loading, optimizer.parameters_by_group(), saved, path)
+def plan_flat_optimizer(plan: LoadPlan, optimizer: FlatOptimizer, saved: dict[str, Any], path: Path) -> None:
+    pairing = Pairing(plan, optimizer.parameters_by_group(), saved, path)
     states = {id(s.parameter): pairing.state_of(s.parameter) for master in optimizer.masters for s in master.stretches}
-    role = loading.checkpoint.roles.get(path)
-    if role and role.details.get("masters"):
+    pairing.warn_of_another_kind(optimizer.kind, optimizer.param_groups)
+    if pairing.details.get("masters"):
         for fields in states.values():
             fields.pop(MASTER, None)
     _read_scalars(optimizer, states)
     for master in optimizer.masters:
-        _plan_state(loading, master, optimizer.param_groups[master.group], states, pairing, path)
-    loading.steps.append(pairing.plan_groups(optimizer))
-    loading.overwritten.add(path)
+        _plan_state(plan, master, optimizer.param_groups[master.group], states, pairing, path)
+    plan.steps.append(pairing.plan_groups(optimizer.param_groups))
+    plan.overwritten.add(path)
 
 
 def _read_scalars(optimizer: FlatOptimizer, states: dict[int, dict[str, Any]]) -> None:
@@ -57,7 +63,7 @@ def _read_scalars(optimizer: FlatOptimizer, states: dict[int, dict[str, Any]]) -
 
 
 def _plan_state(
-    loading: LoadPlan,
+    plan: LoadPlan,
     master: Master,
     group: dict[str, Any],
     states: dict[int, dict[str, Any]],
@@ -68,14 +74,17 @@ def _plan_state(
     saved = [(stretch, states[id(stretch.parameter)]) for stretch in master.stretches]
     keys = [pairing.key_of.get(id(stretch.parameter), "a new parameter") for stretch in master.stretches]
     state: dict[str, Any] = {}
-    to_clear = []
     for name in dict.fromkeys(name for _, fields in saved for name in fields):
         values = [fields[name] for _, fields in saved if name in fields]
         if not isinstance(values[0], StoredTensor):
             state[name] = max(values, key=float) if name == "step" else values[0]
-            differing = (key for key, (_, fields) in zip(keys, saved, strict=True) if fields.get(name) != state[name])
-            if odd := [key for key in differing if key not in pairing.skipped]:
-                loading.unfit.append(
+            odd = [
+                key
+                for key, (stretch, fields) in zip(keys, saved, strict=True)
+                if fields.get(name) != state[name] and id(stretch.parameter) not in pairing.skipped
+            ]
+            if odd:
+                plan.unfit.append(
                     f"{shown(path)}: ZeRO keeps one {name!r} for a whole group, and that of {some_of(odd, 3)} differs"
                 )
             continue
@@ -87,17 +96,18 @@ def _plan_state(
         for key, (stretch, fields) in zip(keys, saved, strict=True):
             held = hold_stretch(flat, stretch, master.sharded)
             if name in fields:
-                loading.read_into(held, fields[name], (*path, "state", key, name))
+                plan.read_into(
+                    held, fields[name], (*path, "state", key, name), plan.may_resize(stretch.parameter), clear=True
+                )
             else:
-                to_clear += [part for _, part in held.parts]
+                plan.to_clear += held.data
 
     def install() -> None:
-        for part in to_clear:
-            part.zero_()
         if "step" in state:
-            state["step"] = step_for(master.stepped_by, group, master.tensor, state["step"])
+            step = step_for(master.stepped_by, group, master.tensor, state["step"])
+            state["step"] = in_place_of(current.get("step"), step.clone()) if isinstance(step, torch.Tensor) else step
         master.stepped_by.state.pop(master.tensor, None)
         if state:
             master.stepped_by.state[master.tensor] = state
 
-    loading.steps.append(install)
+    plan.steps.append(install)

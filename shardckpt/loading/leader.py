@@ -6,14 +6,14 @@ from typing import Any
 
 from shardckpt.errors import DamagedError, MismatchError, StorageError, UsageError
 from shardckpt.loading.choice import Choice
-from shardckpt.loading.messages import Damaged, Prepare, Prepared, Read, Restore
+from shardckpt.loading.findings import LISTED_PROBLEMS
+from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore
 from shardckpt.loading.options import ReadOptions
 from shardckpt.run.folders import Committed, examine
 from shardckpt.state import fingerprint
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.location import Location
 
-LISTED_PROBLEMS = 1000
 TOUCHED = "Part of the target has been overwritten, so do not train on it."
 
 
@@ -33,12 +33,17 @@ class Leader:
         if fallen_back := self._after_damage(reports):
             return fallen_back
         prepared = [report for report in reports if isinstance(report, Prepared)]
-        skipped = _judge(self._folder.location, prepared, self._options.strict, self._touched)
+        _judge(self._folder.location, prepared, self._options.strict, self._touched)
         self._touched = True
-        return Read(skipped)
+        return Read()
 
     def confirm(self, reports: list[Damaged | None]) -> Restore | Prepare:
         return self._after_damage(reports) or Restore(self._choice.damage)
+
+    def conclude(self, reports: list[Prepared]) -> Loaded:
+        """Judges again, since a module that adapts names says only as it loads which it has taken."""
+        skipped = _judge(self._folder.location, reports, self._options.strict, touched=True)
+        return Loaded(skipped, [key for key in reports[0].unused_skips if all(key in r.unused_skips for r in reports)])
 
     def _offer(self) -> Prepare:
         try:

@@ -9,8 +9,8 @@ import torch
 from shardckpt.errors import DamagedError, MismatchError, ShardckptError
 from shardckpt.format import names, values
 from shardckpt.format.manifest import SALVAGED, Manifest
-from shardckpt.loading.leader import LISTED_PROBLEMS, TOUCHED, Leader
-from shardckpt.loading.messages import Damaged, Prepare, Prepared, Read, Restore
+from shardckpt.loading.leader import TOUCHED, Leader
+from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore
 from shardckpt.loading.options import ReadOptions
 from shardckpt.loading.plan import LoadPlan
 from shardckpt.loading.targets import plan_load
@@ -47,12 +47,11 @@ class Loader:
         while isinstance(order, Prepare):  # again for each checkpoint that proves damaged
             order = team.exchange(self._prepare(order), leader.judge)
             if isinstance(order, Read):
-                order = team.exchange(self._read(order), leader.confirm)
+                order = team.exchange(self._read(), leader.confirm)
         if not isinstance(order, Restore):
             return None
         self._restore()
-        team.exchange(None, lambda _: None)  # so that one rank's failure to restore is every rank's
-        return self._result(order.damage)
+        return self._result(team.exchange(self._plan.report(), leader.conclude), order.damage)
 
     def _prepare(self, order: Prepare) -> Prepared | Damaged:
         options, team = self._options, self._team
@@ -62,7 +61,7 @@ class Loader:
         try:
             manifest = Manifest.parse(order.manifest, folder / names.MANIFEST)
             checkpoint = OpenCheckpoint(folder, manifest, self._workspace)
-            self._plan = plan = LoadPlan(self._target, checkpoint, team.rank, team.size, options.skip)
+            self._plan = plan = LoadPlan(self._target, checkpoint, team.rank, team.size, options)
             plan_load(plan)
             self._generators = None
             if options.resuming and checkpoint.ranks == team.size:
@@ -76,11 +75,13 @@ class Loader:
                 checkpoint.require(shard.name for shard in self._scatter.wanted)
         except DamagedError as error:
             return _reported(error)
-        return Prepared(plan.problems[:LISTED_PROBLEMS], plan.unfit, plan.unexpected, plan.unmatched, plan.base_sums)
+        return plan.report()
 
-    def _read(self, order: Read) -> Damaged | None:
+    def _read(self) -> Damaged | None:
         self._overwritten |= self._plan.overwritten
-        self._plan.skipped += order.skipped
+        with torch.no_grad():
+            for part in self._plan.to_clear:
+                part.zero_()
         try:
             self._scatter.run(self._options.progress)
         except DamagedError as error:
@@ -107,9 +108,14 @@ class Loader:
             why = "none were saved" if plan.checkpoint.ranks == self._team.size else "the number of ranks has changed"
             plan.skipped.append(f"random generators: left as they are, because {why}")
 
-    def _result(self, damage: Sequence[str]) -> LoadResult:
-        checkpoint, skipped = self._plan.checkpoint, tuple(dict.fromkeys(self._plan.skipped))
+    def _result(self, loaded: Loaded, damage: Sequence[str]) -> LoadResult:
+        checkpoint, skipped = self._plan.checkpoint, tuple(dict.fromkeys((*self._plan.skipped, *loaded.skipped)))
         warn_of_fallback(checkpoint.folder, damage)
+        self._plan.reviver.warn_of_inert_objects()
+        for warning in self._plan.warnings:
+            log.warning("%s", warning)
+        if loaded.unused_skips:
+            log.warning("skip= names %s, which is not in the target or the checkpoint.", some_of(loaded.unused_skips))
         if checkpoint.manifest.partial == SALVAGED:
             log.warning("%s was salvaged from a damaged file, so part of its state is missing.", checkpoint.folder)
         if skipped and self._options.resuming:  # which returns only the step

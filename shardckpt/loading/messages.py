@@ -17,8 +17,6 @@ class Prepare(Message):
 class Read(Message):
     """It fits on all ranks, so fill the tensors."""
 
-    skipped: Sequence[str]  # mismatches that strict=False lets pass
-
 
 class Restore(Message):
     """All ranks' digests have matched, so give the objects their state."""
@@ -26,14 +24,22 @@ class Restore(Message):
     damage: Sequence[str]  # why newer checkpoints were passed over
 
 
+class Loaded(Message):
+    """All ranks' objects have taken their state."""
+
+    skipped: Sequence[str]  # mismatches that strict=False lets pass
+    unused_skips: Sequence[str]  # entries of skip= that match nothing on any rank
+
+
 class Prepared(Message):
-    """How the checkpoint fits one rank's target. LoadPlan describes the fields."""
+    """How the checkpoint fits one rank's target. Findings describes the fields."""
 
     problems: Sequence[str]
     unfit: Sequence[str]
     unexpected: Mapping[str, Sequence[str]]
     unmatched: str | None
     base_sums: Mapping[str, tuple[int, Sequence[tuple[Box, int]]]]
+    unused_skips: Sequence[str]
 
 
 class Damaged(Message):

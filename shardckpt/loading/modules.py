@@ -1,124 +1,225 @@
-"""Plans the load of a module."""
+"""Plans the load of a module: straight into its tensors where that is all that load_state_dict would do."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from shardckpt.errors import UnsupportedError, UsageError
-from shardckpt.format.manifest import TRAINABLE_ONLY
-from shardckpt.format.values import ABSENT, OMITTED, Path, Tagged, lookup
-from shardckpt.loading.plan import LoadPlan
+from shardckpt.format.manifest import MODULE, TRAINABLE_ONLY
+from shardckpt.format.values import ABSENT, OMITTED, Path, Tagged, Tree, lookup
+from shardckpt.loading.plan import LoadPlan, Value
 from shardckpt.state import fingerprint, placement
 from shardckpt.state.frameworks import pytorch, questions
-from shardckpt.state.leaves import torch_name
-from shardckpt.state.target import ModuleView
+from shardckpt.state.leaves import torch_name, untagged
+from shardckpt.state.module_view import ModuleView
 from shardckpt.stream.stored import StoredTensor
-from shardckpt.text import log, shown, some_of
+from shardckpt.text import dotted, log, shown, some_of
 
 
-def plan_module(loading: LoadPlan, view: ModuleView, saved: Any, path: Path, saved_path: Path) -> None:
+def plan_module(plan: LoadPlan, view: ModuleView, saved: Tree, path: Path) -> None:
     if not isinstance(saved, dict):
-        loading.problems.append(f"{shown(path)}: a module in the target, and {type(saved).__name__} in the checkpoint")
-        return
-    if not loading.target.engines and any(map(questions.has_hidden_master, view.tensors.values())):
+        plan.problems.append(f"{shown(path)}: a module in the target, and {type(saved).__name__} in the checkpoint")
+    elif not plan.target.engines and any(map(questions.has_hidden_master, view.tensors.values())):
         raise UsageError(
             f"{shown(path)} belongs to a ZeRO engine, whose next step would undo this load. Pass the engine."
         )
-    saved = _without_wrapper_prefix(saved, view)
-    if view.keys and saved.keys().isdisjoint(view.keys):
-        loading.problems.append(
-            f"{shown(path)}: no name matches. The checkpoint has {some_of(saved, 3)}; "
-            f"the target has {some_of(view.keys, 3)}"
+    else:
+        _ModuleLoad(plan, view, saved, path).plan()
+
+
+class _ModuleLoad:
+    def __init__(self, plan: LoadPlan, view: ModuleView, saved: dict[Any, Tree], path: Path) -> None:
+        self._plan, self._view, self._path = plan, view, path
+        self._prefix = _wrapper_prefix(saved, view)
+        self._saved_names = self._names_in(saved)
+        self._saved = {name: saved[saved_name] for name, saved_name in self._saved_names.items()}
+        self._transforming = self._find_transforming()
+        # Under these prefixes, it is the module that says which names are missing or unexpected.
+        self._adapting = (*self._transforming, *(at for at, part in view.parts if pytorch.may_forgive_names(part)))
+        self._staged: dict[str, Value] = {}
+        self._as_they_are: list[str] = []  # filled, or not to be loaded
+
+    def _names_in(self, saved: dict[Any, Tree]) -> dict[Any, Any]:
+        """The saved name for each of ours. A converted file keeps the names that its writer's wrappers gave."""
+        names = {}
+        for saved_name in saved:
+            name = saved_name.removeprefix(self._prefix) if isinstance(saved_name, str) else saved_name
+            if name not in self._view.keys and isinstance(name, str):
+                plain = self._view.without_wrappers(name)
+                name = name if plain in saved or plain in names else plain
+            names[name] = saved_name
+        return names
+
+    def _find_transforming(self) -> tuple[str, ...]:
+        """The prefixes of the submodules that have to be given the saved values themselves."""
+        view = self._view
+        if pytorch.overrides_load_state_dict(view.module):
+            return ("",)
+        odd = {str(name).rpartition(".")[0] for name in self._saved.keys() ^ view.keys.keys()}
+        return tuple(
+            prefix
+            for prefix, part in view.parts
+            if pytorch.transforms_on_load(part) or (prefix[:-1] in odd and pytorch.adapts_old_names(part))
         )
-        return
-    loading.note_unexpected(path, (name for name in saved if name not in view.keys))
-    transforming = tuple(prefix for prefix, part in view.submodules.items() if pytorch.transforms_on_load(part))
-    present = {id(view.tensors[name]) for name in saved if name in view.tensors}
-    staged: dict[str, Callable[[], Any]] = {}
-    filled = []
-    for name in view.keys:
-        at, live = (*path, name), view.live(name)
-        if loading.skips(at):
-            continue
-        if name not in saved:
-            base_left_out = loading.checkpoint.manifest.partial == TRAINABLE_ONLY and not getattr(
-                live, "requires_grad", True
-            )
-            if not base_left_out and (live is None or id(live) not in present):
-                loading.missing(at)
-            continue
-        value = saved[name] if isinstance(saved[name], StoredTensor) else loading.own(saved[name], (*saved_path, name))
+
+    def plan(self) -> None:
+        plan, view, saved, path = self._plan, self._view, self._saved, self._path
+        strange = [name for name in saved if name not in view.keys]
+        offered = [name for name in strange if isinstance(name, str) and name.startswith(self._adapting)]
+        if view.keys and len(strange) == len(saved) and not offered:
+            plan.problems.append(self._nothing_matches())
+            return
+        plan.note_unexpected(path, [name for name in strange if not str(name).startswith(self._adapting)])
+        present = {id(view.tensors[name]) for name in saved if name in view.tensors}
+        for name in (*view.keys, *offered):
+            live = view.live(name) if name in view.keys else None
+            if plan.skips((*path, name)):
+                self._as_they_are.append(name)
+            elif name in saved:
+                self._plan_entry(name, live)
+            elif (live is not None and id(live) in present) or self._is_left_out_base(live):
+                self._as_they_are.append(name)
+            elif not name.startswith(self._adapting):
+                plan.missing((*path, name))
+            elif live is not None and offered:
+                plan.adapted.add(id(live))
+                plan.real(live)
+        if self._staged or self._adapting or any(pytorch.has_post_load_hooks(part) for _, part in view.parts):
+            plan.steps.append(self._call_load_state_dict)
+        plan.steps.append(lambda: _warn_of_meta_tensors(view, path))
+
+    def _nothing_matches(self) -> str:
+        return (
+            f"{shown(self._path)}: no name matches. The checkpoint has {some_of(self._saved, 3)}; "
+            f"the target has {some_of(self._view.keys, 3)}"
+        )
+
+    def _is_left_out_base(self, live: torch.Tensor | None) -> bool:
+        return self._plan.checkpoint.manifest.partial == TRAINABLE_ONLY and not getattr(live, "requires_grad", True)
+
+    def _plan_entry(self, name: str, live: torch.Tensor | None) -> None:
+        plan, at, value = self._plan, (*self._path, name), self._saved[name]
+        if not isinstance(value, StoredTensor):
+            value = plan.own(value, (*self._path, self._saved_names[name]))
         if value is ABSENT:
-            continue
+            return
         if isinstance(value, Tagged) and value.kind == OMITTED:
-            _check_base(loading, live, value.value, at)
-        elif live is not None and _can_fill(live) and not name.startswith(transforming):
-            loading.fill(live, value, at)
-            filled.append(name)
+            _check_base(plan, live, value.value, at)
+            self._as_they_are.append(name)
+        elif live is not None and _can_fill(live, value) and not name.startswith(self._transforming):
+            plan.fill(live, value, at)
+            self._as_they_are.append(name)
         else:
-            staged[name] = _stage(loading, view, name, value, at)
-    if staged or any(map(pytorch.has_post_load_hooks, view.submodules.values())):
-        loading.steps.append(lambda: _call_load_state_dict(view, filled, staged))
-    loading.steps.append(lambda: _warn_of_meta_tensors(view, path))
+            self._staged[name] = self._stage(name, value, at)
 
-
-def _can_fill(tensor: torch.Tensor) -> bool:
-    return not nn.parameter.is_lazy(tensor) and (placement.is_dense(tensor) or hasattr(tensor, "__tensor_flatten__"))
-
-
-def _without_wrapper_prefix(saved: dict[Any, Any], view: ModuleView) -> dict[Any, Any]:
-    """A converted file keeps the names that it had."""
-    for prefix in pytorch.WRAPPER_PREFIXES:
-        if saved and all(isinstance(name, str) and name.startswith(prefix) and name not in view.keys for name in saved):
-            stripped = _without_wrapper_prefix(
-                {name.removeprefix(prefix): value for name, value in saved.items()}, view
-            )
-            if not stripped.keys().isdisjoint(view.keys):
-                return stripped
-    return saved
-
-
-def _stage(loading: LoadPlan, view: ModuleView, name: str, saved: Any, path: Path) -> Callable[[], Any]:
-    loading.matched = True
-    entry, live = view.state_dict[view.keys[name]], view.tensors.get(name)
-    if questions.is_placeholder(live):
-        raise UnsupportedError(f"{shown(path)} is split by ZeRO-3 and has a load hook, which would need it whole.")
-    if isinstance(entry, torch.Tensor) and not nn.parameter.is_lazy(entry):
-        if live is not None:
-            loading.real(live)
-        if questions.is_facade(entry):
-            copy = torch.empty_like(entry if live is None else loading.real(live))
-            loading.read_into(placement.hold(copy, path), saved, path)
+    def _stage(self, name: str, saved: Tree, path: Path) -> Value:
+        plan, view = self._plan, self._view
+        plan.matched = True
+        entry, live = view.state_dict.get(view.key_for(name), ABSENT), view.tensors.get(name)
+        if questions.is_placeholder(live):
+            raise UnsupportedError(f"{shown(path)} is split by ZeRO-3 and has a load hook, which would need it whole.")
+        if not isinstance(entry, torch.Tensor):
+            return plan.stage(saved, path, entry)
+        if nn.parameter.is_lazy(entry):
+            return plan.stage(saved, path)
+        like = entry if live is None else plan.real(live)
+        if not placement.is_dense(entry) and hasattr(entry, "__tensor_flatten__"):
+            plan.fill(copy := like.detach().clone(), saved, path)  # only a tensor of its class can carry the values
             return lambda: copy
-        # A load hook may resize a buffer, as quantization observers do.
-        if placement.is_dense(entry) and (live is None or isinstance(live, nn.Parameter)):
-            if not name.endswith("_extra_state") and loading.fits(saved, tuple(entry.shape), path):
-                saved = saved if saved.dtype == torch_name(entry.dtype) else loading.master_of(saved)
-                if live is not None and loading.target.engines:
-                    loading.note_source(live, saved)
-    return loading.stage(saved, path)
+        if placement.is_split(like) or plan.may_resize(live):
+            copy = like.detach().clone()
+            plan.read_into(placement.hold(copy, path, like=like), saved, path, plan.may_resize(live))
+            return lambda: copy
+        if isinstance(saved, StoredTensor) and isinstance(live, nn.Parameter) and saved.shape == entry.shape:
+            saved = saved if saved.dtype == torch_name(entry.dtype) else plan.master_of(saved)
+            if plan.target.engines:
+                plan.note_source(live, saved)
+        return plan.stage(saved, path)
+
+    def _call_load_state_dict(self) -> None:
+        view = self._view
+        state: dict[str, Any] = OrderedDict()
+        for name in self._as_they_are:
+            if name in view.keys:
+                live = view.live(name)
+                state[view.keys[name]] = view.state_dict[view.keys[name]] if live is None else live
+        given = {name: value() for name, value in self._staged.items()}
+        state.update((view.key_for(name), value) for name, value in given.items())
+        pytorch.set_module_versions(state, self._saved_versions())
+        result = view.module.load_state_dict(state, strict=False)
+        missing, unexpected = (
+            [view.plain_name(key) for key in getattr(result, kind, ())] for kind in ("missing_keys", "unexpected_keys")
+        )
+        for name in missing:
+            if name.startswith(self._adapting):
+                self._plan.missing((*self._path, name))
+        if view.keys and view.keys.keys() <= set(missing):
+            self._plan.problems.append(self._nothing_matches())
+        now = view.module.state_dict() if unexpected else {}
+        # Some layers write entries that they cannot load, which does no harm where they have those values already.
+        refused = [name for name in unexpected if not _is_same(now.get(view.key_for(name)), given.get(name, ABSENT))]
+        self._plan.note_unexpected(self._path, refused)
+
+    def _saved_versions(self) -> dict[str, Any] | None:
+        """The versions that the submodules had when they were saved, by the prefixes that they have now."""
+        plan, by_name = self._plan, {}
+        home = plan.renaming.origin(self._path)
+        for path, role in plan.checkpoint.roles.items():
+            versions = role.details.get("versions") if role.kind == MODULE else None
+            if isinstance(versions, dict) and (path == home or plan.renaming.pairs):
+                for name, version in versions.items():
+                    name = f"{name}.".removeprefix(self._prefix).rstrip(".") if path == home else name
+                    place = self._path if path == home else path
+                    by_name[plan.renaming.to_live(dotted((*place, self._view.without_wrappers(name))).rstrip("."))] = (
+                        version
+                    )
+        prefixes = pytorch.module_versions(self._view.state_dict) or {}
+        names = {key: dotted((*self._path, self._view.plain_name(key))).rstrip(".") for key in prefixes}
+        found = {key: untagged(by_name[name]) for key, name in names.items() if name in by_name}
+        return OrderedDict(found) if found else None
 
 
-def _call_load_state_dict(view: ModuleView, filled: list[str], staged: dict[str, Callable[[], Any]]) -> None:
-    state: dict[str, Any] = OrderedDict((view.keys[name], view.tensors[name]) for name in filled)
-    state.update((view.keys[name], value()) for name, value in staged.items())
-    pytorch.set_module_versions(state, pytorch.module_versions(view.state_dict))
-    view.module.load_state_dict(state, strict=False)
+def _wrapper_prefix(saved: dict[Any, Tree], view: ModuleView) -> str:
+    """What wrappers around the writer's whole model put before every name."""
+    prefix = ""
+    while saved and all(isinstance(name, str) for name in saved):
+        names = [name.removeprefix(prefix) for name in saved]
+        first = names[0].partition(".")[0]
+        if first not in pytorch.WRAPPER_NAMES or not view.keys.keys().isdisjoint(names):
+            break
+        if not all(name.startswith(f"{first}.") for name in names):
+            break
+        prefix += f"{first}."
+    return prefix
 
 
-def _check_base(loading: LoadPlan, live: torch.Tensor | None, saved: Any, path: Path) -> None:
+def _can_fill(tensor: torch.Tensor, saved: Tree) -> bool:
+    if nn.parameter.is_lazy(tensor):
+        return False
+    if not tensor.dim() and getattr(saved, "shape", None) == (1,):  # how old files hold a scalar, which torch takes
+        return False
+    return placement.is_dense(tensor) or hasattr(tensor, "__tensor_flatten__")
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return a.dtype == b.dtype and torch.equal(a.cpu(), b.cpu())
+    return type(a) is type(b) and not isinstance(a, dict | list | tuple | np.ndarray) and a == b
+
+
+def _check_base(plan: LoadPlan, live: torch.Tensor | None, saved: Any, path: Path) -> None:
     dtype, shape, digest = (lookup(saved, (field,)) for field in ("dtype", "shape", "digest"))
     if live is None or live.is_meta or not placement.is_dense(live):
-        loading.unfit.append(f"{shown(path)}: left out by trainable_only; load the base model first")
+        plan.unfit.append(f"{shown(path)}: left out by trainable_only; load the base model first")
         return
     held = placement.hold(live, path)
     if (held.dtype, held.shape) != (dtype, shape) or type(digest) is not int:
-        loading.unfit.append(f"{shown(path)}: wrong base model: {held.dtype} {held.shape} in place of {dtype} {shape}")
+        plan.unfit.append(f"{shown(path)}: wrong base model: {held.dtype} {held.shape} in place of {dtype} {shape}")
     else:
-        loading.base_sums[shown(path)] = (digest, fingerprint.part_sums(held))
+        plan.base_sums[shown(path)] = (digest, fingerprint.part_sums(held))
 
 
 def _warn_of_meta_tensors(view: ModuleView, path: Path) -> None:

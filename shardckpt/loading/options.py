@@ -1,7 +1,9 @@
 """The options of a load."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from shardckpt.errors import UsageError
 from shardckpt.storage.location import Location
 from shardckpt.stream.workers import ProgressCallback
 
@@ -13,5 +15,16 @@ class ReadOptions:
     step: int | None
     strict: bool
     skip: frozenset[str]
+    rename: Mapping[str, str]
+    resize: frozenset[str]
     progress: ProgressCallback | None
     resuming: bool
+
+    def __post_init__(self) -> None:
+        rename = self.rename
+        if not isinstance(rename, Mapping) or not all(isinstance(x, str) and x for x in (*rename, *rename.values())):
+            raise UsageError(
+                'rename maps dotted paths in the checkpoint to those in the target: {"model.a": "model.b"}.'
+            )
+        if not all(isinstance(name, str) for name in self.resize):
+            raise UsageError('resize is a list of dotted paths in the target: ["model.embed.weight"].')

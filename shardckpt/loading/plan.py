@@ -1,17 +1,22 @@
 """The plan of one load. Making it changes nothing; its reads fill tensors, and its steps then do the rest."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from shardckpt.format.boxes import whole
-from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, leaves, lookup, map_leaves, replaced
-from shardckpt.state import fingerprint, placement
+from shardckpt.format.boxes import Shape, intersect, whole
+from shardckpt.format.manifest import Role
+from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, Tree, leaves, lookup, map_leaves, replaced
+from shardckpt.loading.findings import Findings
+from shardckpt.loading.options import ReadOptions
+from shardckpt.loading.renaming import Renaming, is_within
+from shardckpt.state import placement
 from shardckpt.state.frameworks import questions
-from shardckpt.state.leaves import type_name, untagged
+from shardckpt.state.leaves import flattened, type_name, untagged
 from shardckpt.state.placement import memory_identity
+from shardckpt.state.reviving import Reviver
 from shardckpt.state.saved_trees import masters_by_weight
 from shardckpt.state.target import Target
 from shardckpt.stream.lazy import read_box
@@ -19,43 +24,44 @@ from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
 from shardckpt.stream.tensors import Held, Request, Sharing, allocate, slabs
 from shardckpt.text import dotted, shown
 
+Value = Callable[[], Any]  # to be called once the reads are done
 _COMPARE_BYTES = 32 << 20
 
 
-class LoadPlan:
-    def __init__(
-        self, target: Target, checkpoint: OpenCheckpoint, rank: int, ranks: int, skip: Collection[str]
-    ) -> None:
-        self.target = target
-        self.checkpoint = checkpoint
+class LoadPlan(Findings):
+    def __init__(self, target: Target, checkpoint: OpenCheckpoint, rank: int, ranks: int, options: ReadOptions) -> None:
+        super().__init__(options.skip)
+        self.target, self.checkpoint, self.options = target, checkpoint, options
+        self.to_clear: list[torch.Tensor] = []  # zeroed before the reads
         self.requests: list[Request] = []
         self.steps: list[Callable[[], object]] = []
-        self.problems: list[str] = []  # errors even without strict
-        self.unfit: list[str] = []  # errors with strict; otherwise skipped
-        self.unexpected: dict[str, list[str]] = {}  # by entry: saved names that this rank has no place for
-        self.skipped: list[str] = []
-        self.base_sums: dict[str, tuple[int, fingerprint.PartSums]] = {}
+        self.warnings: list[str] = []
         self.overwritten: set[Path] = set()  # what the reads change
-        self.matched = False
-        self.unmatched: str | None = None  # set where this rank loads nothing at all
-        self.group_order: dict[int, tuple[list[int], int]] = {}  # by id of param_groups: each group's saved position
+        self.group_order: dict[int, tuple[list[int], int]] = {}  # see optimizers.group_key
+        self.adapted: set[int] = set()  # ids of tensors whose module decides which saved names they get
+        self.renaming = Renaming({})
+        self.reviver = Reviver(self.skipped.append)
         self._rank, self._ranks = rank, ranks
-        self._skip = tuple(f"{key}." for key in skip)
         self._staged: dict[int, torch.Tensor] = {}
-        self._sources: dict[Any, StoredTensor] = {}
+        self._sources: dict[Hashable, StoredTensor] = {}
         self._replacements: dict[int, torch.Tensor] = {}
+        self._resizable = self._find_resizable()
 
-    def skips(self, path: Path) -> bool:
-        if self._skip and f"{dotted(path)}.".startswith(self._skip):
-            self.skipped.append(f"{shown(path)}: skipped as asked")
-            return True
-        return False
+    def _find_resizable(self) -> set[int]:
+        found = set()
+        for key in sorted(self.options.resize):
+            matching = {id(tensor) for path, tensor in self.target.named_tensors if is_within(dotted(path), key)}
+            # Another pipeline stage may have it.
+            if not matching and self._ranks == 1:
+                self.problems.append(f"{shown([key])}: named in resize=, and no tensor of the target")
+            found |= matching
+        return found
 
-    def missing(self, path: Path) -> None:
-        self.unfit.append(f"{shown(path)}: not in the checkpoint")
+    def may_resize(self, tensor: torch.Tensor | None) -> bool:
+        return id(tensor) in self._resizable
 
-    def note_unexpected(self, path: Path, names: Iterable[Any]) -> None:
-        self.unexpected[shown(path)] = [shown((*path, name)) for name in names if not self.skips((*path, name))]
+    def role_at(self, path: Path) -> Role | None:
+        return self.checkpoint.roles.get(self.renaming.origin(path))
 
     def has_same_ranks(self, path: Path) -> bool:
         """For state that belongs to one rank. Notes a problem otherwise."""
@@ -66,68 +72,81 @@ class LoadPlan:
             )
         return self.checkpoint.ranks == self._ranks
 
-    def skips_inside(self, path: Path) -> bool:
-        return any(key.startswith(f"{dotted(path)}.") for key in self._skip)
-
-    def own(self, saved: Any, path: Path) -> Any:
+    def own(self, saved: Tree, path: Path) -> Tree:
         """Puts this rank's values in the place of PER_RANK marks. ABSENT, with a problem noted, if that cannot be."""
         marks = [at for at, leaf in leaves(saved) if type(leaf) is Tagged and leaf == PER_RANK]
         if not marks:
             return saved
         if not self.has_same_ranks(path):
             return ABSENT
-        values = self.checkpoint.own_values(self._rank)
-        return replaced(saved, {at: values.get((*path, *at), ABSENT) for at in marks})
+        values = self._own_values
+        return replaced(saved, {at: values.get(self.renaming.origin((*path, *at)), ABSENT) for at in marks})
 
-    def stage(self, saved: Any, path: Path) -> Callable[[], Any]:
-        """Reads a subtree into new tensors. The result gives the value once the reads are done."""
-        tree = map_leaves(saved, lambda leaf, _: self._new_tensor(leaf) if isinstance(leaf, StoredTensor) else leaf)
-        return lambda: untagged(tree, path)
+    @cached_property
+    def _own_values(self) -> dict[Path, Tree]:
+        return self.checkpoint.own_values(self._rank)
 
-    def _new_tensor(self, stored: StoredTensor) -> torch.Tensor:
+    def stage(self, saved: Tree, path: Path, live: Any = ABSENT, libraries: Collection[str] = ()) -> Value:
+        """Reads a subtree into new tensors. Its objects are rebuilt from those in `live`."""
+        tree = map_leaves(saved, lambda leaf, _: self.new_tensor(leaf) if isinstance(leaf, StoredTensor) else leaf)
+        return lambda: self.reviver.knowing(libraries).revived(untagged(tree, path), live, path)
+
+    def new_tensor(self, stored: StoredTensor, device: torch.device | None = None) -> torch.Tensor:
+        """By default on the kind of device that it was saved from. Tensors that were tied are tied again."""
         key = id(stored)
         if key not in self._staged:
-            device = "cuda" if stored.device == "cuda" and torch.cuda.is_available() else "cpu"
-            self._staged[key] = out = allocate(stored.dtype, stored.shape, device)
+            saved_on = "cuda" if stored.device == "cuda" and torch.cuda.is_available() else "cpu"
+            self._staged[key] = out = allocate(stored.dtype, stored.shape, device or saved_on)
             self.requests.append(Request(stored, whole(stored.shape), out))
         return self._staged[key]
 
-    def fits(self, saved: Any, shape: tuple[int, ...], path: Path) -> bool:
+    def fits(self, saved: Tree, shape: Shape, path: Path, may_resize: bool = False) -> bool:
         if not isinstance(saved, StoredTensor):
             found = saved.kind if isinstance(saved, Tagged) else type(saved).__name__
             self.problems.append(f"{shown(path)}: a dense tensor in the target, and {found} in the checkpoint")
-        elif saved.shape != shape:
+        elif saved.shape != shape and not (may_resize and len(saved.shape) == len(shape)):
             self.problems.append(f"{shown(path)}: shape {saved.shape} in the checkpoint, and {shape} in the target")
         else:
             return True
         return False
 
-    def read_into(self, held: Held, saved: Any, path: Path) -> None:
-        if self.fits(saved, held.shape, path):
-            self.requests += [Request(saved, box, part) for box, part in held.parts]
+    def read_into(self, held: Held, saved: Tree, path: Path, may_resize: bool = False, clear: bool = False) -> None:
+        """With `may_resize`, it reads the overlap. The rest keeps its values or, with `clear`, becomes zero."""
+        if not self.fits(saved, held.shape, path, may_resize):
+            return
+        for box, part in held.parts:
+            if saved.shape == held.shape:
+                self.requests.append(Request(saved, box, part))
+                continue
+            if overlap := intersect(box, whole(saved.shape)):
+                self.requests.append(Request(saved, overlap, part[overlap.slices_in(box)]))
+            if clear and overlap != box:
+                self.to_clear.append(part)
 
-    def fill(self, tensor: torch.Tensor, saved: Any, path: Path) -> None:
+    def fill(self, tensor: torch.Tensor, saved: Tree, path: Path) -> None:
         """Plans to overwrite a live tensor in place."""
         self.matched = True
         self.overwritten.add(path)
         if not placement.is_dense(tensor):
             return self._fill_subclass(tensor, saved, path)
-        tensor = self.real(tensor)
+        may_resize, was_meta, tensor = self.may_resize(tensor), tensor.is_meta, self.real(tensor)
         held = placement.hold(tensor, path)
-        if not self.fits(saved, held.shape, path) or (
-            held.form.sharing is Sharing.PER_RANK and not self.has_same_ranks(path)
-        ):
+        if not self.fits(saved, held.shape, path, may_resize):
             return
+        if held.form.sharing is Sharing.PER_RANK and not self.has_same_ranks(path):
+            return
+        if was_meta and any(new > old for new, old in zip(held.shape, saved.shape, strict=True)):
+            self.problems.append(f"{shown(path)}: it is on the meta device, so its new part has no initial values")
         if saved.dtype != held.dtype:
             saved = self.master_of(saved)
             if saved.dtype.startswith("complex") and not tensor.is_complex():
                 self.problems.append(f"{shown(path)}: {saved.dtype} in the checkpoint, and {held.dtype} in the target")
-        if any(not part.is_contiguous() and _overlaps_itself(part) for _, part in held.parts):
+        if any(map(overlaps_itself, held.data)):
             self.problems.append(f"{shown(path)}: the target is an expanded view, which cannot be written; clone it")
         identity = memory_identity(tensor)
         if identity not in self._sources:
             self._sources[identity] = saved
-            self.read_into(held, saved, path)
+            self.read_into(held, saved, path, may_resize)
         elif self._sources[identity] is not saved and not _equal(self._sources[identity], saved, held):
             self.problems.append(f"{shown(path)}: tied to another tensor in the target, but saved with other values")
 
@@ -138,21 +157,29 @@ class LoadPlan:
     def note_source(self, tensor: torch.Tensor, saved: StoredTensor) -> None:
         self._sources[memory_identity(tensor)] = saved
 
-    def _fill_subclass(self, tensor: Any, saved: Any, path: Path) -> None:
+    def is_same_subclass(self, tensor: Any, saved: Tree) -> bool:
+        """Whether `saved` is a tensor of the live one's class, with its settings."""
         fields = saved.value if isinstance(saved, Tagged) and saved.kind == "subclass" else ABSENT
-        names, context = tensor.__tensor_flatten__()
-        if lookup(fields, ("type",)) != type_name(tensor) or untagged(lookup(fields, ("context",))) != context:
+        if lookup(fields, ("type",)) != type_name(tensor):
+            return False
+        context = flattened(tensor)[1]
+        left_alone: list[str] = []
+        found = Reviver(left_alone.append).revived(untagged(lookup(fields, ("context",))), context, ())
+        return found == context and not left_alone
+
+    def _fill_subclass(self, tensor: Any, saved: Tree, path: Path) -> None:
+        if not self.is_same_subclass(tensor, saved):
             self.problems.append(f"{shown(path)}: the checkpoint holds no {type_name(tensor)} with these settings")
             return
-        for name in names:
-            self.fill(getattr(tensor, name), lookup(fields, ("tensors", name)), (*path, name))
+        for name, inner in flattened(tensor)[0].items():
+            self.fill(inner, lookup(saved.value, ("tensors", name)), (*path, name))
 
     def real(self, tensor: Any) -> torch.Tensor:
         """The tensor, or for one on the meta device the memory that a step will swap into it."""
         if not tensor.is_meta:
             return tensor
         if id(tensor) not in self._replacements:
-            new = torch.empty_like(tensor, device=questions.device_for(tensor))
+            new = torch.empty_like(tensor, device=self._homes.get(id(tensor)) or questions.usual_home(tensor))
             if isinstance(tensor, torch.nn.Parameter):
                 new = torch.nn.Parameter(new, tensor.requires_grad)
             vars(new).update(vars(tensor))
@@ -160,6 +187,10 @@ class LoadPlan:
             # Swapping keeps the object, which ties and optimizers refer to.
             self.steps.append(lambda: torch.utils.swap_tensors(tensor, new))
         return self._replacements[id(tensor)]
+
+    @cached_property
+    def _homes(self) -> dict[int, torch.device]:
+        return questions.homes_in(part for view in self.target.modules.values() for _, part in view.parts)
 
     def master_of(self, weight: StoredTensor) -> StoredTensor:
         """ZeRO's fp32 copy of a saved weight where there is one, or else the weight."""
@@ -170,14 +201,21 @@ class LoadPlan:
         return masters_by_weight(self.checkpoint.tree, self.checkpoint.roles)
 
 
-def _overlaps_itself(tensor: torch.Tensor) -> bool:
+def overlaps_itself(tensor: torch.Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
     return any(stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
 
 
 def _equal(a: StoredTensor, b: StoredTensor, held: Held) -> bool:
+    """In the boxes that this rank holds."""
+    if a.shape != b.shape:
+        return False
     for box, part in held.parts:
         for inner, _ in slabs(part, _COMPARE_BYTES):
             slab = inner._replace(offset=tuple(map(sum, zip(box.offset, inner.offset, strict=True))))
-            if not torch.equal(*(read_box(side, slab, held.dtype).view(-1).view(torch.uint8) for side in (a, b))):
+            overlap = intersect(slab, whole(a.shape))
+            sides = (read_box(side, overlap, held.dtype).view(-1).view(torch.uint8) for side in (a, b))
+            if overlap and not torch.equal(*sides):
                 return False
     return True

@@ -1,24 +1,55 @@
-"""Reads a saved tree into new, whole tensors on the CPU."""
+"""Reads a saved tree into new, whole tensors."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+
+from shardckpt.errors import UsageError
 from shardckpt.format.boxes import whole
-from shardckpt.format.values import map_leaves, tensors_in, without
+from shardckpt.format.values import ABSENT, Path, leaves, map_leaves, tensors_in, without
 from shardckpt.run.verify import reasons_lost
 from shardckpt.state.leaves import untagged
+from shardckpt.state.reviving import Reviver
 from shardckpt.state.saved_trees import attach_module_versions
 from shardckpt.stream.lazy import Scatter
 from shardckpt.stream.reader import Damage
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
-from shardckpt.stream.tensors import Request, allocate
+from shardckpt.stream.tensors import FLOATS, Request, allocate, float_name
 from shardckpt.stream.workers import ProgressCallback
 from shardckpt.text import log, shown, some_of
 
 
-def materialize(checkpoint: OpenCheckpoint, tree: Any, skip_damaged: bool, progress: ProgressCallback | None) -> Any:
+class Placing(NamedTuple):
+    dtype: str | None
+    device: torch.device
+
+    @classmethod
+    def checked(cls, dtype: object, device: Any) -> "Placing":
+        try:
+            place = torch.empty(0, device=device).device
+        except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+            raise UsageError(f"Cannot use device={device!r}: {error}") from None
+        if place.type == "meta":
+            raise UsageError("Nothing can be read to the meta device. `shardckpt inspect` shows names and shapes.")
+        return cls(None if dtype is None else float_name(dtype, "dtype"), place)
+
+    def new_tensor(self, stored: StoredTensor, path: Path) -> torch.Tensor:
+        """An optimizer's `step` is a count, which a narrow float cannot hold."""
+        is_cast = self.dtype and stored.dtype in FLOATS and path[-3::2] != ("state", "step")
+        return allocate(self.dtype if self.dtype and is_cast else stored.dtype, stored.shape, self.device)
+
+
+def materialize(
+    checkpoint: OpenCheckpoint, tree: Any, placing: Placing, skip_damaged: bool, progress: ProgressCallback | None
+) -> Any:
     named = list(tensors_in(tree))
     stored = {id(tensor): tensor for _, tensor in named if not (skip_damaged and reasons_lost(tensor, []))}
-    requests = {key: Request(t, whole(t.shape), allocate(t.dtype, t.shape)) for key, t in stored.items()}
+    # Those inside a sparse tensor or an array are its parts, and stay as they are.
+    places = {id(leaf): path for path, leaf in leaves(tree)}
+    requests = {}
+    for key, tensor in stored.items():
+        out = placing.new_tensor(tensor, places[key]) if key in places else allocate(tensor.dtype, tensor.shape)
+        requests[key] = Request(tensor, whole(tensor.shape), out)
     scatter = Scatter(checkpoint, list(requests.values()))
     damage: list[Damage] = []
     if not skip_damaged:
@@ -30,5 +61,10 @@ def materialize(checkpoint: OpenCheckpoint, tree: Any, skip_damaged: bool, progr
     tree = untagged(
         map_leaves(tree, lambda leaf, _: requests[id(leaf)].out if isinstance(leaf, StoredTensor) else leaf)
     )
+    if placing.device.type != "cpu":
+        tree = map_leaves(tree, lambda leaf, _: leaf.to(placing.device) if isinstance(leaf, torch.Tensor) else leaf)
+    reviver = Reviver()
+    tree = reviver.revived(tree, ABSENT, ())
+    reviver.warn_of_inert_objects()
     attach_module_versions(tree, checkpoint.roles)
     return tree

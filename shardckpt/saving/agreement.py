@@ -50,7 +50,7 @@ class Comparison:
         self._capture, self._base = capture, base
         self.replicas: dict[Path, Held] = {}
         self._values: dict[Path, Tree] = {}
-        self._declared_own: dict[Path, Held] = {}
+        self._declared_own: dict[Path, Tree] = {}
         if not is_alone:
             self._sort_units(known_replicas)
         self.digests = Digests(
@@ -61,7 +61,9 @@ class Comparison:
 
     def _sort_units(self, known_replicas: Container[Path]) -> None:
         for path, node in _units(self._capture, self._capture.tree, ()):
-            if not isinstance(node, Held) or (
+            if type(node) is Tagged and any(held.form.sharing is Sharing.PER_RANK for _, held in tensors_in(node)):
+                self._declared_own[path] = node
+            elif not isinstance(node, Held) or (
                 node.form.sharing is Sharing.REPLICATED and node.form.pace is Pace.ANY_TIME
             ):
                 self._values[path] = node

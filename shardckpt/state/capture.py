@@ -7,14 +7,16 @@ import torch
 from torch import nn
 
 from shardckpt.errors import UnsupportedError
+from shardckpt.format.boxes import Shape
 from shardckpt.format.manifest import MODULE, OPTIMIZER, Role
-from shardckpt.format.values import SCALARS, Path, Tagged, TensorLeaf, check_depth, children, rebuilt
-from shardckpt.state import generators, leaves
-from shardckpt.state.frameworks import huggingface, pytorch, questions
+from shardckpt.format.values import SCALARS, Path, Tagged, TensorLeaf, check_depth, children, rebuilt, tensors_in
+from shardckpt.state import generators, leaves, objects
+from shardckpt.state.frameworks import huggingface, pytorch, questions, torchdata
 from shardckpt.state.frameworks.neutral import FlatOptimizer
 from shardckpt.state.holding import Holder, Ties
+from shardckpt.state.module_view import ModuleView
 from shardckpt.state.placement import hold_stretch
-from shardckpt.state.target import ModuleView, Target, is_container, stateful
+from shardckpt.state.target import Target, is_container, plain_loader_problem, stateful
 from shardckpt.stream.tensors import Pace, Sharing
 from shardckpt.text import shown
 
@@ -26,6 +28,7 @@ class Capture:
         self.target = target
         self.roles: dict[Path, Role] = {}
         self.objects: set[Path] = set()  # where a state_dict() of no known form begins
+        self._libraries: frozenset[str] = frozenset()  # of the optimizer that is being walked
         ties = Ties({}, [])
         self._tensors = Holder(ties, Sharing.REPLICATED)
         self._buffers = Holder(ties, Sharing.LOWEST_RANK)
@@ -59,20 +62,32 @@ class Capture:
             return self._module(self.target.modules[path], path)
         if isinstance(node, FlatOptimizer):
             return self._flat_optimizer(node, path)
-        if path in self.target.optimizers and (tree := self._optimizer(node, path)) is not None:
-            return tree
+        if path in self.target.optimizers:
+            self._libraries = objects.libraries_of(node)
+            tree = self._optimizer(node, path)
+            self._libraries = frozenset()
+            if tree is not None:
+                return tree
         if (special := leaves.tagged(node, path)) is not None:
             return Tagged(special.kind, self.walk(special.value, path, depth + 1))
         if (source := stateful(node)) is not None:
             self.objects.add(path)
-            return self.walk(source.state_dict(), path, depth + 1)
+            state = torchdata.state_of(node) if torchdata.is_loader(node) else source.state_dict()
+            return self.walk(state, path, depth + 1)
+        if pytorch.is_plain_loader(node):
+            raise UnsupportedError(f"{plain_loader_problem(path)}.")
+        if (description := objects.described(node, self._libraries)) is not None:
+            return Tagged("object", self.walk(vars(description), path, depth + 1))
         return node  # the codec takes it, or refuses it by path
 
     def _key(self, key: Any, path: Path) -> Any:
-        if type(key) in (tuple, frozenset):
-            return type(key)(self._key(part, path) for part in key)
-        special = None if isinstance(key, torch.Tensor) else leaves.tagged(key, path)
-        return key if special is None else special
+        if type(key) in (tuple, frozenset) or objects.is_named_tuple(key):
+            return (tuple if isinstance(key, tuple) else frozenset)(self._key(part, path) for part in key)
+        if type(key) in SCALARS or isinstance(key, torch.Tensor):
+            return key
+        # A key of a subclass is saved as the plain value that it equals, and finds the same entry.
+        plain = leaves.tagged(key, path) or objects.plain_scalar(key)
+        return key if plain is None else plain
 
     def _tensor(self, tensor: torch.Tensor, path: Path) -> Any:
         return self._tensors.hold(tensor, path) or self._tagged_tensor(tensor, path)
@@ -80,7 +95,11 @@ class Capture:
     def _tagged_tensor(self, tensor: torch.Tensor, path: Path) -> Tagged:
         special = leaves.tagged(tensor, path)
         assert special
-        return Tagged(special.kind, self.walk(special.value, path))
+        tree = Tagged(special.kind, self.walk(special.value, path))
+        if questions.is_facade(tensor):  # nobody says how its inner tensors are split, so each rank keeps its own
+            for _, held in tensors_in(tree):
+                held.form = held.form._replace(sharing=Sharing.PER_RANK)
+        return tree
 
     def _module(self, view: ModuleView, path: Path) -> dict[str, Any]:
         tree = OrderedDict()
@@ -104,8 +123,10 @@ class Capture:
         """None where its state_dict() is not of torch's usual form."""
         saved = optimizer.state_dict()
         groups = [group["params"] for group in optimizer.param_groups]
+        if not isinstance(saved, dict) or not isinstance(saved.get("state"), dict):
+            return None
         positions = [group.get("params", ()) for group in saved.get("param_groups", ())]
-        if "state" not in saved or list(map(len, positions)) != list(map(len, groups)):
+        if list(map(len, positions)) != list(map(len, groups)):
             return None
         keys = self.target.parameter_keys(groups)
         by_position = {
@@ -113,15 +134,21 @@ class Capture:
             for group in zip(positions, keys, groups, strict=True)
             for position, key, parameter in zip(*group, strict=True)
         }
-        if not saved["state"].keys() <= by_position.keys():
-            return None
         state = {}
         for position, fields in saved["state"].items():
-            key, parameter = by_position[position]
-            at = (*path, "state", key)
-            state[key] = {name: self._state(value, (*at, name), parameter) for name, value in fields.items()}
+            if position in by_position and isinstance(fields, dict):
+                key, parameter = by_position[position]
+                at = (*path, "state", key)
+                state[key] = {name: self._state(value, (*at, name), parameter) for name, value in fields.items()}
+            elif type(position) is str and not any(position in names for names in keys):  # it belongs to no parameter
+                state[position] = self.walk(fields, (*path, "state", position), len(path))
+            else:
+                return None
         rest = {name: self.walk(value, (*path, name)) for name, value in saved.items() if name not in _OPTIMIZER_KEYS}
-        self.roles[path] = Role(OPTIMIZER, {"masters": False})
+        details = {"masters": False, "type": questions.kind_of_optimizer(optimizer)}
+        if strangers := {key: _dtype_and_shape(p) for key, p in by_position.values() if type(key) is int}:
+            details["strangers"] = strangers
+        self.roles[path] = Role(OPTIMIZER, details)
         return {"state": state, "param_groups": self._groups(saved["param_groups"], keys, path), **rest}
 
     def _state(self, value: Any, path: Path, parameter: Any = None) -> Any:
@@ -156,11 +183,15 @@ class Capture:
                         )
                 if stretch.is_the_weight:
                     entry[MASTER] = self._tensor(stretch.parameter, path)
-        self.roles[path] = Role(OPTIMIZER, {"masters": True})
+        self.roles[path] = Role(OPTIMIZER, {"masters": True, "type": optimizer.kind})
         return {"state": state, "param_groups": self._groups(optimizer.param_groups, keys, path)}
 
 
 _OPTIMIZER_KEYS = ("state", "param_groups")
+
+
+def _dtype_and_shape(parameter: torch.Tensor) -> tuple[str, Shape]:
+    return leaves.torch_name(parameter.dtype), questions.whole_shape(parameter)
 
 
 def _refuse_renamed_placeholder(view: ModuleView, path: Path) -> None:

@@ -13,9 +13,10 @@ import torch
 from shardckpt.errors import DamagedError, UnsupportedError
 from shardckpt.format.envelope import typed
 from shardckpt.format.values import OMITTED, Path, Tagged, map_leaves
-from shardckpt.state.frameworks import pytorch
+from shardckpt.state.frameworks import dtensor, pytorch, questions
 from shardckpt.text import shown
 
+LOCAL_PART = "local"
 INLINE_ARRAY_BYTES = 4096
 _NUMPY_DTYPE = re.compile(r"[<>|=]?[biufcSUmM][0-9]{1,9}(\[[0-9]{0,9}[a-zA-Z]{1,2}\])?")
 _COMPRESSED_INDICES = {
@@ -29,7 +30,7 @@ _PATHS = (pathlib.PosixPath, pathlib.WindowsPath)
 
 @dataclass
 class ForeignObject:
-    """An object from a pickle, kept as data. Its class was never imported. `args` is None for the class itself."""
+    """An object kept as data, whose class was never imported. `args` is None for the class itself."""
 
     type_name: str
     args: Any = None
@@ -77,11 +78,18 @@ def _tagged_array(value: Any, path: Path) -> Tagged:
     return Tagged("ndarray", (value.dtype.str, value.shape, torch.from_numpy(data)))
 
 
+def flattened(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
+    """A subclass's inner tensors and its settings. For one that wraps this rank's part, those say how it is split."""
+    if questions.is_facade(tensor):
+        return {LOCAL_PART: questions.behind_facade(tensor)}, dtensor.split_of(tensor)
+    names, context = tensor.__tensor_flatten__()
+    return {name: getattr(tensor, name) for name in names}, context
+
+
 def _tagged_tensor(tensor: Any, path: Path) -> Tagged:
     layout = torch_name(tensor.layout)
-    if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested and type(tensor).__name__ != "DTensor":
-        names, context = tensor.__tensor_flatten__()
-        inner = {name: getattr(tensor, name) for name in names}
+    if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:
+        inner, context = flattened(tensor)
         return Tagged("subclass", {"type": type_name(tensor), "tensors": inner, "context": context})
     if type(tensor) in (torch.Tensor, torch.nn.Parameter):
         tensor = tensor.detach()

@@ -41,6 +41,11 @@ def is_split(value: object) -> bool:
     )
 
 
+def is_declared(tensor: torch.Tensor) -> bool:
+    """Whether it is split over ranks, or each rank's own."""
+    return questions.layout_of(tensor) is not None or hasattr(tensor, DECLARATION)
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether `hold` can describe this tensor."""
     if type(tensor) is not torch.Tensor:
@@ -72,6 +77,12 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
     if len(held.shape) > limits.DIMENSIONS:
         limits.enforce(f"The number of dimensions of {shown(path)}", len(held.shape), limits.DIMENSIONS)
     return held
+
+
+def whole_shape(tensor: torch.Tensor, like: Any = None) -> Shape:
+    """The shape that `hold` would give."""
+    declared = getattr(like if like is not None and like.shape == tensor.shape else tensor, DECLARATION, None)
+    return declared[0] if isinstance(declared, tuple) else questions.whole_shape(tensor)
 
 
 def hold_placed(placement: Placement, sharing: Sharing, pace: Pace) -> Held:

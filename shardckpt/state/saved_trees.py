@@ -29,9 +29,15 @@ def is_optimizer_state(saved: Any) -> bool:
     if not isinstance(state, dict) or not isinstance(groups, list):
         return False
     names = [lookup(group, ("params",)) for group in groups]
-    return all(isinstance(fields, dict) for fields in state.values()) and all(
-        isinstance(keys, list) and all(type(key) in (str, int) for key in keys) for keys in names
-    )
+    if not all(isinstance(keys, list) and all(type(key) in (str, int) for key in keys) for keys in names):
+        return False
+    return all(isinstance(state.get(key, {}), dict) for keys in names for key in keys)
+
+
+def unowned_state(saved: dict[str, Any]) -> dict[Any, Any]:
+    """The entries of an optimizer's state that belong to no parameter."""
+    owners = {key for group in saved["param_groups"] for key in group["params"]}
+    return {key: value for key, value in saved["state"].items() if key not in owners}
 
 
 def weights_path(tree: Any) -> Path:

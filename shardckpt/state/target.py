@@ -10,69 +10,12 @@ from torch import nn
 from shardckpt.errors import UsageError
 from shardckpt.format.values import CONTAINERS, SCALARS, Path, check_depth, children, rebuilt
 from shardckpt.state import generators
-from shardckpt.state.frameworks import pytorch, questions
+from shardckpt.state.frameworks import questions
 from shardckpt.state.frameworks.neutral import Engine, FlatOptimizer
+from shardckpt.state.module_view import ModuleView
 from shardckpt.text import dotted, shown
 
 MODEL = "model"
-
-
-class ModuleView:
-    """A module's state under names that are free of wrappers."""
-
-    def __init__(self, module: nn.Module) -> None:
-        while child := pytorch.wrapped_child(module):
-            module = getattr(module, child)
-        self.module = module
-        pytorch.refuse_fsdp1(module)
-        stock = getattr(module.state_dict, "__func__", None) is nn.Module.state_dict
-        # First, because FSDP2 puts its sharded parameters back in a state_dict hook.
-        self.state_dict = module.state_dict(keep_vars=True) if stock else module.state_dict()
-        self.tensors: dict[str, torch.Tensor] = {}
-        self.submodules: dict[str, nn.Module] = {}
-        self._has_wrappers = False
-        self._walk(module, "")
-        self.keys = {self.plain_name(key): key for key in self.state_dict}
-
-    def _walk(self, module: nn.Module, prefix: str) -> None:
-        wrapped = pytorch.wrapped_child(module)
-        self._has_wrappers |= wrapped is not None
-        self.submodules[prefix] = module
-        for name, tensor in pytorch.own_tensors(module):
-            if tensor is not None:
-                self.tensors[prefix + name] = tensor
-        for name, child in pytorch.submodules(module).items():
-            if child is not None:
-                self._walk(child, prefix if name == wrapped else f"{prefix}{name}.")
-
-    def plain_name(self, key: str) -> str:
-        if not self._has_wrappers:
-            return key
-        kept = []
-        module: Any = self.module
-        for part in key.split("."):
-            # Some wrappers take their own name out of the keys, and some leave it in.
-            while module is not None and (wrapped := pytorch.wrapped_child(module)) and part != wrapped:
-                module = getattr(module, wrapped)
-            if module is None or not pytorch.wrapped_child(module):
-                kept.append(part)
-            module = None if module is None else pytorch.submodules(module).get(part)
-        return ".".join(kept)
-
-    def live(self, name: str) -> torch.Tensor | None:
-        """The parameter or buffer, where the state dict's entry is that and no copy."""
-        tensor, entry = self.tensors.get(name), self.state_dict[self.keys[name]]
-        if tensor is entry or tensor is None:
-            return tensor
-        if not isinstance(entry, torch.Tensor) or (entry.shape, entry.dtype) != (tensor.shape, tensor.dtype):
-            return None
-        if type(entry) is not torch.Tensor or entry.is_meta:
-            return tensor if type(entry) is type(tensor) or entry.is_meta else None
-        same = entry.layout is torch.strided and (entry.data_ptr(), entry.stride()) == (
-            tensor.data_ptr(),
-            tensor.stride(),
-        )
-        return tensor if same else None
 
 
 def stateful(value: Any) -> Any:
@@ -82,6 +25,13 @@ def stateful(value: Any) -> Any:
     if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
         return value
     return generators.as_stateful(value)
+
+
+def plain_loader_problem(path: Path) -> str:
+    return (
+        f"{shown(path)} is a plain DataLoader, which cannot say where it is. Use shardckpt.DataLoader, or torchdata's "
+        "StatefulDataLoader for an iterable dataset"
+    )
 
 
 def is_container(value: Any) -> bool:
@@ -111,7 +61,7 @@ class Target:
             return self._expand({MODEL: node}, path)
         if isinstance(node, nn.Module):
             self.modules[path] = ModuleView(node)
-        elif isinstance(node, torch.optim.Optimizer | FlatOptimizer):
+        elif isinstance(node, FlatOptimizer) or _is_usual_optimizer(node):
             self.optimizers[path] = node = questions.bare_optimizer(node, path)
         elif isinstance(node, Engine):
             self.engines.append(node)
@@ -138,10 +88,14 @@ class Target:
         return any(group.get("capturable") for each in self.optimizers.values() for group in each.param_groups)
 
     @cached_property
+    def named_tensors(self) -> list[tuple[Path, torch.Tensor]]:
+        return list(self._named_tensors(self.root, ()))
+
+    @cached_property
     def parameter_paths(self) -> dict[int, Path]:
         """By id. Of tied parameters, the one whose dotted path is the smallest."""
         paths: dict[int, Path] = {}
-        for path, tensor in self._named_tensors(self.root, ()):
+        for path, tensor in self.named_tensors:
             other = paths.setdefault(id(tensor), path)
             if other is not path and dotted(path) <= dotted(other):
                 paths[id(tensor)] = path
@@ -170,6 +124,11 @@ class Target:
 
 
 _NEVER_EXPANDED = frozenset((*SCALARS, torch.Tensor, nn.Parameter))
+
+
+def _is_usual_optimizer(node: Any) -> bool:
+    """A wrapper that shows no groups is saved and loaded like any other object with a state dict."""
+    return isinstance(node, torch.optim.Optimizer) and hasattr(node, "param_groups") and hasattr(node, "state")
 
 
 def _spread(entries: dict[Any, Any], path: Path) -> dict[Any, Any]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shardckpt.errors import UnsupportedError
+from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.boxes import Box, Shape, cut, whole
 from shardckpt.format.dtypes import DTYPES, ITEMSIZE
 from shardckpt.format.values import TensorLeaf
@@ -119,3 +119,16 @@ def copy_bits(to: torch.Tensor, source: torch.Tensor) -> None:
     with torch.inference_mode():  # the one mode in which every kind of tensor may be written
         to, source = as_bits(to, source)
         to.copy_(source)
+
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+_SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
+
+
+def float_name(dtype: object, option: str) -> str:
+    """The name of a dtype that a caller has asked floating tensors to be cast to."""
+    name = str(dtype).removeprefix("torch.")
+    name = _SHORT_NAMES.get(name, name)
+    if name not in FLOATS:
+        raise UsageError(f"{option} is one of {', '.join(FLOATS)}, not {name!r}.")
+    return name

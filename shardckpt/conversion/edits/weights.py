@@ -8,10 +8,8 @@ from shardckpt.conversion.tensors import cast
 from shardckpt.errors import UsageError
 from shardckpt.format.values import CONTAINERS, Path, TensorLeaf, children, leaves, lookup, rebuilt
 from shardckpt.state.saved_trees import is_optimizer_state, masters_by_weight, weights_path
+from shardckpt.stream.tensors import FLOATS, float_name
 from shardckpt.text import dotted
-
-FLOATS = ("float16", "bfloat16", "float32", "float64")
-_SHORT_NAMES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 
 
 def named_weights(source: Source, picked: bool) -> tuple[Path, dict[str, TensorLeaf], list[str]]:
@@ -44,10 +42,7 @@ def weights_of(source: Source) -> tuple[Path, dict[str, TensorLeaf]]:
 
 def cast_weights(source: Source, dtype: object) -> str:
     """Casts floating-point tensors outside optimizer state, from the fp32 master where there is one."""
-    name = str(dtype).removeprefix("torch.")
-    name = _SHORT_NAMES.get(name, name)
-    if name not in FLOATS:
-        raise UsageError(f"--dtype is one of {', '.join(FLOATS)}, not {name!r}.")
+    name = float_name(dtype, "--dtype")
     masters = masters_by_weight(source.tree, source.roles)
     done: dict[int, TensorLeaf] = {}
 

@@ -19,7 +19,7 @@ from shardckpt.format.manifest import OPTIMIZER
 from shardckpt.format.values import Path, Tagged, TensorLeaf, lookup, map_leaves, replaced
 from shardckpt.state.frameworks import pytorch
 from shardckpt.state.leaves import untag
-from shardckpt.state.saved_trees import attach_module_versions, is_optimizer_state
+from shardckpt.state.saved_trees import attach_module_versions, is_optimizer_state, unowned_state
 from shardckpt.stream.lazy import in_slabs, read_box
 from shardckpt.stream.tensors import bytes_of, torch_dtype
 from shardckpt.stream.workers import Progress
@@ -150,4 +150,4 @@ def _by_position(saved: dict[str, Any]) -> dict[str, Any]:
         for group in saved["param_groups"]
     ]
     state = {position: saved["state"][key] for key, position in positions.items() if key in saved["state"]}
-    return {**saved, "state": state, "param_groups": groups}
+    return {**saved, "state": state | unowned_state(saved), "param_groups": groups}

@@ -62,7 +62,9 @@ def entries(engine: Any) -> dict[str, Any]:
     if (basic := _basic_optimizer(engine)) is not None:
         find_masters = _MASTERS.get(type(engine.optimizer).__name__)
         found["optimizer"] = (
-            FlatOptimizer(list(find_masters(engine.optimizer)), basic.param_groups) if find_masters else basic
+            FlatOptimizer(list(find_masters(engine.optimizer)), basic.param_groups, type(basic).__name__)
+            if find_masters
+            else basic
         )
     if engine.lr_scheduler is not None:
         found["scheduler"] = engine.lr_scheduler
@@ -166,6 +168,11 @@ def _dynamic_loss_scaler(engine: Any) -> Any:
     return scaler if getattr(scaler, "dynamic", False) or getattr(scaler, "dynamic_loss_scale", False) else None
 
 
+def _autocast_scaler(engine: Any) -> Any:
+    """With torch_autocast in fp16, stage 0 leaves the loss scale to a GradScaler of torch's."""
+    return getattr(engine, "torch_autocast_z0_gradscaler", None)
+
+
 def _pending_micro_steps(engine: Any) -> int:
     """Micro-batches whose gradients have been accumulated and not yet applied."""
     if engine._is_gradient_accumulation_boundary is not None:  # the caller, often accelerate, decides
@@ -185,6 +192,8 @@ class _EngineState(Engine):
         state: dict[str, Any] = {name: int(getattr(self.engine, name)) for name in COUNTERS}
         if scaler := _dynamic_loss_scaler(self.engine):
             state["loss_scale"] = {name: getattr(scaler, name) for name in LOSS_SCALE_FIELDS}
+        if scaler := _autocast_scaler(self.engine):
+            state["autocast_scaler"] = scaler.state_dict()
         if _pending_micro_steps(self.engine):
             state["mid_accumulation"] = True
             log.warning(
@@ -200,6 +209,8 @@ class _EngineState(Engine):
         if scaler := _dynamic_loss_scaler(self.engine):
             for name in LOSS_SCALE_FIELDS:
                 setattr(scaler, name, state.get("loss_scale", {}).get(name, getattr(scaler, name)))
+        if (scaler := _autocast_scaler(self.engine)) and state.get("autocast_scaler"):
+            scaler.load_state_dict(state["autocast_scaler"])
         if state.get("mid_accumulation"):
             log.warning("This checkpoint was saved in the middle of gradient accumulation, so resuming is not exact.")
 

@@ -1,12 +1,13 @@
 """DTensor, which FSDP2 and tensor parallelism are built on."""
 
+import sys
 from itertools import accumulate, product
 from typing import Any
 
 import torch
 
 from shardckpt.errors import UnsupportedError
-from shardckpt.format.boxes import Box, whole
+from shardckpt.format.boxes import Box, Shape, whole
 from shardckpt.format.values import Path
 from shardckpt.state.frameworks.neutral import Parts, Placement
 from shardckpt.state.frameworks.pytorch import is_instance
@@ -30,6 +31,23 @@ def home_device(tensor: Any) -> str:
 def placement(tensor: Any, path: Path) -> Placement:
     local = local_tensor(tensor)
     return Placement(tuple(tensor.shape), _parts(tensor, local.detach(), path), local)
+
+
+def split_of(tensor: Any) -> tuple[object, ...]:
+    """Says how the tensor is split. Equal on every rank, and in every job that splits it alike."""
+    return tuple(tensor.shape), tuple(tensor.device_mesh.shape), tuple(map(str, tensor.placements))
+
+
+def wrapped_like(local: torch.Tensor, like: Any) -> torch.Tensor:
+    return type(like).from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
+def empty_beside(like: Any, shape: Shape, dtype: torch.dtype, is_split: bool) -> torch.Tensor:
+    """A DTensor of another shape on the same mesh. If it is split at all, then along the axes that it shares."""
+    library = sys.modules["torch.distributed.tensor"]
+    shared = {axis for axis, size in enumerate(shape) if is_split and like.shape[axis : axis + 1] == (size,)}
+    placements = [each if getattr(each, "dim", None) in shared else library.Replicate() for each in like.placements]
+    return library.empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=placements)
 
 
 def _split_factor(placement: Any) -> int | None:

@@ -60,6 +60,7 @@ class FlatOptimizer:
 
     masters: list[Master]
     param_groups: list[dict[str, Any]]
+    kind: str  # the name of the optimizer's class
 
     def parameters_by_group(self) -> list[list[torch.Tensor]]:
         groups: list[list[torch.Tensor]] = [[] for _ in self.param_groups]

@@ -17,11 +17,14 @@ _WRAPPED_CHILD = {
     ("torch.nn.parallel.data_parallel", "DataParallel"): "module",
     ("torch._dynamo.eval_frame", "OptimizedModule"): "_orig_mod",
     ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"): "_checkpoint_wrapped_module",
+    ("lightning.fabric.wrappers", "_FabricModule"): "_original_module",
+    ("lightning_fabric.wrappers", "_FabricModule"): "_original_module",
 }
-# Their load hooks only rename keys, reshard, or fill in keys that old files lack.
-_HARMLESS_HOOKS = ("torch.nn.modules.", "torch.distributed.", "torch._dynamo.")
+WRAPPER_NAMES = frozenset((*_WRAPPED_CHILD.values(), "_forward_module"))
+NAMES_LEFT_OUT_OF_KEYS = ("_checkpoint_wrapped_module", "_original_module")
+# The load hooks of torch's wrappers only rename keys or reshard.
+_WRAPPERS_HOOKS = ("torch.distributed.", "torch._dynamo.")
 FLAT_PARAMETER_MARKS = ("_is_flat_param", "_fsdp_flattened")
-WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -58,18 +61,46 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Any]]:
     return chain(module._parameters.items(), module._buffers.items())
 
 
-def _function_of(hook: Any) -> Any:
-    return getattr(hook, "hook", hook)
+def _home_of(hook: Any) -> str:
+    return getattr(getattr(hook, "hook", hook), "__module__", None) or ""
+
+
+def overrides_load_state_dict(module: nn.Module) -> bool:
+    return getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
 
 
 def transforms_on_load(module: nn.Module) -> bool:
-    """Whether load_state_dict may do anything to this module's values but copy them."""
-    steps = (module.load_state_dict, module._load_from_state_dict, *module._load_state_dict_pre_hooks.values())
-    return not all(getattr(_function_of(step), "__module__", "").startswith(_HARMLESS_HOOKS) for step in steps)
+    """Whether loading may do anything to the values of this module or its children but copy them."""
+    if not _home_of(module._load_from_state_dict).startswith("torch.nn.modules."):
+        return True
+    return not all(_home_of(hook).startswith(_WRAPPERS_HOOKS) for hook in module._load_state_dict_pre_hooks.values())
+
+
+def adapts_old_names(module: nn.Module) -> bool:
+    """True of torch's own layers that fill in or drop the entries of an older version, as BatchNorm does."""
+    return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+
+
+def may_forgive_names(module: nn.Module) -> bool:
+    """Whether it has a hook that is shown the missing and unexpected names, and may strike some out."""
+    return not all(_home_of(hook).startswith(_WRAPPERS_HOOKS) for hook in module._load_state_dict_post_hooks.values())
 
 
 def has_post_load_hooks(module: nn.Module) -> bool:
     return bool(module._load_state_dict_post_hooks)
+
+
+def declared_safe(type_name: str) -> Any:
+    """The tensor subclass of that name, if the program has told torch.load that it is safe to rebuild."""
+    for entry in torch.serialization.get_safe_globals():
+        if isinstance(entry, type) and issubclass(entry, torch.Tensor) and hasattr(entry, "__tensor_unflatten__"):
+            if f"{entry.__module__}.{entry.__qualname__}" == type_name:
+                return entry
+    return None
+
+
+def is_plain_loader(value: object) -> bool:
+    return isinstance(value, torch.utils.data.DataLoader) and not hasattr(value, "state_dict")
 
 
 def optimizer_has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:

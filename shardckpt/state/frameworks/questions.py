@@ -1,13 +1,13 @@
 """What saving and loading ask of the frameworks. A new layout or bundle joins one of the two lists here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from shardckpt.format.boxes import Shape
 from shardckpt.format.values import Path
-from shardckpt.state.frameworks import accelerate, deepspeed, dtensor, pytorch
+from shardckpt.state.frameworks import accelerate, deepspeed, dtensor, fsdp, pytorch
 from shardckpt.state.frameworks.neutral import Placement
 
 
@@ -70,10 +70,22 @@ def has_hidden_master(parameter: torch.Tensor) -> bool:
     return deepspeed.has_hidden_master(parameter)
 
 
-def device_for(tensor: torch.Tensor) -> torch.device:
-    """Where a tensor on the meta device gets its memory."""
+def homes_in(modules: Iterable[torch.nn.Module]) -> dict[int, torch.device]:
+    """By id, the devices that a framework wants particular tensors of these modules on."""
+    return {key: device for module in modules for key, device in fsdp.homes(module).items()}
+
+
+def usual_home(tensor: torch.Tensor) -> torch.device:
+    """Where any other tensor on the meta device gets its memory."""
     device = torch.device(dtensor.home_device(tensor)) if is_facade(tensor) else torch.get_default_device()
     return torch.device("cpu") if device.type == "meta" else device
+
+
+def kind_of_optimizer(optimizer: Any) -> str:
+    """The name of the class that computes the step, inside any wrappers."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer) and inner is not optimizer:
+        optimizer = inner
+    return type(optimizer).__name__
 
 
 def bare_optimizer(optimizer: Any, path: Path) -> Any:

@@ -1,0 +1,1 @@
+"""A data loader that resumes in the middle of an epoch, on any number of ranks."""

@@ -1,0 +1,101 @@
+"""Plans the load of plain data, such as a replay buffer, which takes the saved length and contents."""
+
+from bisect import bisect_left
+from collections import deque
+from dataclasses import is_dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardckpt.format.values import ABSENT, Path, Tagged, Tree, children, leaves, rebuilt
+from shardckpt.loading.plan import LoadPlan, Value, overlaps_itself
+from shardckpt.state import objects, placement
+from shardckpt.state.target import is_container
+from shardckpt.stream.stored import StoredTensor
+from shardckpt.text import log, shown
+
+
+class DataPlanner:
+    """Whatever can be is changed in place, since the caller may hold it under another name."""
+
+    def __init__(self, plan: LoadPlan) -> None:
+        self._plan = plan
+        self._changed: set[int] = set()  # ids of containers, which a target may have in several places
+        self._filled: list[tuple[int, int]] = []  # the memory of contiguous tensors, in order
+
+    def value(self, live: Any, saved: Tree, path: Path) -> Value:
+        plan = self._plan
+        if isinstance(live, torch.Tensor) and self._claims(live, saved):
+            plan.fill(live, saved, path)
+            return lambda: live
+        is_first = id(live) not in self._changed
+        self._changed.add(id(live))
+        if is_container(live) and is_container(saved) and isinstance(live, dict) == isinstance(saved, dict):
+            if path and len(live) != len(saved):
+                log.info("%s had %d entries, and takes the %d that were saved.", shown(path), len(live), len(saved))
+            if any(isinstance(leaf, torch.Tensor) for _, leaf in leaves(live)):
+                staged = self._each_child(live, saved, path)
+                return (lambda: _updated(live, staged())) if is_first else staged
+        if isinstance(live, torch.Tensor) and isinstance(saved, StoredTensor) and not live.is_meta:
+            plan.new_tensor(saved, live.device)
+        staged = plan.stage(saved, path, live)
+        return (lambda: _updated(live, staged())) if is_first else staged
+
+    def _each_child(self, live: Any, saved: Any, path: Path) -> Value:
+        at_key = dict(children(live))
+        items = [(key, self.value(at_key.pop(key, ABSENT), item, (*path, key))) for key, item in children(saved)]
+        kept = []
+        if isinstance(live, dict) and not self._plan.options.strict:
+            kept = list(at_key.items())
+            for key in at_key:
+                self._plan.missing((*path, key))
+        kind = live if isinstance(live, dict | list) else saved
+        return lambda: rebuilt(kind, [(key, value()) for key, value in items] + kept)
+
+    def _claims(self, live: torch.Tensor, saved: Tree) -> bool:
+        """Whether the tensor can take the saved one in place, which keeps any other from being given its memory."""
+        plan = self._plan
+        if not placement.is_dense(live):
+            return hasattr(live, "__tensor_flatten__") and type(saved) is Tagged and saved.kind == "subclass"
+        if not isinstance(saved, StoredTensor) or overlaps_itself(live):
+            return False
+        if saved.shape != live.shape and not plan.may_resize(live):
+            return False
+        if source := plan.source_of(live):
+            return source is saved
+        if not live.is_contiguous() or not live.data_ptr():
+            return True
+        start, stop = live.data_ptr(), live.data_ptr() + live.nbytes
+        at = bisect_left(self._filled, (stop,))
+        if at and self._filled[at - 1][1] > start:
+            return False
+        self._filled.insert(at, (start, stop))
+        return True
+
+
+def _updated(old: Any, new: Any) -> Any:
+    """`old` with the contents of `new` where it can take them, and otherwise `new`."""
+    if type(old) is not type(new) or old is new:
+        return new
+    if isinstance(old, tuple) and len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True)):
+        return old
+    if isinstance(old, dict | set):
+        old.clear()
+        old.update(new)
+    elif isinstance(old, list) or (isinstance(old, deque) and old.maxlen == new.maxlen):
+        old.clear()
+        old.extend(new)
+    elif type(old) is np.ndarray and (old.shape, old.dtype) == (new.shape, new.dtype) and old.flags.writeable:
+        old[...] = new
+    elif not _is_mutable_record(old):
+        return new
+    if not is_container(old) and not isinstance(old, set | np.ndarray):
+        for name, value in objects.attributes(new).items():
+            object.__setattr__(old, name, value)
+    return old
+
+
+def _is_mutable_record(value: Any) -> bool:
+    return isinstance(value, SimpleNamespace) or (is_dataclass(value) and not value.__dataclass_params__.frozen)  # type: ignore[union-attr]

@@ -1,0 +1,147 @@
+"""Plans where each piece of one parameter's optimizer state is read to."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardckpt.format.boxes import Shape
+from shardckpt.format.values import ABSENT, CONTAINERS, Path, Tagged, Tree, children, lookup, rebuilt
+from shardckpt.loading.pairing import Pairing
+from shardckpt.loading.plan import LoadPlan, Value, overlaps_itself
+from shardckpt.state import placement
+from shardckpt.state.frameworks import dtensor, pytorch, questions
+from shardckpt.state.leaves import LOCAL_PART, torch_name, type_name
+from shardckpt.stream.stored import StoredTensor
+from shardckpt.stream.tensors import torch_dtype
+from shardckpt.text import shown
+
+
+class StatePlanner:
+    """`made` has the tensor for each saved one so far, so that state which was shared is shared again."""
+
+    def __init__(
+        self, plan: LoadPlan, pairing: Pairing, group: dict[str, Any], parameter: Any, made: dict[int, torch.Tensor]
+    ) -> None:
+        self._plan, self._pairing, self._parameter, self._made = plan, pairing, parameter, made
+        self._real = real = plan.real(parameter)
+        self._shape = None if torch.nn.parameter.is_lazy(real) else placement.whole_shape(real)
+        self._device = questions.behind_facade(real).device
+        self._keeps_scalars_beside = bool(group.get("fused") or group.get("capturable"))
+
+    def value(self, saved: Tree, current: Any, path: Path) -> Value:
+        """`current` is what the optimizer has in that place now."""
+        if isinstance(saved, StoredTensor):
+            if id(saved) not in self._made:
+                self._made[id(saved)] = self._tensor(saved, current, path)
+            return partial(self._made.__getitem__, id(saved))
+        if type(saved) is Tagged and saved.kind == "subclass":
+            return self._subclass(saved, current, path)
+        if type(saved) in CONTAINERS and (current is ABSENT or current is None or type(current) in CONTAINERS):
+            items = [(key, self.value(item, lookup(current, (key,)), (*path, key))) for key, item in children(saved)]
+            return lambda: rebuilt(saved, [(key, value()) for key, value in items])
+        staged = self._plan.stage(saved, path, current, self._pairing.libraries)
+        return lambda: value.to(self._device) if isinstance(value := staged(), torch.Tensor) else value
+
+    def _tensor(self, saved: StoredTensor, current: Any, path: Path) -> torch.Tensor:
+        plan, real = self._plan, self._real
+        dtype, shape = self._dtype_for(saved, path), self._shape_for(saved, path)
+        if self._can_take(current, dtype, shape):
+            tensor = current
+        elif shape and shape == self._shape and (placement.is_dense(real) or questions.is_facade(real)):
+            tensor = self._empty_like_parameter(dtype)
+        elif saved.sharded and questions.is_facade(real):
+            tensor = dtensor.empty_beside(real, shape, dtype, is_split=len(saved.layout.boxes) > 1)
+        else:
+            is_beside = bool(shape) or self._keeps_scalars_beside or (saved.device != "cpu" and path[-1] != "step")
+            tensor = torch.empty(shape, dtype=dtype, device=self._device if is_beside else "cpu")
+        plan.note_source(tensor, saved)
+        plan.read_into(placement.hold(tensor, path, like=self._like), saved, path, may_resize=True, clear=True)
+        return tensor
+
+    @property
+    def _like(self) -> Any:
+        return None if self._shape is None else self._real
+
+    def _empty_like_parameter(self, dtype: torch.dtype) -> torch.Tensor:
+        real = self._real
+        if placement.is_dense(real):
+            return torch.empty_like(real, dtype=dtype, requires_grad=False)
+        return dtensor.empty_beside(real, tuple(real.shape), dtype, is_split=True)
+
+    def _can_take(self, current: Any, dtype: torch.dtype, shape: Shape) -> bool:
+        """Existing state is filled in place, since a captured CUDA graph holds it by its address."""
+        return (
+            isinstance(current, torch.Tensor)
+            and current.dtype == dtype
+            and placement.is_dense(current)
+            and not (current.is_meta or isinstance(current, torch.nn.Parameter) or overlaps_itself(current))
+            and placement.whole_shape(current, self._like) == shape
+            and self._plan.source_of(current) is None
+            and not _shares_memory(current, self._real if self._shape is not None else None)
+        )
+
+    def _dtype_for(self, saved: StoredTensor, path: Path) -> torch.dtype:
+        """State that had the dtype of the tensor that it stepped takes that of the one it steps now."""
+        own, now = torch_dtype(saved.dtype), self._parameter.dtype
+        if own == now or path[-1] == "step" or not (own.is_floating_point and now.is_floating_point):
+            return own
+        stepped = self._pairing.stepped(self._parameter)
+        return now if stepped and stepped[0] == torch_name(own) else own
+
+    def _shape_for(self, saved: StoredTensor, path: Path) -> Shape:
+        """On a resize, each axis that was as long as the parameter's follows it."""
+        stepped = self._pairing.stepped(self._parameter) if self._plan.may_resize(self._parameter) else None
+        if not stepped or self._shape is None or len(stepped[1]) != len(self._shape):
+            return saved.shape
+        changes = list(zip(stepped[1], self._shape, strict=True))
+        if len(saved.shape) == len(changes):
+            return tuple(new if size == old else size for size, (old, new) in zip(saved.shape, changes, strict=True))
+        if saved.shape and any(old != new for old, new in changes):
+            self._plan.problems.append(_cannot_follow(path))
+        return saved.shape
+
+    def _subclass(self, saved: Tagged, current: Any, path: Path) -> Value:
+        plan, real = self._plan, self._real
+        if plan.may_resize(self._parameter) and (self._pairing.stepped(self._parameter) or (0, 0))[1] != self._shape:
+            plan.problems.append(_cannot_follow(path))
+        if hasattr(current, "__tensor_flatten__") and plan.is_same_subclass(current, saved):
+            plan.fill(current, saved, path)
+            return lambda: current
+        name, inner, context = (lookup(saved.value, (field,)) for field in ("type", "tensors", "context"))
+        if questions.is_facade(real) and name == type_name(real):
+            if context != dtensor.split_of(real):
+                plan.problems.append(f"{shown(path)}: it cannot be resharded, and its parameter is now split otherwise")
+            local = self.value(lookup(inner, (LOCAL_PART,)), ABSENT, path)
+            return lambda: dtensor.wrapped_like(local(), self._parameter)
+        kind = pytorch.declared_safe(name)
+        if kind is None:
+            plan.problems.append(
+                f"{shown(path)}: it is a {shown([name])}, and the optimizer has none to fill. Take one step before "
+                "loading, or pass that class to torch.serialization.add_safe_globals"
+            )
+        tensors = {
+            key: self._subclass(part, ABSENT, (*path, key)) if type(part) is Tagged else self._as_saved(part, path)
+            for key, part in children(inner)
+        }
+        settings, local_part = plan.stage(context, path), questions.behind_facade(real)
+        size, stride = local_part.shape, local_part.stride()
+        return lambda: kind.__tensor_unflatten__(
+            {key: part() for key, part in tensors.items()}, settings(), size, stride
+        )
+
+    def _as_saved(self, saved: Tree, path: Path) -> Value:
+        if isinstance(saved, StoredTensor):
+            self._plan.new_tensor(saved, self._device)
+        return self._plan.stage(saved, path)
+
+
+def _cannot_follow(path: Path) -> str:
+    return f"{shown(path)}: it is not laid out like its parameter, so it cannot be resized. Name it in skip="
+
+
+def _shares_memory(state: torch.Tensor, parameter: torch.Tensor | None) -> bool:
+    if parameter is None or not placement.is_dense(parameter):
+        return False
+    a, b = (questions.behind_facade(tensor).untyped_storage().data_ptr() for tensor in (state, parameter))
+    return a == b != 0

@@ -1,0 +1,126 @@
+"""shardckpt.DataLoader."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from support.ranks import on_ranks
+from torch.utils import data
+
+import shardckpt
+
+
+class Augmented(data.Dataset):
+    def __init__(self, length=29):
+        self.length, self.asked = length, []
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        self.asked.append(index)
+        return torch.tensor([index, random.random(), np.random.rand(), torch.rand(1).item()], dtype=torch.float64)
+
+
+def batches_until(stop, run, workers=0, **options):
+    """This rank's batches from where the run has got to, with a global batch of 6."""
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    loader = shardckpt.DataLoader(Augmented(), 6 // ranks, shuffle=True, seed=3, num_workers=workers, **options)
+    step, seen = shardckpt.resume({"data": loader}, run), []
+    while step < stop:
+        for batch in loader:
+            seen.append(batch.tolist())
+            if (step := step + 1) == stop:
+                shardckpt.save({"data": loader}, run, step=step)
+                break
+    return seen
+
+
+def joined(by_rank):
+    return [sum(parts, []) for parts in zip(*by_rank, strict=True)]
+
+
+@pytest.mark.parametrize("stop", [3, 5])  # in the middle of an epoch, and after its short last batch
+def test_two_ranks_with_workers_and_then_three_see_the_batches_of_an_unbroken_run(tmp_path, run, stop):
+    unbroken = batches_until(12, tmp_path / "unbroken")
+    assert joined(on_ranks(2, batches_until, stop, run, 2)) + joined(on_ranks(3, batches_until, 12, run)) == unbroken
+    epochs = [sum(unbroken[start : start + 5], []) for start in (0, 5)]
+    assert all(sorted(row[0] for row in epoch) == list(range(29)) for epoch in epochs)
+    assert [row[0] for row in epochs[0]] != [row[0] for row in epochs[1]]
+    assert len({value for epoch in epochs for row in epoch for value in row[1:]}) == 2 * 29 * 3
+
+
+def test_resuming_reads_no_skipped_sample(run):
+    first, second = (shardckpt.DataLoader(Augmented(), 4, shuffle=True) for _ in range(2))
+    next(iter(first))
+    shardckpt.save({"data": first}, run)
+    shardckpt.load({"data": second}, run)
+    assert len(list(second)) == len(second) - 1 == 7 and second.epoch == 1
+    assert sorted(first.dataset.asked + second.dataset.asked) == list(range(29))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_training_loop_s_generators_are_left_alone(workers):
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+    before = states()
+    assert len(list(shardckpt.DataLoader(Augmented(), 8, shuffle=True, num_workers=workers))) == 4
+    assert states() == before
+
+
+def one_epoch(length, drop_last, in_groups):
+    group = [dist.new_group([0, 2]), dist.new_group([1])][dist.get_rank() % 2] if in_groups else None
+    loader = shardckpt.DataLoader(range(length), 2, drop_last=drop_last, group=group)
+    assert len(loader) == len(batches := [batch.tolist() for batch in loader])
+    return batches
+
+
+def test_the_last_short_batch_and_groups():
+    assert on_ranks(3, one_epoch, 8, False, False) == [[[0, 1], [6]], [[2, 3], [7]], [[4, 5], [6]]]
+    assert on_ranks(3, one_epoch, 5, True, True) == [[[0, 1]], [[0, 1], [2, 3]], [[2, 3]]]
+
+
+def test_a_rollback_inside_the_loop_drops_what_was_prefetched(run):
+    loader, seen = shardckpt.DataLoader(range(5), num_workers=1, persistent_workers=True), []
+    for batch in loader:
+        seen.append(batch.item())
+        if seen == [0, 1]:
+            shardckpt.save({"data": loader}, run)
+        if seen == [0, 1, 2, 3, 4]:
+            shardckpt.load({"data": loader}, run)
+    assert seen == [0, 1, 2, 3, 4, 2, 3, 4]
+
+
+def test_set_epoch_keeps_the_place_in_the_current_epoch():
+    loader = shardckpt.DataLoader(range(3))
+    next(iter(loader))
+    loader.set_epoch(0)
+    assert [batch.item() for batch in loader] == [1, 2]
+    assert list(shardckpt.DataLoader(range(3), 4, drop_last=True)) == []
+
+
+def test_what_it_cannot_resume_is_refused(run):
+    for arguments, options in [((1, False, [0]), {}), ((), {"batch_sampler": [[0]]}), ((None,), {})]:
+        with pytest.raises(shardckpt.UsageError):
+            shardckpt.DataLoader(range(3), *arguments, **options)
+    with pytest.raises(shardckpt.UnsupportedError, match="StatefulDataLoader"):
+        shardckpt.DataLoader(data.ChainDataset([]))
+    shardckpt.save({"data": shardckpt.DataLoader(range(3))}, run)
+    for call in (shardckpt.save, shardckpt.load):
+        with pytest.raises(
+            shardckpt.UnsupportedError, match="data is a plain.*shardckpt.DataLoader.*StatefulDataLoader"
+        ):
+            call({"data": data.DataLoader(range(3))}, run)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_stateful_loader_s_own_generator_shuffles_the_next_epoch_alike(run):
+    kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    saved, target = (kind(range(9), shuffle=True, generator=torch.Generator().manual_seed(1)) for _ in range(2))
+    next(rest := iter(saved))
+    shardckpt.save({"data": saved}, run)
+    shardckpt.load({"data": target}, run)
+    assert [*target, *target] == [*rest, *saved]
