@@ -13,6 +13,7 @@ SUITES = (
     "core",
     "background",
     "repeated",
+    "long_runs",
     "small",
     "compression",
     "lora",

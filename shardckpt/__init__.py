@@ -19,6 +19,7 @@ if _TYPE_CHECKING:
     from shardckpt.api.copy import copy
     from shardckpt.api.diff import diff
     from shardckpt.api.load import load, resume
+    from shardckpt.api.preemption import Preemption
     from shardckpt.api.read import read
     from shardckpt.api.runs import checkpoints, pin, prune, unpin
     from shardckpt.api.save import save, save_async
@@ -28,7 +29,6 @@ if _TYPE_CHECKING:
     from shardckpt.data.loader import DataLoader
     from shardckpt.loading.differences import Difference
     from shardckpt.loading.loader import LoadResult
-    from shardckpt.ranks.preemption import Preemption
     from shardckpt.run.folders import Checkpoint
     from shardckpt.run.verify import Finding, VerifyResult
     from shardckpt.saving.transaction import SaveResult
@@ -40,6 +40,7 @@ _HOMES = {
     "api.copy": ("copy",),
     "api.diff": ("diff",),
     "api.load": ("load", "resume"),
+    "api.preemption": ("Preemption",),
     "api.read": ("read",),
     "api.runs": ("checkpoints", "pin", "prune", "unpin"),
     "api.save": ("save", "save_async"),
@@ -49,7 +50,6 @@ _HOMES = {
     "data.loader": ("DataLoader",),
     "loading.differences": ("Difference",),
     "loading.loader": ("LoadResult",),
-    "ranks.preemption": ("Preemption",),
     "run.folders": ("Checkpoint",),
     "run.verify": ("Finding", "VerifyResult"),
     "saving.transaction": ("SaveResult",),

@@ -1,10 +1,10 @@
 """copy: a verified, resumable copy of a checkpoint into another run folder."""
 
-from shardckpt.api.session import current_session
+from shardckpt.api.session import session_after_saves_to
 from shardckpt.errors import UsageError
-from shardckpt.ranks.team import Team
 from shardckpt.run.folders import Committed
-from shardckpt.run.listing import Run, one_checkpoint
+from shardckpt.run.listing import Run
+from shardckpt.run.selectors import again_if_pruned, one_checkpoint, selector
 from shardckpt.run.verify import findings_in
 from shardckpt.saving.draft import Draft
 from shardckpt.saving.options import WriteOptions
@@ -17,23 +17,28 @@ from shardckpt.stream.workspace import Workspace
 
 
 def copy(
-    src: PathLike, dst: PathLike, *, step: int | None = None, progress: ProgressCallback | None = None
+    src: PathLike, dst: PathLike, *, step: int | str | None = None, progress: ProgressCallback | None = None
 ) -> SaveResult:
     """Copies one checkpoint into the run folder `dst`. Every byte is checked when read and read back when written."""
-    origin, destination, session = locate(src), locate(dst), current_session()
-    with explaining(f"copy {origin} to {destination}"):
-        source = one_checkpoint(Run(origin), step)
+    origin, destination = locate(src), locate(dst)
+    session = session_after_saves_to(origin, destination)
+
+    def copy_one(picked: list[Committed]) -> SaveResult:
+        picked.append(source := one_checkpoint(Run(origin), selector(step)))
         if destination in (source.location, source.location.parent):
             raise UsageError(f"{source.location} is already in {destination}. Copy it to another folder.")
         for existing in Run(destination).committed:
-            if existing.manifest_bytes == source.manifest_bytes:
+            if existing.is_same_as(source):
                 if not findings_in(existing, session.workspace, progress):
                     return SaveResult(existing.location.public, source.step, 0, existing.describe().size)
-            elif existing.manifest.run != source.manifest.run or existing.manifest.sequence == source.manifest.sequence:
+            elif existing.summary.run != source.summary.run or existing.sequence == source.sequence:
                 raise UsageError(f"{destination} holds another run ({existing.location.name}). Copy to a new folder.")
         options = WriteOptions(destination, verify=True, progress=progress)
-        with session.transaction(Team(), source.step, options) as transaction:
+        with session.transaction_aside(source.step, options) as transaction:
             return transaction.run(_draft_of(source, session.workspace))
+
+    with explaining(f"copy {origin} to {destination}"):
+        return again_if_pruned(copy_one)
 
 
 def _draft_of(source: Committed, workspace: Workspace) -> Draft[FileShard]:
@@ -43,4 +48,5 @@ def _draft_of(source: Committed, workspace: Workspace) -> Draft[FileShard]:
     checkpoint.require(records)
     shards = [FileShard(at, StoredShard(record, source.location)) for at, record in enumerate(records.values())]
     indexes = [checkpoint.index_bytes(rank) for rank in range(checkpoint.ranks)]
-    return Draft(shards, lambda _: indexes, lambda *_: source.manifest_bytes)
+    manifest = source.manifest_bytes()
+    return Draft(shards, lambda _: indexes, lambda _: manifest)

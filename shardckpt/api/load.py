@@ -10,10 +10,10 @@ from shardckpt.api.session import current_session
 from shardckpt.api.teams import team_for
 from shardckpt.loading.loader import Loader, LoadResult
 from shardckpt.loading.options import ReadOptions
-from shardckpt.run.numbers import step_number
+from shardckpt.run.selectors import selector
 from shardckpt.state.target import Target
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import PathLike, locate
+from shardckpt.storage.location import PathLike, locate, locate_physically
 from shardckpt.stream.workers import ProgressCallback, paused_collection
 
 
@@ -31,20 +31,20 @@ class LoadOptions(TypedDict, total=False):
     timeout: float | timedelta | None
 
 
-def load(target: Any, dir: PathLike, *, step: int | None = None, **options: Unpack[LoadOptions]) -> LoadResult:
+def load(target: Any, dir: PathLike, *, step: int | str | None = None, **options: Unpack[LoadOptions]) -> LoadResult:
     """Fills `target` from the newest intact checkpoint in `dir`, or from exactly the one that is named."""
     result = _load(target, dir, step, options, resuming=False)
     assert result
     return result
 
 
-def resume(target: Any, dir: PathLike, *, step: int | None = None, **options: Unpack[LoadOptions]) -> int:
+def resume(target: Any, dir: PathLike, *, step: int | str | None = None, **options: Unpack[LoadOptions]) -> int:
     """`load`, and the random generators too. Returns the step, or 0 where nothing was ever committed."""
     result = _load(target, dir, step, options, resuming=True)
     return result.step or 0 if result else 0
 
 
-def _load(given: Any, dir: PathLike, step: int | None, options: LoadOptions, resuming: bool) -> LoadResult | None:
+def _load(given: Any, dir: PathLike, step: int | str | None, options: LoadOptions, resuming: bool) -> LoadResult | None:
     if unknown := options.keys() - LoadOptions.__annotations__.keys():
         raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
     call = f"{'resume' if resuming else 'load'}(step={step})"
@@ -57,12 +57,13 @@ def _load(given: Any, dir: PathLike, step: int | None, options: LoadOptions, res
         read_options = ReadOptions(
             dir=locate(dir),
             fallback=None if fallback is None else locate(fallback),
-            step=step_number(step),
+            physical=locate_physically(dir),
+            step=selector(step),
             strict=options.get("strict", True),
             skip=_paths(options.get("skip")),
             rename=options.get("rename") or {},
             resize=_paths(options.get("resize")),
-            progress=options.get("progress"),
+            progress=session.one_at_a_time.as_callback(options.get("progress")),
             resuming=resuming,
         )
         return Loader(team, Target(given), read_options, session.workspace).run()

@@ -5,21 +5,22 @@ from typing import Any
 
 import torch
 
-from shardckpt.api.session import current_session
+from shardckpt.api.session import session_after_saves_to
 from shardckpt.loading.choice import Choice
 from shardckpt.loading.selection import Key, select, whole_tree
 from shardckpt.loading.whole import Placing, materialize
 from shardckpt.run.folders import Committed
-from shardckpt.run.numbers import step_number
+from shardckpt.run.selectors import selector
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 from shardckpt.stream.workers import ProgressCallback, paused_collection
+from shardckpt.text import log
 
 
 def read(
     dir: PathLike,
     *,
-    step: int | None = None,
+    step: int | str | None = None,
     keys: Iterable[Key] | None = None,
     rank: int | None = None,
     skip_damaged: bool = False,
@@ -35,11 +36,17 @@ def read(
     """
     location, placing = locate(dir), Placing.checked(dtype, device)
     wanted = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+    spare = locate(fallback) if fallback else None
 
     def read_one(folder: Committed) -> Any:
-        checkpoint = folder.open(current_session().workspace)
+        checkpoint = folder.open(workspace)
         tree = select(whole_tree(checkpoint, rank, wanted, skip_damaged), wanted, folder.location)
-        return materialize(checkpoint, tree, placing, skip_damaged, progress)
+        tree = materialize(checkpoint, tree, placing, skip_damaged, progress)
+        for remark in choice.remarks_on(folder):
+            log.warning("%s", remark)
+        return tree
 
+    workspace = session_after_saves_to(location, spare).workspace
     with explaining(f"read {location}"), paused_collection():
-        return Choice(location, locate(fallback) if fallback else None, step_number(step)).first_intact(read_one)
+        choice = Choice(location, spare, selector(step))
+        return choice.first_intact(read_one)

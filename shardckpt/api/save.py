@@ -1,5 +1,6 @@
 """save and save_async."""
 
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from datetime import timedelta
@@ -11,16 +12,17 @@ from shardckpt.api.session import Session, current_session
 from shardckpt.api.teams import team_for
 from shardckpt.format import limits
 from shardckpt.run.numbers import check_whole_number, step_number
-from shardckpt.run.retention import Retention
+from shardckpt.run.retention import KeepBest, Retention
 from shardckpt.saving import background
 from shardckpt.saving.draft import Draft
 from shardckpt.saving.messages import Order
-from shardckpt.saving.options import WriteOptions
+from shardckpt.saving.options import WriteOptions, checked_metrics
 from shardckpt.saving.planning import Planning
 from shardckpt.saving.transaction import SaveResult, Transaction
 from shardckpt.state import base_model
 from shardckpt.state.capture import Capture
 from shardckpt.state.target import Target
+from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 from shardckpt.stream import host
 from shardckpt.stream.binding import Binder
@@ -34,6 +36,8 @@ class SaveOptions(TypedDict, total=False):
 
     keep: int | None
     keep_every: int | None
+    keep_best: KeepBest
+    metrics: Mapping[str, Any] | None
     pin: bool | str
     trainable_only: bool
     compress: bool
@@ -112,8 +116,9 @@ def _prepare(
             "save", session.store_clients, options.get("group"), options.get("alone", False), options.get("timeout")
         )
     )
+    stack.enter_context(explaining("save"))
     session.one_at_a_time.raise_unobserved_failure()
-    write_options, target = _write_options(options, dir), Target(given)
+    write_options, target = _write_options(session, options, dir), Target(given)
     step, compress = step_number(target.step if step is None else step), bool(write_options.compress)
     team.call = f"save(step={step}, compress={compress})"
     capture = Capture(target)
@@ -126,17 +131,18 @@ def _prepare(
     return _Ready(transaction, draft, order, binder, target.is_capturable)
 
 
-def _write_options(options: SaveOptions, dir: PathLike) -> WriteOptions:
+def _write_options(session: Session, options: SaveOptions, dir: PathLike) -> WriteOptions:
     fallback, reuse_from = options.get("fallback"), options.get("reuse_from")
     return WriteOptions(
         dir=locate(dir),
         fallback=None if fallback is None else locate(fallback),
         reuse_from=None if reuse_from is None else locate(reuse_from),
         reuse=options.get("reuse", True),
-        retention=Retention(options.get("keep"), options.get("keep_every")),
+        retention=Retention.checked(options.get("keep"), options.get("keep_every"), options.get("keep_best")),
+        metrics=checked_metrics(options.get("metrics")),
         pin=options.get("pin", False),
         compress=options.get("compress", False),
         verify=options.get("verify", False),
         wait_for_space=options.get("wait_for_space", 0),
-        progress=options.get("progress"),
+        progress=session.one_at_a_time.as_callback(options.get("progress")),
     )

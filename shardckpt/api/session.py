@@ -2,13 +2,14 @@
 
 import os
 import threading
+from contextlib import suppress
 
 from shardckpt.ranks.clients import StoreClients
 from shardckpt.ranks.team import Team
-from shardckpt.saving.draft import Identity
 from shardckpt.saving.options import WriteOptions
 from shardckpt.saving.pending import OneAtATime
 from shardckpt.saving.plan_cache import PlanCache
+from shardckpt.saving.run_view import RunHistory
 from shardckpt.saving.transaction import Transaction
 from shardckpt.storage.location import Location
 from shardckpt.stream.workspace import Workspace
@@ -20,16 +21,26 @@ class Session:
         self.workspace = Workspace()
         self.store_clients = StoreClients()
         self.plans = PlanCache()
-        self._next_identities: dict[Location, Identity] = {}
+        self.runs = RunHistory()
 
     def transaction(self, team: Team, step: int | None, options: WriteOptions) -> Transaction:
-        return Transaction(team, step, options, self.workspace, self._next_identities)
+        return Transaction(team, step, options, self.workspace, self.runs)
+
+    def transaction_aside(self, step: int | None, options: WriteOptions) -> Transaction:
+        """For a copy or a conversion, which may run beside a save and so shares no history with it."""
+        return Transaction(Team(), step, options, self.workspace, RunHistory())
 
 
 _session = Session()
 
 
 def current_session() -> Session:
+    return _session
+
+
+def session_after_saves_to(*locations: Location | None) -> Session:
+    """For calls that read or change a run: they should see what a background save is about to commit there."""
+    _session.one_at_a_time.wait_for(*locations)
     return _session
 
 
@@ -55,4 +66,5 @@ def release_buffers() -> None:
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=reset_session)
 # Runs before the thread pools that an object store needs are shut down; atexit would be too late.
-threading._register_atexit(lambda: _session.one_at_a_time.finish())  # type: ignore[attr-defined]
+with suppress(RuntimeError):  # the first import may itself come during the exit
+    threading._register_atexit(lambda: _session.one_at_a_time.finish())  # type: ignore[attr-defined]

@@ -2,25 +2,34 @@
 
 import reprlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from shardckpt.api.session import current_session
 from shardckpt.cli import display
 from shardckpt.conversion.verify import is_run
 from shardckpt.format.values import CONTAINERS, Path, Tagged, TensorLeaf, children, lookup, tensors_in
-from shardckpt.run.listing import Run, one_checkpoint
+from shardckpt.run.folders import Committed
+from shardckpt.run.listing import Run
+from shardckpt.run.selectors import Selector, again_if_pruned, one_checkpoint
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location
+from shardckpt.stream.stored import OpenCheckpoint
 from shardckpt.text import byte_size, dotted
 
 
-def describe(location: Location, step: int | None) -> dict[str, Any]:
+def _open(location: Location, step: Selector, picked: list[Committed]) -> OpenCheckpoint:
+    picked.append(one_checkpoint(Run(location), step))
+    return picked[0].open(current_session().workspace)
+
+
+def describe(location: Location, step: Selector) -> dict[str, Any]:
     with explaining(f"inspect {location}"):
         if is_run(location):
-            folder = one_checkpoint(Run(location), step)
-            tree, manifest = folder.open(current_session().workspace).tree, folder.manifest
+            checkpoint = again_if_pruned(partial(_open, location, step))
+            tree, manifest = checkpoint.tree, checkpoint.manifest
             facts = (
-                folder.location.public,
+                checkpoint.folder.public,
                 "shardckpt checkpoint",
                 manifest.step,
                 len(manifest.indexes),

@@ -11,6 +11,7 @@ import shardckpt
 from shardckpt.cli import display
 from shardckpt.cli.display import as_json, progress_bar, say
 from shardckpt.errors import DamagedError, ShardckptError, StorageError
+from shardckpt.run.selectors import selector
 from shardckpt.storage.location import locate
 from shardckpt.text import byte_size, log, printable, some_of
 
@@ -25,7 +26,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Step = Annotated[int | None, typer.Option(help="This step's checkpoint, not the newest.")]
+_SELECTORS = "a step, min:METRIC, max:METRIC or a pin's label"
+Step = Annotated[str | None, typer.Option(help=f"The checkpoint to take in place of the newest: {_SELECTORS}.")]
 RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or URL.")]
 AnySource = Annotated[str, typer.Argument(help="A run, one checkpoint, or a foreign file or folder.")]
 Fallback = Annotated[str | None, typer.Option(help="The run's fallback folder.")]
@@ -37,13 +39,17 @@ def ls(run: RunFolder, fallback: Fallback = None, json: Json = False) -> None:
     found = shardckpt.checkpoints(run, fallback=fallback)
     if json:
         return as_json(found)
-    rows: list[tuple[object, ...]] = [("FOLDER", "STEP", "STATUS", "SIZE", "RANKS", "SAVED", "NOTES")]
+    rows: list[tuple[object, ...]] = [("FOLDER", "STEP", "STATUS", "SIZE", "RANKS", "SAVED", "METRICS", "NOTES")]
     for each in found:
         saved = each.created and each.created.astimezone().strftime("%Y-%m-%d %H:%M:%S")
-        notes = "; ".join(filter(None, (*(f"pin: {pin}" for pin in each.pins), each.partial, each.problem)))
+        notes = "; ".join(
+            filter(None, (*(f"pin: {pin}" for pin in each.pins), each.partial, "NaN" * each.nan, each.problem))
+        )
+        metrics = " ".join(f"{name}={value:.6g}" for name, value in each.metrics.items())
         name = locate(each.path).name if fallback is None else each.path
-        rows.append((name, each.step, each.status, byte_size(each.size), each.ranks, saved, notes))
-    display.table(rows)
+        rows.append((name, each.step, each.status, byte_size(each.size), each.ranks, saved, metrics, notes))
+    has_metrics = any(each.metrics for each in found)
+    display.table([row if has_metrics else (*row[:-2], row[-1]) for row in rows])
 
 
 @app.command()
@@ -51,13 +57,13 @@ def inspect(path: AnySource, step: Step = None, json: Json = False) -> None:
     """Show a checkpoint's tree, with shapes, dtypes and sizes."""
     from shardckpt.cli.inspect import describe, show
 
-    (as_json if json else show)(describe(locate(path), step))
+    (as_json if json else show)(describe(locate(path), selector(step)))
 
 
 @app.command()
 def verify(
     path: AnySource,
-    step: Annotated[int | None, typer.Option(help="Only this step, not all.")] = None,
+    step: Annotated[str | None, typer.Option(help=f"Only this one, not all: {_SELECTORS}.")] = None,
     json: Json = False,
 ) -> None:
     """Read every byte, and report everything that is wrong."""
@@ -87,7 +93,7 @@ def convert(
     src: AnySource,
     dst: Annotated[str, typer.Argument(help="A run folder; or a .pt or .safetensors file, by its name.")],
     to: Annotated[str | None, typer.Option(help="run, pt, state-dict, safetensors, hf or peft.")] = None,
-    step: Annotated[int | None, typer.Option(help="The step to take from a run, or to give a foreign source.")] = None,
+    step: Annotated[str | None, typer.Option(help=f"From a run: {_SELECTORS}. For a foreign source, its step.")] = None,
     only: Annotated[
         list[str] | None, typer.Option(help="A dotted key to keep, with wildcards. Can be repeated.")
     ] = None,
@@ -168,13 +174,20 @@ def prune(
     run: RunFolder,
     keep: Annotated[int | None, typer.Option(help="Keep this many of the newest.")] = None,
     keep_every: Annotated[int | None, typer.Option(help="Also keep steps that are a multiple of this.")] = None,
+    keep_best: Annotated[
+        list[str] | None,
+        typer.Option(help="Also keep the best: min:loss, or max:accuracy=3 for three. Can be repeated."),
+    ] = None,
     damaged: Annotated[bool, typer.Option("--damaged", help="Delete damaged checkpoints too.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be deleted.")] = False,
     fallback: Fallback = None,
     json: Json = False,
 ) -> None:
     """Delete debris and old checkpoints. The newest intact one and pinned ones always stay."""
-    gone = shardckpt.prune(run, keep=keep, keep_every=keep_every, damaged=damaged, dry_run=dry_run, fallback=fallback)
+    best = dict(map(_best_and_count, keep_best or ()))
+    gone = shardckpt.prune(
+        run, keep=keep, keep_every=keep_every, keep_best=best, damaged=damaged, dry_run=dry_run, fallback=fallback
+    )
     if json:
         return as_json({"dry_run": dry_run, "deleted": gone})
     for path_gone in gone:
@@ -200,6 +213,11 @@ def unpin(run: RunFolder, step: Step = None, json: Json = False) -> None:
     """Remove a checkpoint's pins."""
     path = shardckpt.unpin(run, step=step)
     return as_json({"path": path}) if json else say(f"Unpinned {path}.")
+
+
+def _best_and_count(text: str) -> tuple[str, int]:
+    best, _, count = text.rpartition("=")
+    return (best, int(count)) if best and count.isdecimal() else (text, 1)
 
 
 def _sizes(written: int, reused: int) -> str:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path as FilePath
 from typing import Any
 
-from shardckpt.api.session import current_session
+from shardckpt.api.session import current_session, session_after_saves_to
 from shardckpt.conversion import peft_adapter
 from shardckpt.conversion.edits import lora_merge
 from shardckpt.conversion.edits.weights import cast_weights, named_weights, weights_of
@@ -22,12 +22,13 @@ from shardckpt.conversion.writers.pt import write_pt
 from shardckpt.conversion.writers.safetensors import safetensors_file
 from shardckpt.errors import DamagedError, UsageError
 from shardckpt.format.boxes import whole
-from shardckpt.format.manifest import SALVAGED, TRAINABLE_ONLY
+from shardckpt.format.manifest import REPLICA, SALVAGED, TRAINABLE_ONLY
 from shardckpt.format.values import ABSENT, Path, Tagged, TensorLeaf, leaves, lookup, map_leaves, tensors_in, without
 from shardckpt.loading.selection import Key, select
-from shardckpt.ranks.team import Team
+from shardckpt.run.folders import Committed
 from shardckpt.run.listing import Run
 from shardckpt.run.numbers import step_number
+from shardckpt.run.selectors import again_if_pruned, selector
 from shardckpt.saving.description import RankState
 from shardckpt.saving.options import WriteOptions
 from shardckpt.saving.planning import Planning
@@ -63,7 +64,7 @@ def convert(
     dst: PathLike,
     *,
     to: str | None = None,
-    step: int | None = None,
+    step: int | str | None = None,
     only: Iterable[Key] | None = None,
     dtype: Any = None,
     merge_lora: bool = False,
@@ -76,37 +77,42 @@ def convert(
     progress: ProgressCallback | None = None,
 ) -> ConvertResult:
     """Converts a run or a foreign checkpoint. `step` chooses among a run's checkpoints, or numbers a foreign one."""
-    origin, destination, step = locate(src), locate(dst), step_number(step)
+    origin, destination, step = locate(src), locate(dst), selector(step)
     named_as_folder = str(dst).endswith(("/", "\\"))
     to = to or ("run" if named_as_folder else _BY_SUFFIX.get(FilePath(destination.name).suffix.lower(), "run"))
     _check_options(to, compress, merge_lora, base, adapter)
-    with explaining(f"convert {origin} to {destination}"):
+    keys = None if only is None else [only] if isinstance(only, str) else list(only)
+
+    def convert_one(picked: list[Committed]) -> ConvertResult:
         _check_destination(origin, destination, to, force)
-        source = open_source(origin, step)
+        source = open_source(origin, step, picked)
         if source.kind != CHECKPOINT and step is not None:
-            source.step = step
+            source.step = step_number(step)
         if config is not None:
             _add_config(source, locate(config))
+        cast_to = None
         if dtype is not None:
-            dtype = cast_weights(source, dtype)
+            cast_to = cast_weights(source, dtype)
         if merge_lora:
-            _merge(source, adapter, None if base is None else locate(base), dtype)
-        source.tree = select(
-            source.tree, None if only is None else [only] if isinstance(only, str) else list(only), origin
-        )
-        picked = only is not None and to not in ("hf", "peft")  # a model's folder never holds more than the model
-        left_out = [] if to in ("run", "pt") else _keep_only_weights(source, picked)
+            _merge(source, adapter, None if base is None else locate(base), cast_to)
+        source.tree = select(source.tree, keys, origin)
+        is_selection = only is not None and to not in ("hf", "peft")  # a model's folder never holds more than the model
+        left_out = [] if to in ("run", "pt") else _keep_only_weights(source, is_selection)
         lost = _check(source, salvage, progress)
         if to == "run":
             result = _write_run(source, WriteOptions(destination, compress=compress, progress=progress))
             path, written, reused = result.path, result.bytes_written, result.bytes_reused
         else:
-            folder, files = _files(source, destination, to, adapter, dtype)
+            folder, files = _files(source, destination, to, adapter, cast_to)
             path, written, reused = destination.public, publish(folder, files, force, progress), 0
-    objects = [f"{dotted(at)}: {lookup(x.value, ('type_name',))}" for at, x in leaves(source.tree) if _is_object(x)]
-    return ConvertResult(
-        path, source.kind, to, source.step, written, reused, tuple(objects), tuple(lost), tuple(left_out)
-    )
+        objects = [f"{dotted(at)}: {lookup(x.value, ('type_name',))}" for at, x in leaves(source.tree) if _is_object(x)]
+        return ConvertResult(
+            path, source.kind, to, source.step, written, reused, tuple(objects), tuple(lost), tuple(left_out)
+        )
+
+    session_after_saves_to(origin, destination)
+    with explaining(f"convert {origin} to {destination}"):
+        return again_if_pruned(convert_one)
 
 
 def _is_object(leaf: Any) -> bool:
@@ -205,10 +211,16 @@ def _write_run(source: Source, options: WriteOptions) -> SaveResult:
             )
         return held.get(id(leaf), leaf)
 
-    roles = {path: role for path, role in source.roles.items() if lookup(source.tree, path) is not ABSENT}
-    state, team = RankState(map_leaves(source.tree, hold), roles, source.partial, {}, None), Team()
-    with current_session().transaction(team, source.step, options) as transaction:
-        planning = Planning(team, source.step, options.compress, Binder(transaction.workspace, may_skip=False))
+    roles = {
+        path: role
+        for path, role in source.roles.items()
+        if role.kind != REPLICA and lookup(source.tree, path) is not ABSENT
+    }
+    state = RankState(map_leaves(source.tree, hold), roles, source.partial, {}, None)
+    with current_session().transaction_aside(source.step, options) as transaction:
+        planning = Planning(
+            transaction.team, source.step, options.compress, Binder(transaction.workspace, may_skip=False)
+        )
         return transaction.run(planning.draft_once(state))
 
 

@@ -1,9 +1,10 @@
 """verify, for runs and for every source that convert takes."""
 
-from shardckpt.api.session import current_session
+from shardckpt.api.session import session_after_saves_to
 from shardckpt.errors import DamagedError
 from shardckpt.format.values import tensors_in
 from shardckpt.run.listing import Run
+from shardckpt.run.selectors import selector
 from shardckpt.run.verify import Finding, VerifyResult, verify_run
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate
@@ -18,12 +19,13 @@ def is_run(location: Location) -> bool:
     return bool(entry and entry.is_folder and Run(location).folders)
 
 
-def verify(dir: PathLike, *, step: int | None = None, progress: ProgressCallback | None = None) -> VerifyResult:
+def verify(dir: PathLike, *, step: int | str | None = None, progress: ProgressCallback | None = None) -> VerifyResult:
     """Checks every checkpoint of a run, one checkpoint, or a foreign file or folder. Damage is returned, not raised."""
     location = locate(dir)
+    workspace = session_after_saves_to(location).workspace
     with explaining(f"verify {location}"):
         if is_run(location):
-            return verify_run(location, step, current_session().workspace, progress)
+            return verify_run(location, selector(step), workspace, progress)
         return _verify_foreign(location, progress)
 
 

@@ -11,6 +11,8 @@ ELEMENTS = 1 << 48
 SHARD_BYTES = 1 << 30
 HEADER_BYTES = 8 << 20
 CHUNK_BYTES = range(4 << 10, (8 << 20) + 1, 4 << 10)
+METRICS = 256
+METRIC_NAME_CHARACTERS = 256
 STEPS = range(1 << 63)
 
 

@@ -1,13 +1,13 @@
 """The manifest: the file whose validity commits a checkpoint."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardckpt.errors import UnsupportedError
 from shardckpt.format import envelope, limits, names
 from shardckpt.format.boxes import Box, Shape, checked_shape, tiles, whole
-from shardckpt.format.digests import ALGORITHM
+from shardckpt.format.digests import ALGORITHM, digest
 from shardckpt.format.dtypes import DTYPES
 from shardckpt.format.envelope import natural, typed
 from shardckpt.format.values import Path, decode
@@ -19,6 +19,9 @@ TRAINABLE_ONLY = "trainable-only"
 SALVAGED = "salvaged"
 MODULE = "module"
 OPTIMIZER = "optimizer"
+REPLICA = "replica"
+Metrics = Mapping[str, int | float]
+_OPTIONAL_FIELDS = ("metrics", "nan", "home")
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,20 @@ class Manifest:
     indexes: tuple[str, ...]  # by rank
     files: dict[str, int]  # every shard and index, with its size
     contents: bytes  # packed apart, so that listing a run need not parse it
+    metrics: Metrics = field(default_factory=dict)
+    nan: bool = False  # a trainable tensor was seen to hold NaN
+    home: str | None = None  # the run folder that it was meant for, where it went to the fallback
 
     def to_bytes(self) -> bytes:
-        return envelope.seal(envelope.MANIFEST_MAGIC, {"digest": ALGORITHM, **vars(self)})
+        fields = {name: value for name, value in vars(self).items() if value or name not in _OPTIONAL_FIELDS}
+        return envelope.seal(envelope.MANIFEST_MAGIC, {"digest": ALGORITHM, **fields})
 
     @classmethod
     def parse(cls, data: bytes, file: object) -> "Manifest":
-        fields = envelope.unseal(envelope.MANIFEST_MAGIC, data, file)
+        return cls.of(envelope.unseal(envelope.MANIFEST_MAGIC, data, file), file)
+
+    @classmethod
+    def of(cls, fields: dict[str, Any], file: object) -> "Manifest":
         with envelope.parsing(file):
             requires = tuple(typed(feature, str) for feature in typed(fields["requires"], tuple))
             if unknown := {*requires, typed(fields["digest"], str)} - FEATURES - {ALGORITHM}:
@@ -63,7 +73,64 @@ class Manifest:
                 indexes=indexes,
                 files=files,
                 contents=typed(fields["contents"], bytes),
+                metrics=_parse_metrics(fields.get("metrics", {})),
+                nan=typed(fields.get("nan", False), bool),
+                home=None if fields.get("home") is None else typed(fields["home"], str),
             )
+
+
+def _parse_metrics(data: object) -> Metrics:
+    metrics = typed(data, dict)
+    limits.enforce("Its number of metrics", len(metrics), limits.METRICS)
+    for name, value in metrics.items():
+        limits.enforce("The length of a metric's name", len(typed(name, str)), limits.METRIC_NAME_CHARACTERS)
+        if type(value) not in (int, float):
+            raise ValueError("a metric is no number")
+    return metrics
+
+
+class Summary(NamedTuple):
+    """What ordering, choosing and pruning need of a manifest. It is small, however large that is."""
+
+    digest: bytes
+    run: str
+    sequence: int
+    step: int | None
+    home: str | None
+    created: float | None = None
+    partial: str | None = None
+    ranks: int | None = None
+    size: int = 0  # of the whole checkpoint
+    metrics: Metrics = {}
+    nan: bool = False
+    needs_upgrade: str | None = None  # why only the first five fields are known
+
+
+def summarize(data: bytes, file: object) -> tuple[Summary, dict[str, int]]:
+    """With the sizes of its files. It raises UnsupportedError only where not even its place in the run can be read."""
+    fields = envelope.unseal(envelope.MANIFEST_MAGIC, data, file)
+    try:
+        manifest = Manifest.of(fields, file)
+    except UnsupportedError as error:
+        run, sequence, step, home = map(fields.get, ("run", "sequence", "step", "home"))
+        if type(run) is not str or type(sequence) is not int or sequence not in limits.STEPS:
+            raise
+        step, home = step if type(step) is int else None, home if type(home) is str else None
+        return Summary(digest(data), run, sequence, step, home, needs_upgrade=str(error)), {}
+    summary = Summary(
+        digest=digest(data),
+        run=manifest.run,
+        sequence=manifest.sequence,
+        step=manifest.step,
+        home=manifest.home,
+        created=manifest.created,
+        partial=manifest.partial,
+        ranks=len(manifest.indexes),
+        size=sum(manifest.files.values()) + len(data),
+        metrics=manifest.metrics,
+        nan=manifest.nan,
+    )
+    return summary, manifest.files
 
 
 class Layout(NamedTuple):

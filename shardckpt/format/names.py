@@ -9,6 +9,7 @@ DAMAGED = "damaged"
 PIN_PREFIX = "pin-"
 SHARD_SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".index"
+CONTENT_SUFFIXES = (SHARD_SUFFIX, INDEX_SUFFIX)
 
 _FOLDER = re.compile(r"(step|save)-([0-9]{8,19})(?:-([0-9]{1,9}))?")
 _CONTENT = re.compile(r"[0-9a-f]{32}\.(safetensors|index)")

@@ -1,18 +1,18 @@
 """Chooses the checkpoint to read, and the next one when that proves damaged."""
 
-from shardckpt.errors import DamagedError, NotFoundError, ShardckptError
+from shardckpt.errors import DamagedError, ShardckptError
 from shardckpt.run.folders import Committed
-from shardckpt.run.listing import Run, one_checkpoint, undecided
+from shardckpt.run.listing import Run
+from shardckpt.run.scanning import RESCANS
 from shardckpt.run.search import Search
+from shardckpt.run.selectors import Selector, deleted_meanwhile, one_checkpoint, refuse_unreadable, require_newest
 from shardckpt.storage.location import Location
-
-_RESCANS = 20
 
 
 class Choice(Search[Committed]):
     """Follows a run's sequence numbers. Given a step or one checkpoint's folder, it offers only that checkpoint."""
 
-    def __init__(self, location: Location, fallback: Location | None, step: int | None) -> None:
+    def __init__(self, location: Location, fallback: Location | None, step: Selector) -> None:
         self.run = Run(location, fallback)
         super().__init__(self.run.committed)
         self._fallback, self._step = fallback, step
@@ -28,23 +28,31 @@ class Choice(Search[Committed]):
             return super().damage
         return [*super().damage, *(str(folder.problem) for folder in self.run.without_manifest)]
 
-    @property
-    def is_first_run(self) -> bool:
-        """Whether nothing was ever committed here."""
-        run = self.run
-        if run.committed or run.without_manifest or self._is_exact:
-            return False
-        return not run.other_checkpoints()
-
     def current(self) -> Committed:
         if self._is_exact and self.rejected:
             raise self.nothing_left()
         if self._is_exact:
             return one_checkpoint(self.run, self._step)
+        refuse_unreadable(self.run.unreadable)
         folder = super().current()
-        if reason := self.run.rivals(folder, None):
-            raise undecided(self.run, reason)
+        require_newest(self.run, folder, self.run.committed)
         return folder
+
+    def remarks_on(self, chosen: Committed) -> list[str]:
+        """What the caller should know of the checkpoint that it is getting."""
+        remarks, step = [], chosen.step
+        passed = [f.step for f in self.run.committed if f.location in self.rejected and f.step is not None]
+        if passed and step is not None and step > passed[0]:
+            remarks.append(
+                f"Falling back has gone up from step {passed[0]} to step {step}: {chosen.location} was saved earlier, "
+                "probably before the job was started again from a lower step."
+            )
+        if chosen.summary.nan:
+            older = (f for f in self.run.committed if f.sequence < chosen.sequence and not (f.problem or f.summary.nan))
+            good = next(older, None)
+            advice = f"The last good one is of step {good.step}: {good.location}." if good else ""
+            remarks.append(f"{chosen.location} was saved with NaN in its weights. {advice}".strip())
+        return remarks
 
     def nothing_left(self) -> ShardckptError:
         if not self.damage:
@@ -62,7 +70,7 @@ class Choice(Search[Committed]):
             return
         # It was pruned while it was being read, so a newer one has probably taken its place.
         self._rescans += 1
-        if self._rescans > _RESCANS or self.run.is_one_checkpoint:
-            raise NotFoundError(f"{checkpoint.location} was deleted while it was being read. Pin it, or raise keep=.")
+        if self._rescans > RESCANS or self.run.is_one_checkpoint:
+            raise deleted_meanwhile(checkpoint)
         self.run = Run(self.run.location, self._fallback)
         self.newest_first = self.run.committed

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from shardckpt.errors import DamagedError, MismatchError, StorageError, UsageError
@@ -9,7 +10,8 @@ from shardckpt.loading.choice import Choice
 from shardckpt.loading.findings import LISTED_PROBLEMS
 from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore
 from shardckpt.loading.options import ReadOptions
-from shardckpt.run.folders import Committed, examine
+from shardckpt.run.folders import Committed
+from shardckpt.run.fresh import is_fresh
 from shardckpt.state import fingerprint
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.location import Location
@@ -27,7 +29,9 @@ class Leader:
         options = self._options
         self._choice = Choice(options.dir, options.fallback, options.step)
         self._deadline = time.monotonic() + self._patience
-        return None if options.resuming and self._choice.is_first_run else self._offer()
+        if options.resuming and options.step is None and is_fresh(self._choice.run, options.physical):
+            return None
+        return self._offer()
 
     def judge(self, reports: list[Prepared | Damaged]) -> Read | Prepare:
         if fallen_back := self._after_damage(reports):
@@ -38,7 +42,7 @@ class Leader:
         return Read()
 
     def confirm(self, reports: list[Damaged | None]) -> Restore | Prepare:
-        return self._after_damage(reports) or Restore(self._choice.damage)
+        return self._after_damage(reports) or Restore(self._choice.damage, self._choice.remarks_on(self._folder))
 
     def conclude(self, reports: list[Prepared]) -> Loaded:
         """Judges again, since a module that adapts names says only as it loads which it has taken."""
@@ -52,9 +56,14 @@ class Leader:
             raise DamagedError(f"{error} {TOUCHED}" if self._touched else str(error)) from None
         if self._options.resuming and folder.step is None:
             raise UsageError(f"{folder.location} has no step to resume from. Save with step=, or use load().")
+        try:
+            manifest = folder.manifest_bytes()
+        except DamagedError as error:
+            self._choice.reject(folder, str(error))
+            return self._offer()
         if self._choice.run.is_one_checkpoint:
-            return Prepare(False, "", folder.manifest_bytes)
-        return Prepare(folder.location.parent != self._options.dir, folder.location.name, folder.manifest_bytes)
+            return Prepare(False, "", manifest)
+        return Prepare(folder.location.parent != self._options.dir, folder.location.name, manifest)
 
     def _after_damage(self, reports: Sequence[object]) -> Prepare | None:
         """Where a rank has met damage: the checkpoint to try next, which is the same one if that rank merely lags."""
@@ -74,8 +83,10 @@ class Leader:
 
 
 def _is_all_there(folder: Committed) -> bool:
-    entries = examine(folder.location).entries
-    return all(name in entries and entries[name].size == size for name, size in folder.manifest.files.items())
+    entries = folder.location.list()
+    with suppress(DamagedError):
+        return all(name in entries and entries[name].size == size for name, size in folder.manifest().files.items())
+    return False
 
 
 def _judge(folder: Location, reports: list[Prepared], strict: bool, touched: bool) -> list[str]:

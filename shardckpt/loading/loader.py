@@ -50,6 +50,7 @@ class Loader:
                 order = team.exchange(self._read(), leader.confirm)
         if not isinstance(order, Restore):
             return None
+        self._plan.warnings += order.remarks
         self._restore()
         return self._result(team.exchange(self._plan.report(), leader.conclude), order.damage)
 

@@ -22,6 +22,7 @@ class Restore(Message):
     """All ranks' digests have matched, so give the objects their state."""
 
     damage: Sequence[str]  # why newer checkpoints were passed over
+    remarks: Sequence[str]
 
 
 class Loaded(Message):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardckpt.errors import UsageError
+from shardckpt.run.selectors import Selector
 from shardckpt.storage.location import Location
 from shardckpt.stream.workers import ProgressCallback
 
@@ -12,7 +13,8 @@ from shardckpt.stream.workers import ProgressCallback
 class ReadOptions:
     dir: Location
     fallback: Location | None
-    step: int | None
+    physical: Location | None  # see locate_physically
+    step: Selector
     strict: bool
     skip: frozenset[str]
     rename: Mapping[str, str]

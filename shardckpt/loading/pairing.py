@@ -103,7 +103,7 @@ class Pairing:
     @cached_property
     def _weights(self) -> dict[Key, Any]:
         """The saved leaves by their dotted paths."""
-        return {dotted(path): leaf for path, leaf in leaves(self._plan.checkpoint.tree) if isinstance(leaf, TensorLeaf)}
+        return {dotted(path): leaf for path, leaf in leaves(self._plan.tree) if isinstance(leaf, TensorLeaf)}
 
     @cached_property
     def _by_live_name(self) -> dict[Key, Key]:

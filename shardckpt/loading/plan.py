@@ -12,6 +12,7 @@ from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, Tree, leaves
 from shardckpt.loading.findings import Findings
 from shardckpt.loading.options import ReadOptions
 from shardckpt.loading.renaming import Renaming, is_within
+from shardckpt.loading.selection import with_one_replica
 from shardckpt.state import placement
 from shardckpt.state.frameworks import questions
 from shardckpt.state.leaves import flattened, type_name, untagged
@@ -35,7 +36,7 @@ class LoadPlan(Findings):
         self.to_clear: list[torch.Tensor] = []  # zeroed before the reads
         self.requests: list[Request] = []
         self.steps: list[Callable[[], object]] = []
-        self.warnings: list[str] = []
+        self.tree, self.warnings = with_one_replica(checkpoint, rank if checkpoint.ranks == ranks else None)
         self.overwritten: set[Path] = set()  # what the reads change
         self.group_order: dict[int, tuple[list[int], int]] = {}  # see optimizers.group_key
         self.adapted: set[int] = set()  # ids of tensors whose module decides which saved names they get
@@ -198,7 +199,7 @@ class LoadPlan(Findings):
 
     @cached_property
     def _masters(self) -> dict[int, StoredTensor]:
-        return masters_by_weight(self.checkpoint.tree, self.checkpoint.roles)
+        return masters_by_weight(self.tree, self.checkpoint.roles)
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:

@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from shardckpt.errors import DamagedError, NotFoundError
+from shardckpt.format.manifest import REPLICA
 from shardckpt.format.values import (
     ABSENT,
     CONTAINERS,
@@ -29,8 +30,12 @@ def whole_tree(
     """With the ranks' own values in place, and without the tensors that trainable_only left out."""
     if rank is not None and rank not in range(checkpoint.ranks):
         raise NotFoundError(f"{checkpoint.folder} was saved by {checkpoint.ranks} ranks, so it has no rank {rank}.")
-    changes = {}
-    for path, leaf in leaves(checkpoint.tree):
+    tree, changes = checkpoint.tree, {}
+    if rank is None:
+        tree, remarks = with_one_replica(checkpoint, None, skip_damaged)
+        for remark in remarks:
+            log.warning("%s", remark)
+    for path, leaf in leaves(tree):
         if type(leaf) is Tagged and leaf.kind == OMITTED:
             changes[path] = ABSENT
         elif type(leaf) is Tagged and leaf == PER_RANK and (keys is None or any(_may_touch(key, path) for key in keys)):
@@ -38,7 +43,34 @@ def whole_tree(
                 _own_values(checkpoint, path, range(checkpoint.ranks) if rank is None else [rank], skip_damaged)
             )
             changes[path] = values if rank is None else values.get(rank, ABSENT)
-    return replaced(checkpoint.tree, changes)
+    return replaced(tree, changes)
+
+
+def with_one_replica(checkpoint: OpenCheckpoint, rank: int | None, skip_damaged: bool = False) -> tuple[Any, list[str]]:
+    """The tree with one copy of each replica that had drifted apart, and what to warn of.
+
+    That is the copy of `rank`, or else of the first rank that has one.
+    """
+    paths = [path for path, role in checkpoint.roles.items() if role.kind == REPLICA]
+    if not paths:
+        return checkpoint.tree, []
+    copies = dict.fromkeys(paths, ABSENT)
+    holders = range(checkpoint.ranks) if rank is None else [rank]
+    for holder in holders:
+        try:
+            values = checkpoint.own_values(holder)
+        except DamagedError:
+            if skip_damaged:
+                continue
+            raise
+        copies.update((path, values[path]) for path in paths if copies[path] is ABSENT and path in values)
+        if ABSENT not in copies.values():
+            break
+    remark = (
+        f"{some_of(map(shown, paths), 3)} had drifted apart between the ranks that saved {checkpoint.folder}. "
+        "The first rank's copy is taken."
+    )
+    return replaced(checkpoint.tree, copies), [remark] if rank is None else []
 
 
 def _own_values(checkpoint: OpenCheckpoint, path: Path, ranks: Any, skip_damaged: bool) -> Iterator[tuple[int, Any]]:

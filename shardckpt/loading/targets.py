@@ -26,7 +26,7 @@ from shardckpt.text import dotted, shown, some_of
 
 
 def plan_load(plan: LoadPlan) -> None:
-    target, saved = plan.target, plan.checkpoint.tree
+    target, saved = plan.target, plan.tree
     if not isinstance(saved, dict):
         plan.problems.append(f"the checkpoint holds a {type(saved).__name__}, not a dict; use read()")
         return

@@ -42,7 +42,7 @@ def _is_gone(owner: names.Owner, quiet_for: float, quiet_limit: float) -> bool:
 
 
 def is_abandoned(folder: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
-    quiet_for = time.time() - max((entry.modified for entry in folder.entries.values()), default=0)
+    quiet_for = time.time() - folder.last_change
     return all(
         _is_gone(owner, quiet_for, quiet_limit) for owner in filter(None, map(names.parse_owner, folder.entries))
     )
@@ -57,11 +57,11 @@ class Claim:
     @classmethod
     def for_save(cls, place: Location, step: int | None, sequence: int, known: Collection[Folder]) -> "Claim":
         """A marked folder: the debris of the same save where its writer is gone, or else a new one."""
-        by_location = {folder.location: folder for folder in known}
+        by_path = {folder.location.path: folder for folder in known}
         for repeat in count(1):
             claim = cls(place / names.folder_name(step, sequence, repeat))
             try:
-                existing = by_location.get(claim.folder)
+                existing = by_path.get(claim.folder.path)
                 if claim._create() if existing is None else existing.is_debris and claim._adopt(existing):
                     # The mark must outlast a power cut that any shard outlasts, or debris would look like damage.
                     claim.folder.sync()
@@ -90,7 +90,7 @@ class Claim:
         return not others
 
     def _adopt(self, debris: Folder) -> bool:
-        now = self.take_over(debris, QUIET_SECONDS)
+        now = None if self.folder.is_link else self.take_over(debris, QUIET_SECONDS)
         if now is None or not now.is_debris:
             return False
         (self.folder / names.INCOMPLETE).touch()
@@ -164,13 +164,16 @@ class Claim:
 
 
 def delete(seen: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
-    """Deletes a folder unless it is in use, or has changed since it was seen."""
+    """Deletes a folder unless it is in use, or has changed since it was seen. Of a link, only the link goes."""
+    if seen.location.is_link:
+        seen.location.remove()
+        return True
     claim = Claim(seen.location)
     try:
         now = claim.take_over(seen, quiet_limit)
-        if now is None or now.is_debris != seen.is_debris or now.pins != seen.pins:
+        if now is None or now.is_debris != seen.is_debris or now.pins != seen.pins or now.needs_upgrade:
             return False
-        if isinstance(now, Committed) and now.manifest_bytes != getattr(seen, "manifest_bytes", None):
+        if isinstance(now, Committed) and not now.is_same_as(seen):
             return False
         claim.delete()
         return True

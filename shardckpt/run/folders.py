@@ -1,13 +1,15 @@
 """One folder of a run: a committed checkpoint, a damaged one, or the debris of an unfinished save."""
 
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
-from shardckpt.errors import DamagedError
+from shardckpt.errors import DamagedError, UnsupportedError
 from shardckpt.format import names
-from shardckpt.format.manifest import Manifest
+from shardckpt.format.digests import digest
+from shardckpt.format.manifest import Manifest, Metrics, Summary, summarize
 from shardckpt.storage.interface import Entry
 from shardckpt.storage.location import Location
 from shardckpt.stream.reader import size_problem
@@ -17,7 +19,7 @@ from shardckpt.stream.workspace import Workspace
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One folder of a run. `status` is "committed", "damaged" or "incomplete"; only `verify` reads the data."""
+    """One folder of a run. `status` is "committed", "damaged", "incomplete" or "needs upgrade"."""
 
     path: Path | str
     step: int | None
@@ -29,62 +31,66 @@ class Checkpoint:
     created: datetime | None = None
     ranks: int | None = None
     partial: str | None = None
+    metrics: Metrics = field(default_factory=dict, hash=False)
+    nan: bool = False
 
 
-@dataclass(frozen=True, eq=False)
 class Folder:
-    location: Location
-    entries: dict[str, Entry]
-    problem: str | None = None
+    """`problem` is damage that is known without reading the data."""
 
-    @property
-    def is_marked(self) -> bool:
-        return names.INCOMPLETE in self.entries
-
-    @property
-    def is_debris(self) -> bool:
-        return not isinstance(self, Committed) and self.problem is None
-
-    @property
-    def pins(self) -> tuple[str, ...]:
-        return tuple(sorted(name.removeprefix(names.PIN_PREFIX) for name in self.entries if names.is_pin(name)))
-
-    @property
-    def step(self) -> int | None:
-        parsed = names.parse_folder(self.location.name)
-        return parsed.step if parsed else None
+    def __init__(
+        self,
+        location: Location,
+        entries: dict[str, Entry],
+        problem: str | None = None,
+        needs_upgrade: str | None = None,
+    ) -> None:
+        self.location, self.entries, self.problem, self.needs_upgrade = location, entries, problem, needs_upgrade
+        self.last_change = max((entry.modified for entry in entries.values()), default=0.0)
+        self.is_marked = names.INCOMPLETE in entries
+        self.is_debris = not (isinstance(self, Committed) or problem or needs_upgrade)
+        self.pins = tuple(sorted(name.removeprefix(names.PIN_PREFIX) for name in entries if names.is_pin(name)))
+        parsed = names.parse_folder(location.name)
+        self.step = parsed.step if parsed else None
 
     def describe(self) -> Checkpoint:
-        status = "damaged" if self.problem else "incomplete"
+        status = "needs upgrade" if self.needs_upgrade else "damaged" if self.problem else "incomplete"
         size = sum(entry.size for entry in self.entries.values() if not entry.is_folder)
-        return Checkpoint(self.location.public, self.step, status, size, self.pins, self.problem)
+        return Checkpoint(self.location.public, self.step, status, size, self.pins, self.problem or self.needs_upgrade)
 
 
 class Committed(Folder):
-    """A folder with a valid manifest. Its `problem` is damage that is known without reading the data."""
-
-    manifest: Manifest
-    manifest_bytes: bytes
+    """A folder with a valid manifest, of which it keeps only a summary. Its `entries` leave out shards and indexes."""
 
     def __init__(self, location: Location, entries: dict[str, Entry], data: bytes) -> None:
-        manifest = Manifest.parse(data, location / names.MANIFEST)
-        sizes = (size_problem(location / name, entries.get(name), size) for name, size in manifest.files.items())
+        summary, files = summarize(data, location / names.MANIFEST)
+        sizes = (size_problem(location / name, entries.get(name), size) for name, size in files.items())
         noted = (
             f"{location} failed a check earlier; `shardckpt verify` tells why." if names.DAMAGED in entries else None
         )
-        super().__init__(location, entries, next(filter(None, sizes), noted))
-        vars(self).update(manifest=manifest, manifest_bytes=data)
+        super().__init__(location, entries, next(filter(None, sizes), noted), summary.needs_upgrade)
+        self.entries = {name: entry for name, entry in entries.items() if name not in files}
+        self.summary: Summary = summary
+        self.step, self.sequence = summary.step, summary.sequence
 
-    @property
-    def step(self) -> int | None:
-        return self.manifest.step
+    def manifest_bytes(self) -> bytes:
+        file = self.location / names.MANIFEST
+        with suppress(FileNotFoundError):
+            if digest(data := read_metadata(file, self.entries[names.MANIFEST].size)) == self.summary.digest:
+                return data
+        raise DamagedError(f"{file} has changed or gone since it was listed.")
+
+    def manifest(self) -> Manifest:
+        return Manifest.parse(self.manifest_bytes(), self.location / names.MANIFEST)
 
     def open(self, workspace: Workspace) -> OpenCheckpoint:
-        return OpenCheckpoint(self.location, self.manifest, workspace)
+        return OpenCheckpoint(self.location, self.manifest(), workspace)
+
+    def is_same_as(self, other: Folder) -> bool:
+        return isinstance(other, Committed) and other.summary.digest == self.summary.digest
 
     def is_still_there(self) -> bool:
-        now = examine(self.location)
-        return isinstance(now, Committed) and now.manifest_bytes == self.manifest_bytes
+        return self.is_same_as(examine(self.location))
 
     def note_damage(self, damaged: bool) -> None:
         """Leaves or removes a note for retention in other processes, where the folder can be written to."""
@@ -95,18 +101,22 @@ class Committed(Folder):
                 (self.location / names.DAMAGED).remove()
 
     def describe(self) -> Checkpoint:
-        manifest = self.manifest
+        summary = self.summary
+        if summary.created is None:
+            return replace(super().describe(), sequence=self.sequence)
         return Checkpoint(
             path=self.location.public,
             step=self.step,
             status="damaged" if self.problem else "committed",
-            size=sum(manifest.files.values()) + len(self.manifest_bytes),
+            size=summary.size,
             pins=self.pins,
             problem=self.problem,
-            sequence=manifest.sequence,
-            created=datetime.fromtimestamp(manifest.created, timezone.utc),
-            ranks=len(manifest.indexes),
-            partial=manifest.partial,
+            sequence=self.sequence,
+            created=datetime.fromtimestamp(summary.created, timezone.utc),
+            ranks=summary.ranks,
+            partial=summary.partial,
+            metrics=dict(summary.metrics),
+            nan=summary.nan,
         )
 
 
@@ -118,6 +128,8 @@ def examine(location: Location) -> Folder:
 
 def _look(location: Location) -> Folder:
     entries = location.list()
+    if not entries and location.is_link and not location.stat():
+        return Folder(location, entries, f"{location} is a link that leads nowhere. Is its disk mounted?")
     file = location / names.MANIFEST
     problem = f"{file} is missing."
     if names.MANIFEST in entries and not entries[names.MANIFEST].is_folder:
@@ -125,16 +137,18 @@ def _look(location: Location) -> Folder:
             return Committed(location, entries, read_metadata(file, entries[names.MANIFEST].size))
         except DamagedError as error:
             problem = str(error)
+        except UnsupportedError as error:
+            return Folder(location, entries, needs_upgrade=str(error))
         except FileNotFoundError:
             pass
     is_debris = names.INCOMPLETE in entries or all(map(names.parse_owner, entries))
     return Folder(location, entries, None if is_debris else problem)
 
 
-def is_checkpoint_folder(location: Location, entries: dict[str, Entry]) -> bool:
+def is_checkpoint_folder(location: Location, entries: Collection[str]) -> bool:
     if names.MANIFEST in entries and not any(map(names.parse_folder, entries)):
         if names.parse_folder(location.name) or (location / names.MANIFEST).read(7) == b"SHRDCKP":
             return True
-    return any(map(names.is_content, entries)) or (
+    return any(names.is_content(name) for name in entries if name.endswith(names.CONTENT_SUFFIXES)) or (
         names.INCOMPLETE in entries and bool(names.parse_folder(location.name))
     )

@@ -1,12 +1,16 @@
-"""What is in a run folder, and which checkpoint is the newest."""
+"""What is in a run folder, and in what order."""
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from operator import attrgetter
+from typing import Any
 
-from shardckpt.errors import DamagedError, NotFoundError, UsageError
+from shardckpt.errors import NotFoundError
 from shardckpt.format import names
 from shardckpt.run.folders import Committed, Folder, examine, is_checkpoint_folder
+from shardckpt.run.scanning import Scanner
 from shardckpt.storage.location import Location
 from shardckpt.text import some_of
 
@@ -16,51 +20,88 @@ _FOREIGN = re.compile(
 
 
 class Run:
-    """The folders of a run and of its fallback, or one checkpoint's folder alone."""
+    """The folders of a run and of its fallback, or one checkpoint's folder alone.
 
-    def __init__(self, location: Location, fallback: Location | None = None) -> None:
-        self.location = location
+    With `run_id`, `location` is a fallback that is looked at without its run.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        fallback: Location | None = None,
+        scanner: Scanner | None = None,
+        run_id: str | None = None,
+    ) -> None:
+        self.location, self._scanner = location, scanner or Scanner()
         try:
-            self.entries = location.list()
+            self.names = location.names()
         except NotADirectoryError:
             raise NotFoundError(
                 f"{location} is not a folder. A run is a folder; `shardckpt convert FILE FOLDER` makes one from a file."
             ) from None
-        self.is_one_checkpoint = is_checkpoint_folder(location, self.entries)
+        self.is_one_checkpoint = is_checkpoint_folder(location, self.names)
+        self.foreign: list[Committed] = []  # other runs' checkpoints in a shared fallback
         if self.is_one_checkpoint:
-            self.folders = [examine(location)]
-        else:
-            places = {location: self.entries} | ({fallback: fallback.list()} if fallback else {})
-            self.folders = [
-                examine(place / name)
-                for place, entries in places.items()
-                for name in sorted(entries)
-                if entries[name].is_folder and names.parse_folder(name)
-            ]
-        committed = [folder for folder in self.folders if isinstance(folder, Committed)]
-        self.committed = sorted(committed, key=lambda folder: -folder.manifest.sequence)  # newest first
-        self.without_manifest = [f for f in self.folders if f.problem and not isinstance(f, Committed)]
-        self.debris = [folder for folder in self.folders if folder.is_debris]
+            self._arrange([examine(location)])
+            return
+        folders = self._scanner.folders_in(location, self.names)
+        if run_id:
+            folders = self._only_of({run_id}, folders)
+        elif fallback:
+            spare = self._scanner.folders_in(fallback, fallback.names())
+            folders += self._only_of(_own_run_ids(location, folders, spare), spare)
+        self._arrange(folders)
+
+    def _only_of(self, run_ids: set[str], folders: list[Folder]) -> list[Folder]:
+        self.foreign = [f for f in folders if isinstance(f, Committed) and f.summary.run not in run_ids]
+        foreign = set(self.foreign)
+        return [folder for folder in folders if folder not in foreign]
+
+    def _arrange(self, folders: list[Folder]) -> None:
+        self.folders = folders
+        committed = [folder for folder in folders if isinstance(folder, Committed)]
+        self.committed = sorted(committed, key=attrgetter("sequence"), reverse=True)  # newest first
+        others = [] if len(committed) == len(folders) else [f for f in folders if not isinstance(f, Committed)]
+        self.without_manifest = [folder for folder in others if folder.problem]
+        self.unreadable = [folder for folder in others if folder.needs_upgrade]  # not even their sequence is known
+        self.debris = [folder for folder in others if folder.is_debris]
+
+    def look_afresh(self, folders: Iterable[Folder]) -> bool:
+        """Examines those that were only remembered. Returns whether there were any."""
+        now = {folder: self._scanner.look_afresh(folder) for folder in dict.fromkeys(folders)}
+        if all(new is old for old, new in now.items()):
+            return False
+        self.replace(now)
+        return True
+
+    def replace(self, now: Mapping[Any, Folder]) -> None:
+        self._arrange([now.get(folder, folder) for folder in self.folders])
+
+    def leave_out(self, folders: Iterable[Folder]) -> None:
+        if gone := set(folders):
+            self._arrange([folder for folder in self.folders if folder not in gone])
 
     @property
     def next_sequence(self) -> int:
-        return self.committed[0].manifest.sequence + 1 if self.committed else 1
+        return self.committed[0].sequence + 1 if self.committed else 1
 
     @property
     def last_good(self) -> Committed | None:
-        return next((folder for folder in self.committed if not folder.problem), None)
+        return next((f for f in self.committed if not (f.problem or f.summary.nan)), None)
 
     def ambiguity(self) -> str | None:
         """Why the checkpoints have no single order, if they have none."""
         if reason := _mixed(self.committed):
             return reason
-        counts = Counter(folder.manifest.sequence for folder in _distinct(self.committed))
-        return _tied([folder for folder in self.committed if counts[folder.manifest.sequence] > 1])
+        counts = Counter(map(attrgetter("sequence"), self.committed))
+        if len(counts) == len(self.committed):
+            return None
+        counts = Counter(folder.sequence for folder in _distinct(self.committed))
+        return _tied([folder for folder in self.committed if counts[folder.sequence] > 1])
 
-    def rivals(self, folder: Committed, step: int | None) -> str | None:
+    def rivals(self, folder: Committed, among: list[Committed]) -> str | None:
         """Why `folder` cannot be called the newest of those that are left."""
-        among = [other for other in self.committed if step is None or other.step == step]
-        return _mixed(among) or _tied([other for other in among if other.manifest.sequence == folder.manifest.sequence])
+        return _mixed(among) or _tied([other for other in among if other.sequence == folder.sequence])
 
     def not_found(self, step: int | None = None) -> NotFoundError:
         if step is not None and self.committed:
@@ -68,64 +109,48 @@ class Run:
             return NotFoundError(f"{self.location} has no checkpoint of step {step}. It has {steps}.")
         if self.debris:
             return NotFoundError(f"{self.location} holds only a save that never finished, or is still running.")
-        if not self.entries:
+        if not self.names:
             return NotFoundError(f"{self.location} is empty or does not exist. Check the path.")
         return NotFoundError(f"{self.location} is no shardckpt run. {self.other_checkpoints() or 'Check the path.'}")
 
     def other_checkpoints(self) -> str | None:
         """Advice where the folder holds checkpoints that are not this run's, which a resume must not pass over."""
-        for name, entry in sorted(self.entries.items())[:200]:
+        for name, entry in sorted(self.location.list().items())[:200]:
             if entry.is_folder and not names.parse_folder(name):
                 with suppress(OSError):
-                    inside = (self.location / name).list()
+                    inside = (self.location / name).names()
                     if is_checkpoint_folder(self.location / name, inside):
                         return (
                             f"It holds the renamed checkpoint {name}: pass that folder, or use another for a new run."
                         )
-        if foreign := sorted(filter(_FOREIGN.fullmatch, self.entries)):
+        if foreign := sorted(filter(_FOREIGN.fullmatch, self.names)):
             return (
                 f"It holds {some_of(foreign, 3)}: run `shardckpt convert` on that, or use another folder for a new run."
             )
         return None
 
 
+def _own_run_ids(location: Location, primary: list[Folder], spare: list[Folder]) -> set[str]:
+    """Several runs may share a fallback. Those that record no home were written before that was recorded."""
+    if own := {folder.summary.run for folder in primary if isinstance(folder, Committed)}:
+        return own
+    summaries = [folder.summary for folder in spare if isinstance(folder, Committed)]
+    homes = {str(location), str(location.physical)}
+    claimed = {summary.run for summary in summaries if summary.home}
+    return {s.run for s in summaries if s.home in homes} or {s.run for s in summaries} - claimed
+
+
 def _distinct(folders: list[Committed]) -> list[Committed]:
-    return list({folder.manifest_bytes: folder for folder in folders}.values())
+    return list({folder.summary.digest: folder for folder in folders}.values())
 
 
 def _mixed(folders: list[Committed]) -> str | None:
-    by_run = {folder.manifest.run: folder.location.name for folder in folders}
-    return f"it mixes checkpoints of different runs ({some_of(by_run.values())})" if len(by_run) > 1 else None
+    by_run = {folder.summary.run: folder for folder in folders}
+    if len(by_run) < 2:
+        return None
+    return f"it mixes checkpoints of different runs ({some_of(f.location.name for f in by_run.values())})"
 
 
 def _tied(folders: list[Committed]) -> str | None:
     tied = [folder.location.name for folder in _distinct(folders)]
     return f"{some_of(tied)} were committed side by side, probably by two jobs" if len(tied) > 1 else None
-
-
-def one_checkpoint(run: Run, step: int | None) -> Committed:
-    """The newest committed checkpoint, or the newest of a step. It never falls back."""
-    found = next((folder for folder in run.committed if step is None or folder.step == step), None)
-    for broken in run.without_manifest:
-        if (
-            found is None
-            and step in (None, broken.step)
-            or (found and step == broken.step and _is_later(broken, found))
-        ):
-            raise DamagedError(f"{broken.problem} Restore it from a backup, or use another checkpoint.")
-    if found is None:
-        raise run.not_found(step)
-    if reason := run.rivals(found, step):
-        raise undecided(run, reason)
-    return found
-
-
-def _is_later(a: Folder, b: Folder) -> bool:
-    first, second = (names.parse_folder(folder.location.name) for folder in (a, b))
-    return bool(first and second and first.repeat > second.repeat)
-
-
-def undecided(run: Run, reason: str) -> UsageError:
-    return UsageError(
-        f"Cannot tell the newest checkpoint in {run.location}: {reason}. Pass one checkpoint's own folder."
-    )

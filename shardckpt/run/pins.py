@@ -1,11 +1,17 @@
 """Pins: empty files that exempt a checkpoint from pruning."""
 
-from shardckpt.errors import UsageError
+import errno
+import time
+
+from shardckpt.errors import DamagedError, UsageError
 from shardckpt.format import names
-from shardckpt.run.folders import Folder
+from shardckpt.run import claims
+from shardckpt.run.folders import Committed, Folder, examine
 from shardckpt.run.listing import Run
+from shardckpt.storage.cancellation import pause
 
 DEFAULT_PIN = "kept"
+_WAIT_SECONDS = 60
 
 
 def pin_file(label: str) -> str:
@@ -14,10 +20,33 @@ def pin_file(label: str) -> str:
     return names.PIN_PREFIX + label
 
 
-def move_pin(run: Run, label: str, to: Folder) -> None:
-    """Every label but the default one marks a single checkpoint."""
+def add_pin(folder: Committed, label: str) -> None:
+    """Raises DamagedError if the checkpoint is being deleted.
+
+    A deleter claims the folder and then looks for pins, and this pins it and then looks for a claim. So one of the
+    two sees the other.
+    """
+    file, deadline = folder.location / pin_file(label), time.monotonic() + _WAIT_SECONDS
+    file.touch()
+    folder.location.sync()
+    while folder.is_same_as(now := examine(folder.location)):
+        # An owner that has just finished deleting is gone too, so only a look after that tells.
+        if claims.is_abandoned(now) and folder.is_same_as(after := examine(folder.location)) and label in after.pins:
+            return
+        if time.monotonic() > deadline:
+            raise OSError(errno.EBUSY, "Another process is writing or deleting this checkpoint", folder.location.path)
+        pause(0.05)
+    file.remove()
+    folder.location.remove_folder_if_empty()
+    raise DamagedError(f"{folder.location} was deleted before it could be pinned.")
+
+
+def move_pin(run: Run, label: str, to: Folder) -> list[Committed]:
+    """Every label but the default one marks a single checkpoint. Returns those that lose it."""
     if label == DEFAULT_PIN:
-        return
-    for folder in run.committed:
-        if label in folder.pins and folder.location != to.location:
-            (folder.location / pin_file(label)).remove()
+        return []
+    # A link's pins are those of the run that it leads into.
+    others = [f for f in run.committed if label in f.pins and f.location != to.location and not f.location.is_link]
+    for folder in others:
+        (folder.location / pin_file(label)).remove()
+    return others

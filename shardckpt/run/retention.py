@@ -1,17 +1,18 @@
-"""Which checkpoints stay, and deleting the others."""
+"""Which checkpoints stay."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from operator import attrgetter
+from shlex import quote
+from typing import Any, NamedTuple, TypeVar
 
-from shardckpt.format import names
-from shardckpt.run.folders import Committed, Folder
+from shardckpt.errors import UsageError
+from shardckpt.run.folders import Committed
 from shardckpt.run.listing import Run
 from shardckpt.run.numbers import check_whole_number
-from shardckpt.run.verify import findings_in
-from shardckpt.stream.workspace import Workspace
-from shardckpt.text import log
+from shardckpt.run.selectors import Best
 
+KeepBest = Mapping[str, int] | str | None
 T = TypeVar("T")
 
 
@@ -32,63 +33,65 @@ def beyond_keep(
     return [each for each in ranked if order(each) < first_kept and not is_spared(each)]
 
 
+class Judgement(NamedTuple):
+    surplus: list[Committed]  # the oldest first
+    relied_on: list[Committed]  # those that make the surplus unnecessary
+    pinned: list[Committed]  # would be surplus, but for their pins
+
+
 @dataclass(frozen=True)
 class Retention:
     keep: int | None = None
     keep_every: int | None = None
+    keep_best: tuple[tuple[Best, int], ...] = ()
 
-    def __post_init__(self) -> None:
-        check_whole_number("keep", self.keep)
-        check_whole_number("keep_every", self.keep_every)
+    @classmethod
+    def checked(cls, keep: int | None, keep_every: int | None, keep_best: KeepBest) -> "Retention":
+        check_whole_number("keep", keep)
+        check_whole_number("keep_every", keep_every)
+        counts = {keep_best: 1} if isinstance(keep_best, str) else keep_best or {}
+        if not isinstance(counts, Mapping) or not all(Best.parse(key) and n is not None for key, n in counts.items()):
+            raise UsageError(f'keep_best is like {{"min:loss": 2}} or {{"max:accuracy": 1}}, not {keep_best!r:.80}.')
+        for count in counts.values():
+            check_whole_number("Each count of keep_best", count)
+        return cls(keep, keep_every, tuple((best, n) for key, n in counts.items() if (best := Best.parse(key))))
 
-    def surplus(self, run: Run, coming: int = 0) -> list[Committed]:
-        """What may go, oldest first, if `coming` more are about to be committed. Damaged ones neither count nor go."""
-        if self.keep is None and self.keep_every is None:
-            return []
-        if reason := run.ambiguity():
-            log.warning(
-                "Nothing is pruned in %s: %s. Move or delete the ones that do not belong.", run.location, reason
-            )
-            return []
-        newest_full = _newest_full(run)
+    @property
+    def prunes(self) -> bool:
+        return bool(self.keep or self.keep_every or self.keep_best)
 
-        def is_spared(folder: Committed) -> bool:
-            is_milestone = self.keep_every and folder.step is not None and folder.step % self.keep_every == 0
-            return bool(folder is newest_full or folder.pins or is_milestone)
+    def flags(self) -> str:
+        """The same retention, for `shardckpt prune`."""
+        every = [f"--keep-every {self.keep_every}"] if self.keep_every else []
+        best = [f"--keep-best {quote(f'{best}={count}')}" for best, count in self.keep_best]
+        return " ".join([f"--keep {self.keep or 1}", *every, *best])
 
-        return beyond_keep(
-            [folder for folder in run.committed if not folder.problem],
-            max(1, (self.keep or 1) - coming),
-            order=lambda folder: folder.manifest.sequence,
-            is_spared=is_spared,
-            counts=lambda folder: not folder.is_marked,  # a marked one may still be withdrawn by its writer
+    def judge(self, run: Run, coming: int = 0) -> Judgement:
+        """If `coming` more are about to be committed. Damaged ones, and a newer release's, neither count nor go."""
+        sound = [folder for folder in run.committed if not (folder.problem or folder.needs_upgrade)]
+        settled = [folder for folder in sound if not folder.is_marked]  # a marked one may still be withdrawn
+        count = max(1, (self.keep or 1) - coming)
+        relied_on = settled[:count] + heirs(settled)
+        for best, number in self.keep_best:
+            relied_on += best.ranked(settled)[:number]
+        kept, every = set(relied_on), self.keep_every
+        beyond = beyond_keep(
+            sound,
+            count,
+            order=attrgetter("sequence"),
+            is_spared=lambda f: f in kept or bool(every and f.step is not None and f.step % every == 0),
+            counts=lambda folder: not folder.is_marked,
         )
-
-    @staticmethod
-    def rests_on_older(run: Run, surplus: list[Committed]) -> bool:
-        """Whether a full checkpoint is to go while the newest, which was just written, is only a partial one."""
-        return bool(surplus and run.committed[0].manifest.partial) and any(not f.manifest.partial for f in surplus)
-
-    def proven_surplus(self, run: Run, workspace: Workspace, coming: int = 0) -> list[Committed]:
-        """The surplus, once the checkpoints that are to take its place have been read and found intact."""
-        while surplus := self.surplus(run, coming):
-            heirs = {next(f for f in run.committed if not f.problem and not f.is_marked), _newest_full(run)}
-            lost = {folder for folder in heirs if folder and findings_in(folder, workspace)}
-            if not lost:
-                break
-            run.committed = [folder for folder in run.committed if folder not in lost]
-        return surplus
+        return Judgement([f for f in beyond if not f.pins], relied_on, [f for f in beyond if f.pins])
 
 
-def _newest_full(run: Run) -> Committed | None:
-    return next((f for f in run.committed if not (f.problem or f.is_marked or f.manifest.partial)), None)
-
-
-def clearable_debris(run: Run) -> list[Folder]:
-    """The run's debris, without folders that were cleared already and stay only for someone else's files."""
-    return [
-        folder
-        for folder in run.debris
-        if all(map(names.is_ours, folder.entries))
-        or any(map(names.is_ours, folder.entries.keys() - {names.INCOMPLETE}))
-    ]
+def heirs(settled: list[Committed]) -> list[Committed]:
+    """What a run must be able to go back to: its newest checkpoint, its newest full one, and those without NaN."""
+    needs: tuple[Callable[[Committed], bool], ...] = (
+        lambda folder: True,
+        lambda folder: not folder.summary.partial,
+        lambda folder: not folder.summary.nan,
+        lambda folder: not (folder.summary.partial or folder.summary.nan),
+    )
+    found = (next(filter(need, settled), None) for need in needs)
+    return list(dict.fromkeys(filter(None, found)))

@@ -1,10 +1,9 @@
 """Room on the disk: checking for it, making it, and warning before it runs out."""
 
-from shardckpt.run import claims
 from shardckpt.run.listing import Run
-from shardckpt.run.retention import Retention, clearable_debris
+from shardckpt.run.pruning import Pruning
+from shardckpt.run.retention import Retention
 from shardckpt.storage.location import Location
-from shardckpt.stream.workspace import Workspace
 from shardckpt.text import byte_size, log
 
 _QUIET_SECONDS_WHEN_SHORT = 60
@@ -21,21 +20,29 @@ def facts(place: Location, needed: int) -> str:
     return f"It needs {byte_size(needed)} more, and {free}."
 
 
-def make_room(run: Run, place: Location, retention: Retention, workspace: Workspace) -> None:
-    """Deletes early what the save would have deleted after its commit."""
-    for folder in clearable_debris(run):
-        if folder.location.parent == place:
-            claims.delete(folder, _QUIET_SECONDS_WHEN_SHORT)
-    for folder in retention.proven_surplus(run, workspace, coming=1):
-        if folder.location.parent == place and claims.delete(folder):
-            log.warning("Deleted %s early, to make room.", folder.location)
+def make_room(pruning: Pruning, place: Location, last_resort: bool) -> bool:
+    """Deletes early what the save would have deleted after its commit. Returns whether a checkpoint went.
+
+    The highest step, which a save spares, goes only as the last resort.
+    """
+    pruning.delete_debris([f for f in pruning.debris() if f.location.parent == place], _QUIET_SECONDS_WHEN_SHORT)
+    surplus = pruning.surplus(coming=1, prove=True)
+    if last_resort and pruning.spared:
+        surplus.append(pruning.spared)
+    gone = pruning.delete_surplus([folder for folder in surplus if folder.location.parent == place])
+    for folder in gone:
+        log.warning("Deleted %s early, to make room.", folder.location)
+    return bool(gone)
 
 
 def warn_if_next_will_not_fit(run: Run, place: Location, needed: int, retention: Retention) -> None:
     if not is_short(place, needed):
         return
-    going = retention.surplus(run, coming=1)
-    staying = {name for folder in run.committed if folder not in going for name in folder.manifest.files}
-    freed = {name: size for folder in going for name, size in folder.manifest.files.items() if name not in staying}
+    going = retention.judge(run, coming=1).surplus if retention.prunes and not run.ambiguity() else []
+    freed = {name: size for folder in going for name, size in folder.manifest().files.items()}
+    for folder in run.committed:
+        if freed and folder not in going and not folder.needs_upgrade:
+            for name in folder.manifest().files:
+                freed.pop(name, None)
     if is_short(place, needed - sum(freed.values())):
         log.warning("The next save will not fit in %s. %s Free some space now.", place, facts(place, needed))

@@ -8,9 +8,10 @@ from shardckpt.errors import DamagedError
 from shardckpt.format.boxes import whole
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.values import tensors_in
-from shardckpt.run.folders import Committed
+from shardckpt.run.folders import Committed, Folder, examine
 from shardckpt.run.listing import Run
-from shardckpt.storage.explain import explaining
+from shardckpt.run.scanning import RESCANS
+from shardckpt.run.selectors import Selector, deleted_meanwhile, one_checkpoint, refuse_unreadable
 from shardckpt.storage.location import Location
 from shardckpt.stream.ranges import everything
 from shardckpt.stream.reader import Damage, ShardReader, size_problem
@@ -46,26 +47,41 @@ class VerifyResult:
 
 
 def verify_run(
-    location: Location, step: int | None, workspace: Workspace, progress: ProgressCallback | None
+    location: Location, step: Selector, workspace: Workspace, progress: ProgressCallback | None
 ) -> VerifyResult:
-    with explaining(f"verify {location}"):
-        run = Run(location)
-        folders = [f for f in (*run.without_manifest, *reversed(run.committed)) if step is None or f.step == step]
-        if not folders:
-            raise run.not_found(step)
-        findings = []
+    for _ in range(RESCANS):
+        folders = _chosen(Run(location), step)
+        checked, findings = [], []
         for folder in folders:
-            if isinstance(folder, Committed):
-                findings += findings_in(folder, workspace, progress)
-            else:
+            if not isinstance(folder, Committed):
                 findings.append(Finding(folder.location.public, str(folder.problem)))
-    return VerifyResult(tuple(folder.location.public for folder in folders), tuple(findings))
+            elif found := findings_in(folder, workspace, progress):
+                findings += found
+            elif not folder.is_still_there():  # pruned meanwhile
+                continue
+            checked.append(folder.location.public)
+        if checked:
+            return VerifyResult(tuple(checked), tuple(findings))
+    raise deleted_meanwhile(folders[-1])
+
+
+def _chosen(run: Run, step: Selector) -> list[Folder]:
+    if isinstance(step, str):
+        return [one_checkpoint(run, step)]
+    refuse_unreadable([folder for folder in run.unreadable if step in (None, folder.step)])
+    folders = [f for f in (*run.without_manifest, *reversed(run.committed)) if step in (None, f.step)]
+    if not folders:
+        raise run.not_found(step)
+    return folders
 
 
 def findings_in(folder: Committed, workspace: Workspace, progress: ProgressCallback | None = None) -> list[Finding]:
-    problems = _problems(folder.open(workspace), progress)
+    try:
+        problems = _problems(folder.open(workspace), progress)
+    except DamagedError as error:
+        problems = {str(error): ()}
     findings = [Finding(folder.location.public, *found) for found in problems.items()]
-    if findings and not folder.is_still_there():  # pruned meanwhile
+    if findings and not (now := examine(folder.location)).problem and not folder.is_same_as(now):  # pruned meanwhile
         return []
     folder.note_damage(bool(findings))
     return findings

@@ -1,13 +1,14 @@
 """Finds out which values are the same on all ranks, and which are each rank's own."""
 
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from shardckpt.errors import RankError
 from shardckpt.format.boxes import Box
 from shardckpt.format.digests import digest
 from shardckpt.format.envelope import pack, unpack
-from shardckpt.format.manifest import OPTIMIZER, TRAINABLE_ONLY
+from shardckpt.format.manifest import OPTIMIZER, REPLICA, TRAINABLE_ONLY, Role
 from shardckpt.format.values import (
     CONTAINERS,
     OMITTED,
@@ -22,66 +23,99 @@ from shardckpt.format.values import (
 )
 from shardckpt.ranks.messages import Message
 from shardckpt.saving.description import RankState
+from shardckpt.saving.replicas import Replicas
 from shardckpt.state import fingerprint
 from shardckpt.state.capture import Capture
 from shardckpt.stream.tensors import Held, Pace, Sharing
-from shardckpt.text import shown, some_of
+from shardckpt.text import log, shown, some_of
 
 
 class Digests(Message):
     """What one rank's values look like. A path travels as its repr."""
 
-    replicas: bytes  # packed (path, name, digest) of tensors that must be equal on all ranks
+    replicas: bytes  # packed (path, name, digest) of tensors that must be equal on all ranks, at their first save
+    samples: bytes  # packed ((path, turn), digest) of a sample of those that were equal at the last save
+    suspects: bytes  # packed (path, digest) of those that were not
     values: bytes  # packed (path, digest) of subtrees that may differ
     base: tuple[tuple[str, tuple[tuple[Box, int], ...]], ...]  # its shares of each left-out tensor's digest
 
 
 class Agreement(Message):
     differing: tuple[str, ...] = ()  # the paths of the subtrees that are stored per rank
+    drifted: tuple[str, ...] = ()  # the paths of replicas that are no longer equal, and so are stored per rank too
     base: tuple[tuple[str, int], ...] = ()  # the digest of each tensor that trainable_only leaves out
 
 
 class Comparison:
-    """One rank's side. `base` is what is left out, and `known_replicas` need not be compared again."""
+    """One rank's side. `base` is what is left out. With `in_full`, no replica is merely sampled."""
 
-    def __init__(
-        self, capture: Capture, base: dict[Path, Held], is_alone: bool, known_replicas: Container[Path]
-    ) -> None:
-        self._capture, self._base = capture, base
-        self.replicas: dict[Path, Held] = {}
+    def __init__(self, capture: Capture, base: dict[Path, Held], known: Replicas | None, in_full: bool = False) -> None:
+        """`known` is None for a process alone."""
+        self._capture, self._base, self._known = capture, base, known or Replicas()
+        self._replicas: dict[Path, Held] = {}
         self._values: dict[Path, Tree] = {}
         self._declared_own: dict[Path, Tree] = {}
-        if not is_alone:
-            self._sort_units(known_replicas)
+        if known:
+            self._sort_units()
+        new, suspects, sampled, turn = [], [], {}, self._known.turn
+        for path, held in self._replicas.items():
+            if path not in self._known.compared:
+                new.append((repr(path), shown(path), fingerprint.local_digest(held)))
+            elif in_full or path in self._known.drifted:
+                suspects.append((repr(path), fingerprint.local_digest(held)))
+            else:
+                sampled[repr(path), turn] = held
         self.digests = Digests(
-            pack([(repr(path), shown(path), fingerprint.local_digest(held)) for path, held in self.replicas.items()]),
+            pack(new),
+            pack(list(zip(sampled, fingerprint.sampled_digests(list(sampled.values()), turn), strict=True))),
+            pack(suspects),
             pack([(repr(path), _value_digest(node, path)) for path, node in self._values.items()]),
             tuple((repr(path), tuple(fingerprint.part_sums(held))) for path, held in base.items()),
         )
 
-    def _sort_units(self, known_replicas: Container[Path]) -> None:
+    def _sort_units(self) -> None:
         for path, node in _units(self._capture, self._capture.tree, ()):
             if type(node) is Tagged and any(held.form.sharing is Sharing.PER_RANK for _, held in tensors_in(node)):
                 self._declared_own[path] = node
-            elif not isinstance(node, Held) or (
-                node.form.sharing is Sharing.REPLICATED and node.form.pace is Pace.ANY_TIME
-            ):
+            elif not isinstance(node, Held):
                 self._values[path] = node
             elif node.form.sharing is Sharing.PER_RANK:
                 self._declared_own[path] = node
-            elif node.form.sharing is Sharing.REPLICATED and path not in known_replicas:
-                self.replicas[path] = node
+            elif node.form.sharing is Sharing.REPLICATED:
+                (self._values if node.form.pace is Pace.ANY_TIME else self._replicas)[path] = node
+
+    def _drifted(self, agreement: Agreement) -> dict[Path, Held]:
+        drifted = set(agreement.drifted)
+        return (
+            {path: held for path, held in self._replicas.items() if repr(path) in drifted and path not in self._base}
+            if drifted
+            else {}
+        )
+
+    def conclude(self, agreement: Agreement, next_turn: int) -> None:
+        known, drifted = self._known, self._drifted(agreement)
+        if new := [path for path in drifted if path not in known.drifted]:
+            log.warning(
+                "%s should be the same on all ranks, and have drifted apart. Each rank's copy is saved.",
+                some_of(map(shown, new), 3),
+            )
+        known.compared.update(self._replicas)
+        known.drifted = known.drifted.difference(self._replicas).union(drifted)
+        known.turn = next_turn
 
     def state_under(self, agreement: Agreement) -> RankState:
         """Splits the captured tree into what the ranks share and what is this rank's own."""
         capture, differing, digests = self._capture, set(agreement.differing), dict(agreement.base)
         own = self._declared_own | {path: node for path, node in self._values.items() if repr(path) in differing}
+        drifted = self._drifted(agreement)
+        own.update(drifted)
+        roles = capture.roles | dict.fromkeys(drifted, Role(REPLICA, {}))
         left_out = {
             path: Tagged(OMITTED, {"dtype": held.dtype, "shape": held.shape, "digest": digests.get(repr(path))})
             for path, held in self._base.items()
         }
         tree = replaced(capture.tree, dict.fromkeys(own, PER_RANK) | left_out)
-        return RankState(tree, capture.roles, TRAINABLE_ONLY if left_out else None, own, capture.generators)
+        return RankState(tree, roles, TRAINABLE_ONLY if left_out else None, own, capture.generators)
 
 
 def _units(capture: Capture, node: Tree, path: Path) -> Iterator[tuple[Path, Tree]]:
@@ -125,10 +159,22 @@ def agree(reports: list[Digests]) -> Agreement:
             f"These should be the same on all ranks, and are not: {some_of(unequal)}. One rank's copy would lose "
             "the others. Declare them with shardckpt.sharded() or shardckpt.per_rank(), or keep the ranks in step."
         )
-    values = {entry for blob in {report.values for report in reports} for entry in unpack(blob)}
-    differing = sorted(path for path, count in Counter(path for path, _ in values).items() if count > 1)
     sums: dict[str, list[tuple[Box, int]]] = {}
     for report in reports:
         for path, shares in report.base:
             sums.setdefault(path, []).extend(shares)
-    return Agreement(tuple(differing), tuple((path, fingerprint.combined(shares)) for path, shares in sums.items()))
+    base = tuple((path, fingerprint.combined(shares)) for path, shares in sums.items())
+    return Agreement(_differing(r.values for r in reports), _differing(r.suspects for r in reports), base)
+
+
+def samples_differ(reports: list[Digests]) -> bool:
+    return bool(_differing(report.samples for report in reports))
+
+
+def _differing(blobs: Iterable[bytes]) -> tuple[Any, ...]:
+    """The keys that have more than one digest."""
+    distinct = set(blobs)
+    if len(distinct) == 1:
+        return ()
+    entries = {entry for blob in distinct for entry in unpack(blob)}
+    return tuple(sorted(key for key, count in Counter(key for key, _ in entries).items() if count > 1))

@@ -146,10 +146,14 @@ def start(
     """Returns once training may go on. The save takes over `stack`, and closes it when it ends."""
     save = _BackgroundSave(transaction, draft, downloads, options)
     save.future.set_running_or_notify_cancel()
+    hooks, runs = ExitStack(), tuple(filter(None, transaction.options.places[:2]))
+    if not threading.main_thread().is_alive():  # the interpreter is exiting, and would not wait for a new thread
+        save.run(stack.pop_all())
+        queue.pending = PendingSave(save.future, None, runs, hooks.close)
+        return save.future
     thread = threading.Thread(target=save.run, args=(stack.pop_all(),), name="shardckpt-save")
-    hooks = ExitStack()
     thread.start()
-    queue.pending = PendingSave(save.future, thread, hooks.close)
+    queue.pending = PendingSave(save.future, thread, runs, hooks.close)
     try:
         save.at_once.released.wait()
         if options.overlap and options.may_replay and downloads:

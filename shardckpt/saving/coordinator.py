@@ -12,10 +12,10 @@ from shardckpt.ranks.team import Team
 from shardckpt.run import space
 from shardckpt.run.claims import Claim
 from shardckpt.saving.commit import Commit
-from shardckpt.saving.draft import Identity, MakeManifest
+from shardckpt.saving.draft import MakeManifest, Outcome
 from shardckpt.saving.messages import Done, Failed, Order, Report, Unshared, Wait, Write, Written
 from shardckpt.saving.options import WriteOptions
-from shardckpt.saving.run_view import RunView
+from shardckpt.saving.run_view import RunHistory, RunView
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.explain import OUT_OF_SPACE, detail_of, storage_error
 from shardckpt.storage.location import Location
@@ -46,10 +46,10 @@ class Coordinator:
         step: int | None,
         options: WriteOptions,
         workspace: Workspace,
-        next_identities: dict[Location, Identity],
+        history: RunHistory,
     ) -> None:
-        self._step, self._options, self._workspace = step, options, workspace
-        self._run = RunView(options, workspace, next_identities)
+        self._step, self._options = step, options
+        self._run = RunView(step, options, workspace, history)
         self._commit = Commit(team, options, workspace.slots)
         self._attempts: list[_Attempt] = []
         self._failures: list[StorageError] = []
@@ -64,10 +64,14 @@ class Coordinator:
     def commit(self, manifest: MakeManifest, reports: list[Report]) -> Order:
         return self._decide(partial(self._conclude_round, manifest, reports))
 
-    def release(self) -> None:
+    def _release(self) -> None:
         for attempt in self._attempts:
             if attempt.claim:
                 attempt.claim.release()
+
+    def close(self) -> None:
+        self._release()
+        self._run.leave()
 
     def _move_to(self, place: Location) -> None:
         self._attempts.append(_Attempt(place, self._total, time.monotonic() + self._options.wait_for_space))
@@ -96,7 +100,9 @@ class Coordinator:
         run = self._run.scan(place)
         if not any(folder.location.parent == place for folder in run.committed):
             place.make_folders()
-        claim = attempt.claim = attempt.claim or Claim.for_save(place, self._step, run.next_sequence, run.folders)
+        claim = attempt.claim = attempt.claim or Claim.for_save(
+            place, self._step, run.next_sequence, [*run.folders, *run.foreign]
+        )
         earlier = self._run.folders_to_link_from(run, claim.folder) if options.reuse else []
         if not options.reuse and run.debris:
             claim.remove_content()  # it may hold links
@@ -130,24 +136,32 @@ class Coordinator:
         indexes = [index for report in reports for index in report.indexes]
         files = {name: size for name, size, _ in shards} | dict(indexes)
         self._commit.see(attempt.claim, files)
-        data = manifest(self._run.take_identity(attempt.place), tuple(name for name, _ in indexes), files)
+        nan_in, options = [name for report in reports for name in report.nan_in], self._options
+        home = None if attempt.place == options.dir else str(options.dir)
+        identity, index_names = self._run.take_identity(attempt.place), tuple(name for name, _ in indexes)
+        data = manifest(Outcome(identity, index_names, files, options.metrics, bool(nan_in), home))
         self._commit.complete(attempt.claim, data, files)
-        self.release()
+        self._release()
         reused = sum(size for _, size, was_reused in shards if was_reused)
         written = sum(files.values()) + len(data) - reused
+        if nan_in:
+            log.warning("%s is saved with NaN in %s. %s", attempt.claim.folder, some_of(nan_in, 3), self._last_good())
         self._run.tidy(attempt.claim.folder, written)
         return Done(self._options.reference_to(attempt.claim.folder), written, reused)
 
     def _remedy(self, error: OSError) -> _Step:
-        """In this order: make room, wait for room, go on in the fallback, give up."""
+        """In this order: make room, wait for room, go on in the fallback, delete the spared highest step, give up."""
         attempt, fallback = self._attempts[-1], self._options.fallback
+        has_a_fallback = fallback is not None and len(self._attempts) == 1
         if error.errno in OUT_OF_SPACE and not self._commit.may_have_happened:
             if not attempt.has_made_room:
                 return self._make_room
             if time.monotonic() < attempt.deadline:
                 return self._wait
+            if not has_a_fallback and self._resort_to_the_spared():
+                return self._next_round
         self._failures.append(failure := self._explained(attempt, error))
-        if self._commit.may_have_happened or fallback in (None, attempt.place):
+        if self._commit.may_have_happened or not has_a_fallback:
             self._give_space_back(error)
             failure.args = (" ".join(map(str, self._failures)),)
             raise failure from error
@@ -161,8 +175,18 @@ class Coordinator:
         attempt.has_made_room = True
         if attempt.claim and attempt.stored is not None:
             attempt.claim.remove_content(but=attempt.stored)
-        space.make_room(self._run.scan(attempt.place), attempt.place, self._options.retention, self._workspace)
+        self._run.make_room(attempt.place)
         return self._next_round()
+
+    def _resort_to_the_spared(self) -> bool:
+        """Returns whether that made room in one of the places, which is then the one to go on in."""
+        for attempt in self._attempts:
+            with suppress(OSError):
+                if attempt.has_made_room and self._run.make_room(attempt.place, last_resort=True):
+                    self._attempts.remove(attempt)
+                    self._attempts.append(attempt)
+                    return True
+        return False
 
     def _wait(self) -> Wait:
         attempt = self._attempts[-1]
@@ -174,15 +198,18 @@ class Coordinator:
         return Wait()
 
     def _explained(self, attempt: _Attempt, error: OSError) -> StorageError:
-        good = self._run.last_good
         facts = [
             space.facts(attempt.place, attempt.needed),
             "The new checkpoint may or may not have been committed."
             if self._commit.may_have_happened
             else "Nothing was committed.",
-            f"The last good checkpoint is {good.location}." if good else "There is no earlier checkpoint.",
+            self._last_good(),
         ]
         return storage_error(f"save to {attempt.place}", error.errno, detail_of(error), " ".join(facts))
+
+    def _last_good(self) -> str:
+        good = self._run.last_good
+        return f"The last good checkpoint is {good.location}." if good else "There is no earlier checkpoint."
 
     def _give_space_back(self, error: OSError) -> None:
         """Deletes what was written where room is short. Elsewhere the shards stay, for a repeated save to find."""

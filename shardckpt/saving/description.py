@@ -75,8 +75,8 @@ class Structure(NamedTuple):
         """The distinct kinds, and each tensor's among them. Unlike forms, these are alike on all ranks."""
         kinds: dict[Kind, int] = {}
         by_form = [
-            kinds.setdefault(Kind(dtype, shape, device.type, sharing, pace), len(kinds))
-            for dtype, shape, _, sharing, pace, device in self.forms
+            kinds.setdefault(Kind(form.dtype, form.shape, form.device.type, form.sharing, form.pace), len(kinds))
+            for form in self.forms
         ]
         return list(kinds), list(map(by_form.__getitem__, self.form_of))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from shardckpt.format.index import ShardRecord
+from shardckpt.format.manifest import Metrics
 from shardckpt.stream.sources import ShardSource
 
 S = TypeVar("S", bound=ShardSource, covariant=True)
@@ -17,14 +18,25 @@ class Identity(NamedTuple):
     run: str
 
 
-MakeManifest = Callable[[Identity, tuple[str, ...], dict[str, int]], bytes]
+class Outcome(NamedTuple):
+    """What a manifest needs that is known only once all ranks have written."""
+
+    identity: Identity
+    indexes: tuple[str, ...]
+    files: dict[str, int]
+    metrics: Metrics
+    nan: bool
+    home: str | None
+
+
+MakeManifest = Callable[[Outcome], bytes]
 
 
 @dataclass(frozen=True)
 class Draft(Generic[S]):
     shards: Sequence[S]  # this rank's, in the order in which to write them
     indexes: Callable[[Sequence[ShardRecord]], list[bytes]]  # this rank's, from its shards' records by number
-    manifest: MakeManifest  # on the first rank, from the names of all indexes and the sizes of all files
+    manifest: MakeManifest  # on the first rank
 
     @property
     def size(self) -> int:

@@ -1,8 +1,13 @@
 """The options of a save, checked before anything else happens."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import prod
+from numbers import Real
 
 from shardckpt.errors import UsageError
+from shardckpt.format import limits
+from shardckpt.format.manifest import Metrics
 from shardckpt.run.pins import DEFAULT_PIN, pin_file
 from shardckpt.run.retention import Retention
 from shardckpt.saving.messages import FolderRef
@@ -18,6 +23,7 @@ class WriteOptions:
     reuse: bool = True
     retention: Retention = field(default_factory=Retention)
     pin: bool | str = False
+    metrics: Metrics = field(default_factory=dict)
     compress: bool = False
     verify: bool = False
     wait_for_space: float = 0
@@ -30,8 +36,6 @@ class WriteOptions:
             raise UsageError(f"wait_for_space is a number of seconds, not {self.wait_for_space!r}.")
         if self.fallback == self.dir:
             raise UsageError(f"fallback must be another folder than {self.dir}.")
-        if self.progress is not None and not callable(self.progress):
-            raise UsageError("progress is a function of (bytes done, bytes in all).")
 
     @property
     def pin_label(self) -> str | None:
@@ -48,5 +52,25 @@ class WriteOptions:
 
     def located(self, reference: FolderRef) -> Location:
         place = self.places[reference.place]
-        assert place
+        if place is None:
+            raise UsageError("The first rank has a fallback=, and this one has none. Pass it on every rank.")
         return place / reference.name if reference.name else place
+
+
+def checked_metrics(given: object) -> Metrics:
+    """Takes Python's, NumPy's and torch's scalars."""
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or len(given) > limits.METRICS:
+        raise UsageError(f'metrics is a dict of up to {limits.METRICS} numbers, such as {{"loss": 0.5}}.')
+    metrics = {}
+    for name, value in given.items():
+        if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= limits.METRIC_NAME_CHARACTERS):
+            raise UsageError(
+                f"metrics are named by up to {limits.METRIC_NAME_CHARACTERS} characters, not {name!r:.80}."
+            )
+        number = value.item() if hasattr(value, "item") and prod(getattr(value, "shape", (0,))) == 1 else value
+        if not isinstance(number, Real):
+            raise UsageError(f"metrics[{name!r}] has to be one real number, not {value!r:.80}.")
+        metrics[str(name)] = int(number) if isinstance(number, int) and abs(number) < 1 << 63 else float(number)
+    return metrics

@@ -6,6 +6,8 @@ from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
 from shardckpt.errors import UsageError
+from shardckpt.storage.location import Location
+from shardckpt.stream.workers import ProgressCallback
 
 T = TypeVar("T")
 
@@ -27,8 +29,14 @@ class SaveFuture(Future[T]):
 
 class PendingSave(NamedTuple):
     future: SaveFuture[object]
-    thread: threading.Thread
+    thread: threading.Thread | None  # None where it has run on the caller's
+    runs: tuple[Location, ...]
     clean_up: Callable[[], None]  # to be called by whoever waits for it
+
+    def wait(self) -> None:
+        Future.exception(self.future)  # unlike join, this wait is safe to interrupt
+        if self.thread:
+            self.thread.join()
 
 
 class OneAtATime:
@@ -38,8 +46,40 @@ class OneAtATime:
         self.pending: PendingSave | None = None
         self._finished: SaveFuture[object] | None = None
         self._lock = threading.RLock()
+        self._this_thread = threading.local()
+
+    def as_callback(self, progress: ProgressCallback | None) -> ProgressCallback | None:
+        """The same function, which now shows that a call from inside it must not wait."""
+        if progress is None:
+            return None
+        if not callable(progress):
+            raise UsageError("progress is a function of (bytes done, bytes in all).")
+
+        def callback(done: int, total: int) -> None:
+            self._this_thread.is_in_callback = True
+            try:
+                progress(done, total)
+            finally:
+                self._this_thread.is_in_callback = False
+
+        return callback
+
+    @property
+    def _is_in_callback(self) -> bool:
+        pending = self.pending
+        is_its_thread = pending is not None and pending.thread is threading.current_thread()
+        return is_its_thread or getattr(self._this_thread, "is_in_callback", False)
+
+    def wait_for(self, *locations: Location | None) -> None:
+        """Waits for the pending save if it goes to one of these runs, or to the run of one of these checkpoints."""
+        if (pending := self.pending) and not self._is_in_callback:
+            places = [location.physical for location in locations if location]
+            if any(run.physical in (place, place.parent) for run in pending.runs for place in places):
+                pending.wait()
 
     def __enter__(self) -> None:
+        if self._is_in_callback:
+            raise UsageError("A callback of a save or load cannot save, load or wait: it would wait for itself.")
         self._lock.acquire()
         try:
             self.finish()
@@ -51,15 +91,10 @@ class OneAtATime:
         self._lock.release()
 
     def finish(self) -> None:
-        if self.pending is None:
-            return
-        future, thread, clean_up = self.pending
-        if thread is threading.current_thread():
-            raise UsageError("A save's callback cannot save or load: it would wait for itself.")
-        Future.exception(future)  # unlike join, this wait is safe to interrupt
-        thread.join()
-        clean_up()
-        self.pending, self._finished = None, future
+        if pending := self.pending:
+            pending.wait()
+            pending.clean_up()
+            self.pending, self._finished = None, pending.future
 
     def raise_unobserved_failure(self) -> None:
         future, self._finished = self._finished, None

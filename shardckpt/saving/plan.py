@@ -10,7 +10,7 @@ from shardckpt.format.manifest import COMPRESSION, Manifest
 from shardckpt.saving.agreement import Agreement
 from shardckpt.saving.assignment import Assignment, Tables
 from shardckpt.saving.description import Description, Structure
-from shardckpt.saving.draft import Draft, Identity
+from shardckpt.saving.draft import Draft, Outcome
 from shardckpt.stream.binding import Binder
 from shardckpt.stream.live import LiveShard
 from shardckpt.stream.packing import SHARD_BYTES, Origin, PlannedPiece, ShardLayout, pieces_of
@@ -55,11 +55,10 @@ def bind(
     """Attaches today's tensors and values to a plan that fits them. Only the first rank has `contents`."""
     requires, partial_kind = (COMPRESSION,) if plan.compress else (), description.partial
 
-    def manifest(identity: Identity, indexes: tuple[str, ...], files: dict[str, int]) -> bytes:
-        sequence, run = identity
-        return Manifest(
-            run, sequence, step, time.time(), partial_kind, requires, SHARD_BYTES, indexes, files, contents
-        ).to_bytes()
+    def manifest(outcome: Outcome) -> bytes:
+        (sequence, run), indexes, files, metrics, nan, home = outcome
+        facts = (step, time.time(), partial_kind, requires, SHARD_BYTES)
+        return Manifest(run, sequence, *facts, indexes, files, contents, metrics, nan, home).to_bytes()
 
     shards = binder.shards(plan.shards, description.tensors)
     return Draft(shards, partial(indexes_of, plan.shards, description.own_fields), manifest)

@@ -4,7 +4,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
-from shardckpt.format.values import Path
+from shardckpt.saving.replicas import Replicas
 
 if TYPE_CHECKING:  # the commands that only list a run start without torch
     from shardckpt.saving.plan import SavePlan
@@ -17,7 +17,7 @@ class PlanCache:
 
     def __init__(self) -> None:
         self._plans: OrderedDict[Hashable, SavePlan] = OrderedDict()
-        self.known_replicas: defaultdict[str, set[Path]] = defaultdict(set)  # by team: tensors found to be equal
+        self.replicas: defaultdict[str, Replicas] = defaultdict(Replicas)  # by team
 
     def get(self, key: Hashable) -> "SavePlan | None":
         return self._plans.get(key)

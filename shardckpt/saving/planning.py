@@ -6,7 +6,7 @@ from functools import partial
 from shardckpt.format.values import Path
 from shardckpt.ranks.messages import Message
 from shardckpt.ranks.team import Team
-from shardckpt.saving.agreement import Agreement, Comparison, Digests, agree
+from shardckpt.saving.agreement import Agreement, Comparison, Digests, agree, samples_differ
 from shardckpt.saving.assignment import Assignment, Tables, assign
 from shardckpt.saving.description import Description, Holdings, RankState
 from shardckpt.saving.draft import Draft
@@ -38,6 +38,8 @@ class Opening(Message):
 
 class Verdict(Message):
     agreement: Agreement
+    next_turn: int  # of the replicas' sample
+    samples_differ: bool = False
     plan_holds: bool = False
     order: Order | None = None
 
@@ -54,8 +56,9 @@ class Planning:
         self, capture: Capture, base: dict[Path, Held], cache: PlanCache, begin: Begin | None
     ) -> tuple[Draft[LiveShard], Order | None]:
         """Where the plan holds, `begin` starts the transaction within the same exchange, and its order is returned."""
-        team, known_replicas = self._team, cache.known_replicas[self._team.name]
-        comparison = Comparison(capture, base, team.size == 1, known_replicas)
+        team = self._team
+        replicas = cache.replicas[team.name] if team.size > 1 else None
+        comparison, next_turn = Comparison(capture, base, replicas), replicas.turn + 1 if replicas else 0
         key = (team.name, self._compress, bool(base), tuple(capture.tree))
         plan, description, offer = cache.get(key), None, None
         if plan:
@@ -63,8 +66,11 @@ class Planning:
             description = Description(comparison.state_under(plan.agreement), team.rank)
             if plan.fits(description):
                 offer = Offer(plan.token, description.outline, plan.size)
-        verdict = team.exchange(Opening(comparison.digests, offer), partial(self._judge, plan, begin))
-        known_replicas.update(comparison.replicas)
+        verdict = team.exchange(Opening(comparison.digests, offer), partial(self._judge, plan, begin, next_turn))
+        if verdict.samples_differ:  # others may have drifted where the sample did not look
+            comparison = Comparison(capture, base, replicas, in_full=True)
+            verdict = team.exchange(Opening(comparison.digests, None), partial(self._judge, None, None, next_turn))
+        comparison.conclude(verdict.agreement, verdict.next_turn)
         if not (plan and description and plan.agreement == verdict.agreement):
             description = Description(comparison.state_under(verdict.agreement), team.rank)
         if not (plan and verdict.plan_holds):
@@ -77,15 +83,20 @@ class Planning:
         description = Description(state, self._team.rank)
         return bind(self._plan(description, Agreement()), description, self._step, self._contents, self._binder)
 
-    def _judge(self, plan: SavePlan | None, begin: Begin | None, openings: list[Opening]) -> Verdict:
-        agreement = agree([opening.digests for opening in openings])
+    def _judge(self, plan: SavePlan | None, begin: Begin | None, next_turn: int, openings: list[Opening]) -> Verdict:
+        digests = [opening.digests for opening in openings]
+        agreement = agree(digests)
+        if samples_differ(digests):
+            return Verdict(agreement, next_turn, samples_differ=True)
         if not (plan and plan.tables and plan.agreement == agreement):
-            return Verdict(agreement)
+            return Verdict(agreement, next_turn)
         offers = [each.offer for each in openings if each.offer and each.offer.token == plan.token]
         if len(offers) < len(openings) or not plan.tables.fit(merged := merge([offer.outline for offer in offers])):
-            return Verdict(agreement)
+            return Verdict(agreement, next_turn)
         self._contents = plan.tables.contents(merged)
-        return Verdict(agreement, plan_holds=True, order=begin([offer.size for offer in offers]) if begin else None)
+        return Verdict(
+            agreement, next_turn, plan_holds=True, order=begin([offer.size for offer in offers]) if begin else None
+        )
 
     def _plan(self, description: Description, agreement: Agreement) -> SavePlan:
         assignment = self._team.exchange(description.holdings, self._assign)

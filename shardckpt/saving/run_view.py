@@ -1,13 +1,16 @@
 """The run as one save sees it: its folders, the new checkpoint's place in it, and what is pruned afterwards."""
 
 import os
+from dataclasses import dataclass, field
+from shlex import quote
 
-from shardckpt.errors import NotFoundError, ShardckptError, UsageError
-from shardckpt.run import claims, space
+from shardckpt.errors import NotFoundError, ShardckptError, UnsupportedError, UsageError
+from shardckpt.run import space
 from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
 from shardckpt.run.pins import move_pin
-from shardckpt.run.retention import clearable_debris
+from shardckpt.run.pruning import Pruning
+from shardckpt.run.scanning import RememberingScanner
 from shardckpt.saving.draft import Identity
 from shardckpt.saving.options import WriteOptions
 from shardckpt.storage.location import Location
@@ -17,72 +20,133 @@ from shardckpt.text import log
 _DEBRIS_TO_LINK_FROM = 2
 
 
+@dataclass(frozen=True)
+class RunHistory:
+    """What a process has learnt of the runs that it saves to."""
+
+    scanner: RememberingScanner = field(default_factory=RememberingScanner)
+    next_identities: dict[Location, Identity] = field(default_factory=dict)  # of each run that has a fallback
+    warnings: set[str] = field(default_factory=set)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.add(message)
+            log.warning("%s", message)
+
+
 class RunView:
-    def __init__(self, options: WriteOptions, workspace: Workspace, next_identities: dict[Location, Identity]) -> None:
-        self._options, self._workspace = options, workspace
-        self._next_identities = next_identities  # of each run that has a fallback, as this process last saw it
+    def __init__(self, step: int | None, options: WriteOptions, workspace: Workspace, history: RunHistory) -> None:
+        self._step, self._options, self._workspace, self._history = step, options, workspace, history
+        self._visited: set[Location] = set()
         self.last_good: Committed | None = None
 
     def scan(self, place: Location) -> Run:
         """Lists the run and its fallback. `place` is the one of the two that is being written to."""
-        options = self._options
+        options, identities = self._options, self._history.next_identities
         try:
-            run = Run(options.dir, options.fallback)
+            run = self._list(options.dir, options.fallback)
         except NotFoundError as error:
             raise UsageError(str(error)) from None
         except OSError:
             # Either folder can do without the other only while the order of the checkpoints is still known.
-            if not (options.fallback and options.dir in self._next_identities):
+            if not (options.fallback and options.dir in identities):
                 raise
-            run = Run(place)
+            run = self._list(place, run_id=identities[options.dir].run if place == options.fallback else None)
         else:
             if options.fallback:
-                self._next_identities[options.dir] = _next_identity(run)
+                identities[options.dir] = _next_identity(run)
         self.last_good = run.last_good
         if run.is_one_checkpoint:
             raise UsageError(
                 f"{options.dir} is a checkpoint, which is never modified. Save to the run folder above it."
             )
+        if run.unreadable:
+            raise UnsupportedError(
+                f"Cannot save to {options.dir}, since the order of its checkpoints is unknown. "
+                f"{run.unreadable[0].needs_upgrade}"
+            )
         return run
 
+    def _list(self, location: Location, fallback: Location | None = None, run_id: str | None = None) -> Run:
+        scanner = self._history.scanner
+        new_places = {location, fallback or location} - self._visited
+        for place in new_places:
+            scanner.arrive(place)
+        run = Run(location, fallback, scanner, run_id)
+        self._visited |= new_places
+        while new_places and run.look_afresh(_newest(run)):  # they give the sequence, and the shards to link
+            pass
+        return run
+
+    def leave(self) -> None:
+        while self._visited:
+            self._history.scanner.leave(self._visited.pop())
+
     def take_identity(self, place: Location) -> Identity:
-        identity = _next_identity(self.scan(place))
+        identity, identities = _next_identity(self.scan(place)), self._history.next_identities
         if self._options.fallback:
-            identity = max(identity, self._next_identities[self._options.dir])
-            self._next_identities[self._options.dir] = identity._replace(sequence=identity.sequence + 1)
+            identity = max(identity, identities[self._options.dir])
+            identities[self._options.dir] = identity._replace(sequence=identity.sequence + 1)
         return identity
 
     def folders_to_link_from(self, run: Run, own: Location) -> list[Folder]:
         """The newest checkpoint and the newest full one, here and in reuse_from, and what unfinished saves left."""
-        runs = [run]
-        if self._options.reuse_from:
-            runs.append(Run(self._options.reuse_from))
-            if not runs[-1].committed:
-                log.warning("reuse_from=%s holds no checkpoint, so nothing is reused from it.", runs[-1].location)
-        folders: list[Folder] = []
-        for each in runs:
-            full = [folder for folder in each.committed if not folder.manifest.partial]
-            folders += dict.fromkeys(each.committed[:1] + full[:1])
-        return folders + [folder for folder in run.debris if folder.location != own][-_DEBRIS_TO_LINK_FROM:]
+        debris = [folder for folder in run.debris if folder.location != own][-_DEBRIS_TO_LINK_FROM:]
+        return [*_newest(run), *self._reusable_elsewhere(), *debris]
+
+    def _reusable_elsewhere(self) -> list[Committed]:
+        if not (location := self._options.reuse_from):
+            return []
+        try:
+            if found := _newest(self._list(location)):
+                return found
+            log.warning("reuse_from=%s holds no checkpoint, so nothing is reused from it.", location)
+        except OSError as error:
+            log.warning("reuse_from=%s cannot be read, so nothing is reused from it: %s.", location, error.strerror)
+        return []
+
+    def make_room(self, place: Location, last_resort: bool = False) -> bool:
+        return space.make_room(self._pruning(self.scan(place)), place, last_resort)
+
+    def _pruning(self, run: Run) -> Pruning:
+        return Pruning(run, self._options.retention, self._workspace, self._step)
 
     def tidy(self, saved: Location, written: int) -> None:
         """Moves the pin and prunes. The checkpoint is safe by now, so nothing here may fail the save."""
-        place, label, retention = saved.parent, self._options.pin_label, self._options.retention
+        place, label = saved.parent, self._options.pin_label
         try:
             run = self.scan(place)
             mine = next((folder for folder in run.committed if folder.location == saved), None)
             if mine and label:
-                move_pin(run, label, mine)
-                run = self.scan(place)
-            surplus = retention.surplus(run)
-            if retention.rests_on_older(run, surplus):
-                surplus = retention.proven_surplus(run, self._workspace)
-            gone = {folder for folder in (*clearable_debris(run), *surplus) if claims.delete(folder)}
-            run.committed = [folder for folder in run.committed if folder not in gone]
-            space.warn_if_next_will_not_fit(run, place, written, retention)
+                run.look_afresh(move_pin(run, label, mine))
+            pruning = self._pruning(run)
+            surplus = pruning.surplus()
+            pruning.delete_debris(pruning.debris())
+            pruning.delete_surplus(surplus)
+            self._warn_of(run, pruning.spared)
+            space.warn_if_next_will_not_fit(run, place, written, self._options.retention)
         except (OSError, ShardckptError) as error:
             log.warning("The checkpoint is saved, but pruning %s failed: %s", self._options.dir, error)
 
+    def _warn_of(self, run: Run, spared: Committed | None) -> None:
+        options = self._options
+        if spared:
+            fallback = f" --fallback {quote(options.fallback.path)}" if options.fallback else ""
+            self._history.warn_once(
+                f"{spared.location} is kept, since its step is above those being saved. Was the job started again "
+                f"without resume()? To remove it: shardckpt prune {quote(str(options.dir))} "
+                f"{options.retention.flags()}{fallback}"
+            )
+        for best, _ in options.retention.keep_best:
+            if options.metrics and not any(best.metric in folder.summary.metrics for folder in run.committed):
+                self._history.warn_once(f"keep_best keeps nothing so far. {best.not_found(run)}")
+
+
+def _newest(run: Run) -> list[Committed]:
+    """The newest checkpoint, and the newest full one."""
+    full = next((folder for folder in run.committed if not folder.summary.partial), None)
+    return list(dict.fromkeys(filter(None, (*run.committed[:1], full))))
+
 
 def _next_identity(run: Run) -> Identity:
-    return Identity(run.next_sequence, run.committed[0].manifest.run if run.committed else os.urandom(16).hex())
+    return Identity(run.next_sequence, run.committed[0].summary.run if run.committed else os.urandom(16).hex())

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from shardckpt.errors import DamagedError
+from shardckpt.errors import ShardckptError
 from shardckpt.format.index import ShardRecord, index_name
 from shardckpt.ranks.team import Team
 from shardckpt.run.folders import Committed, examine
 from shardckpt.saving.coordinator import Coordinator
-from shardckpt.saving.draft import Draft, Identity
+from shardckpt.saving.draft import Draft
 from shardckpt.saving.messages import Done, Failed, Order, Report, Unshared, Write, Written
 from shardckpt.saving.options import WriteOptions
+from shardckpt.saving.run_view import RunHistory
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.explain import detail_of
 from shardckpt.storage.location import Location
@@ -42,17 +43,17 @@ class Transaction:
         step: int | None,
         options: WriteOptions,
         workspace: Workspace,
-        next_identities: dict[Location, Identity],
+        history: RunHistory,
     ) -> None:
         self.team, self.options, self.workspace = team, options, workspace
         self._step = step
-        self.coordinator = Coordinator(team, step, options, workspace, next_identities)  # used on the first rank
+        self.coordinator = Coordinator(team, step, options, workspace, history)  # used on the first rank
 
     def __enter__(self) -> "Transaction":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.coordinator.release()
+        self.coordinator.close()
 
     def run(self, draft: Draft[ShardSource], order: Order | None = None, threads: int | None = None) -> SaveResult:
         """`order` is given where the transaction has begun as a part of an earlier exchange."""
@@ -75,14 +76,14 @@ class Transaction:
 
         def outcome(indexes: tuple[tuple[str, int], ...] = ()) -> Written:
             shards = tuple((record.name, record.size, reused) for record, _, reused in writer.stored_in(folder))
-            return Written(shards, indexes, writer.bytes_missing_in(folder))
+            return Written(shards, indexes, writer.bytes_missing_in(folder), tuple(sorted(writer.nan_in)[:4]))
 
         try:
             if self.team.rank and not _appears(folder / order.owner, self.team.patience):
                 return Unshared()
             if order.distrust:
                 self.workspace.trusted.revoke_all()
-            earlier = list(map(self.options.located, order.earlier))
+            earlier = [self.options.located(each) for each in order.earlier if self.options.places[each.place]]
             destination = Destination(folder, earlier, self._compressed_shards(earlier))
             if order.only_reuse:
                 writer.write(destination, only_reuse=True)
@@ -109,9 +110,9 @@ class Transaction:
         if not self.options.compress:
             return known
         for location in earlier:
-            with suppress(DamagedError, OSError):
+            with suppress(ShardckptError, OSError):
                 folder = examine(location)
-                if isinstance(folder, Committed) and self.team.rank < len(folder.manifest.indexes):
+                if isinstance(folder, Committed) and self.team.rank < (folder.summary.ranks or 0):
                     shards = folder.open(self.workspace).shards([self.team.rank])
                     known.update((shard.compressed.original, shard) for shard in shards if shard.compressed)
         return known

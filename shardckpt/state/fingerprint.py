@@ -1,6 +1,6 @@
 """Digests of live tensors: to compare ranks, and to recognise a base model however it is split."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -9,10 +9,11 @@ import torch
 
 from shardckpt.format.boxes import Box
 from shardckpt.format.digests import digest
-from shardckpt.stream.tensors import Held, bytes_of, slabs
+from shardckpt.stream.tensors import SAME_SIZE_INTEGERS, Held, bytes_of, slabs
 
 _SLAB_BYTES = 16 << 20
 _CPU_SLAB_BYTES = 512 << 10
+_SAMPLE_ELEMENTS = 256
 _WORDS = {1: torch.int8, 2: torch.int16}
 _MASK = (1 << 64) - 1
 PartSums = list[tuple[Box, int]]
@@ -25,6 +26,32 @@ def local_digest(tensor: Held) -> bytes:
             dense = slab.resolve_conj().resolve_neg().cpu().contiguous()
             digests.append(digest(bytes_of(dense)))
     return digest(*digests)
+
+
+def sampled_digests(tensors: Sequence[Held], turn: int) -> list[bytes]:
+    """Of a few elements of each tensor. Over the turns, the sample goes through all of them."""
+    groups: dict[tuple[torch.device, torch.dtype], list[tuple[int, torch.Tensor]]] = {}
+    for at, tensor in enumerate(tensors):
+        for data in tensor.data:
+            sample = _sample(data, turn)
+            groups.setdefault((sample.device, sample.dtype), []).append((at, sample))
+    digests = [b""] * len(tensors)
+    for members in groups.values():
+        joined = torch.cat([sample for _, sample in members]).cpu()  # one transfer for all
+        view, start = bytes_of(joined), 0
+        for at, sample in members:
+            digests[at] = digest(digests[at], view[start : start + sample.nbytes])
+            start += sample.nbytes
+    return digests
+
+
+def _sample(data: torch.Tensor, turn: int) -> torch.Tensor:
+    data = data.resolve_conj().resolve_neg()
+    bits, count = data.view(SAME_SIZE_INTEGERS.get(data.element_size(), data.dtype)), data.numel()
+    stride = -(-count // _SAMPLE_ELEMENTS) | 1  # odd, so that it does not follow one column
+    if bits.is_contiguous():
+        return bits.view(-1)[turn % stride :: stride]
+    return bits.take(torch.arange(min(turn % stride, count), count, stride, device=bits.device))
 
 
 def part_sums(tensor: Held) -> PartSums:

@@ -62,7 +62,7 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
     if isinstance(tensor, torch.nn.Parameter):
         pace = Pace.OPTIMIZER_STEP if tensor.requires_grad else Pace.FROZEN
     if layout := questions.layout_of(tensor):
-        held = hold_placed(layout.placement(tensor, path), Sharing.SHARDED, pace)
+        held = hold_placed(layout.placement(tensor, path), Sharing.SHARDED, pace, pace is Pace.OPTIMIZER_STEP)
         held.wrapper = tensor if questions.is_facade(tensor) else None
     else:
         shape: Shape = tuple(tensor.shape)
@@ -73,7 +73,7 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
         elif declared:
             shape, box, sharing = declared[0], Box(declared[1], shape), Sharing.SHARDED
         parts = [(box, tensor.detach() if tensor.requires_grad else tensor)] if 0 not in box.size else []
-        held = hold_placed(Placement(shape, parts, tensor), sharing, pace)
+        held = hold_placed(Placement(shape, parts, tensor), sharing, pace, pace is Pace.OPTIMIZER_STEP)
     if len(held.shape) > limits.DIMENSIONS:
         limits.enforce(f"The number of dimensions of {shown(path)}", len(held.shape), limits.DIMENSIONS)
     return held
@@ -85,10 +85,10 @@ def whole_shape(tensor: torch.Tensor, like: Any = None) -> Shape:
     return declared[0] if isinstance(declared, tuple) else questions.whole_shape(tensor)
 
 
-def hold_placed(placement: Placement, sharing: Sharing, pace: Pace) -> Held:
+def hold_placed(placement: Placement, sharing: Sharing, pace: Pace, is_trainable: bool = False) -> Held:
     shape, parts, local = placement
     boxes, data = zip(*parts, strict=True) if parts else ((), ())
-    return Held(Form(DTYPE_NAMES[local.dtype], shape, boxes, sharing, pace, local.device), data)
+    return Held(Form(DTYPE_NAMES[local.dtype], shape, boxes, sharing, pace, local.device, is_trainable), data)
 
 
 def hold_stretch(flat: torch.Tensor, stretch: Stretch, sharded: bool) -> Held:

@@ -3,7 +3,7 @@
 import errno
 import os
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -46,6 +46,12 @@ class FsspecStorage:
             if len(infos) == 1 and not self.stat(folder).is_folder:
                 raise OSError(errno.ENOTDIR, "")
         return {posixpath.basename(info["name"].rstrip("/")): self._entry(info) for info in infos}
+
+    def names(self, folder: str) -> Collection[str]:
+        return self.list(folder).keys()
+
+    def is_link(self, path: str) -> bool:
+        return False
 
     def stat(self, path: str) -> Entry:
         with self.translated(path):

@@ -1,6 +1,6 @@
 """What a storage must provide. Failures are OSError with a POSIX errno."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
@@ -30,6 +30,11 @@ class File(Protocol):
 
 class Storage(Protocol):
     def list(self, folder: str) -> dict[str, Entry]: ...
+
+    def names(self, folder: str) -> Collection[str]:
+        """The names alone, where that is cheaper than `list`. A link that leads nowhere is among them."""
+
+    def is_link(self, path: str) -> bool: ...
 
     def stat(self, path: str) -> Entry: ...
 

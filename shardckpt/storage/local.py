@@ -5,7 +5,7 @@ import io
 import os
 import shutil
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 
 from shardckpt.format.shard import ALIGNMENT
@@ -65,6 +65,12 @@ class LocalStorage:
             with suppress(FileNotFoundError):
                 entries[name] = self.stat(os.path.join(folder, name))
         return entries
+
+    def names(self, folder: str) -> Collection[str]:
+        return os.listdir(folder)
+
+    def is_link(self, path: str) -> bool:
+        return os.path.islink(path)
 
     def stat(self, path: str) -> Entry:
         status = os.stat(path)

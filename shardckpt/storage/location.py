@@ -35,8 +35,22 @@ def locate(path: "PathLike | Location") -> "Location":
         from shardckpt.storage.urls import remote_storage
 
         return Location(remote_storage(text), text.rstrip("/"))
-    # Absolute, so that a background save is not moved by a later chdir.
-    return Location(_LOCAL, os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
+    try:
+        # Absolute, so that a background save is not moved by a later chdir.
+        return Location(_LOCAL, os.path.abspath(_local_path(text)))
+    except OSError:
+        raise UsageError(f"{text} is relative to the working folder, which no longer exists.") from None
+
+
+def locate_physically(path: "PathLike | Location") -> "Location | None":
+    """Where the system would go for a path with `..`, which `locate` resolves without looking at links."""
+    if isinstance(path, Location) or locate(path).is_remote or ".." not in Path(os.fsdecode(path)).parts:
+        return None
+    return Location(_LOCAL, os.path.realpath(_local_path(os.fsdecode(path))))
+
+
+def _local_path(text: str) -> str:
+    return os.path.expanduser(text.removeprefix("file://"))
 
 
 @dataclass(frozen=True)
@@ -73,6 +87,21 @@ class Location:
             return self._retrying(lambda: self.storage.list(self.path))
         except FileNotFoundError:
             return {}
+
+    def names(self) -> set[str]:
+        try:
+            return set(self._retrying(lambda: self.storage.names(self.path)))
+        except FileNotFoundError:
+            return set()
+
+    @property
+    def is_link(self) -> bool:
+        return self.storage.is_link(self.path)
+
+    @property
+    def physical(self) -> "Location":
+        """The same place, with every link on the way followed."""
+        return Location(_LOCAL, os.path.realpath(self.path)) if self.storage is _LOCAL else self
 
     def stat(self) -> Entry | None:
         try:

@@ -76,7 +76,7 @@ def places_in(room: torch.Tensor, layout: ShardLayout) -> list[torch.Tensor]:
     """Each piece's place among a shard's bytes. As integers, they keep every bit and suit one kernel."""
     parts = room[: layout.data_size].split(list(layout.lengths))
     return [
-        part.view(SAME_SIZE_INTEGERS.get(piece.itemsize) or torch_dtype(piece.dtype)).view(piece.box.size)
+        part.view(SAME_SIZE_INTEGERS.get(piece.itemsize) or torch_dtype(piece.form.dtype)).view(piece.box.size)
         for part, piece in zip(parts, layout.pieces, strict=True)
     ]
 

@@ -1,7 +1,7 @@
 """Fills tensors from lazy ones: those stored in a checkpoint, and those computed or read from a foreign file."""
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures  # its pools cannot be imported during exit, when a save may still come
 from functools import partial
 from itertools import cycle
 
@@ -108,7 +108,7 @@ def in_slabs(tensors: Iterable[TensorLeaf], slots: SlotPool) -> Generator[Reques
     with (
         slots.slot() as first,
         slots.slot() as second,
-        ThreadPoolExecutor(1, "shardckpt-read") as pool,
+        futures.ThreadPoolExecutor(1, "shardckpt-read") as pool,
     ):
         ready: list[Request] = []
         for batch in _batches(tensors, cycle((first, second))):

@@ -94,7 +94,7 @@ class LiveShard(ShardSource):
         else:
             requests = []
             for piece, data in zip(layout.pieces, all_data, strict=True):
-                place = tensor_in(buffer.view, offset, piece.dtype, piece.box.size)
+                place = tensor_in(buffer.view, offset, piece.form.dtype, piece.box.size)
                 if isinstance(data, TensorLeaf):
                     requests.append(Request(data, piece.box, place))
                 else:
@@ -112,8 +112,7 @@ class LiveShard(ShardSource):
     def encode(self, scratch: Callable[[], Buffer]) -> EncodedShard:
         finish = self.begin_copy(scratch())
         finish()
-        data = scratch().view[: self.size]
-        return EncodedShard(self.layout.record_of(data), data)
+        return self.layout.encoded(scratch().view[: self.size])
 
     def known_record(self) -> ShardRecord | None:
         """Hashes frozen weights where they lie, since they will probably be linked and need no copy."""

@@ -4,6 +4,8 @@ Nothing here refers to a tensor or its memory, so the result can be kept for the
 """
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
+from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -15,7 +17,9 @@ from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.shard import header_bytes
 from shardckpt.stream.buffers import SLOT_BYTES
-from shardckpt.stream.tensors import Held, Pace
+from shardckpt.stream.nan import NanSample
+from shardckpt.stream.sources import EncodedShard
+from shardckpt.stream.tensors import Form, Held, Pace
 
 SHARD_BYTES = 64 << 20
 HEADER_ROOM = SLOT_BYTES - SHARD_BYTES
@@ -41,9 +45,7 @@ class PlannedPiece(NamedTuple):
     origin: Origin
     box: Box
     is_whole: bool  # whether the box is all of the tensor
-    dtype: str
-    pace: Pace
-    device: torch.device
+    form: Form
     itemsize: int
     length: int
 
@@ -54,24 +56,31 @@ class ShardLayout:
     def __init__(self, pieces: list[PlannedPiece]) -> None:
         # Wide elements first keeps every piece aligned, with no padding, which safetensors forbids.
         self.pieces = tuple(sorted(pieces, key=attrgetter("itemsize"), reverse=True))
-        self.pace, self.device = pieces[0].pace, pieces[0].device
+        self.pace, self.device = pieces[0].form.pace, pieces[0].form.device
         self.itemsize = self.pieces[-1].itemsize
-        self.has_complex = any(piece.dtype.startswith("complex") for piece in pieces)
+        self.has_complex = any(piece.form.dtype.startswith("complex") for piece in pieces)
         self.lengths = tuple(piece.length for piece in self.pieces)
         self.data_size = sum(self.lengths)
         typical = max(1, self.data_size // len(pieces) // _CHUNKS_PER_PIECE)
         self.chunk_size = min(_LARGEST_CHUNK, max(_SMALLEST_CHUNK, 1 << typical.bit_length() - 1))
-        entries = [(_key(piece), piece.dtype, piece.box.size, piece.length) for piece in self.pieces]
+        entries = [(_key(piece), piece.form.dtype, piece.box.size, piece.length) for piece in self.pieces]
         self.header = header_bytes(entries, {"format": "pt"})
         self.size = len(self.header) + self.data_size
 
     def record(self, digests: bytes) -> ShardRecord:
         return ShardRecord(len(self.header), digest(self.header), self.data_size, self.chunk_size, digests)
 
-    def record_of(self, shard: memoryview) -> ShardRecord:
-        """Hashes a shard that has this layout."""
+    def encoded(self, shard: memoryview) -> EncodedShard:
+        """Hashes the bytes of a shard that has this layout, and looks at them for NaN while they are at hand."""
         starts = range(len(self.header), self.size, self.chunk_size)
-        return self.record(b"".join([digest(shard[start : start + self.chunk_size]) for start in starts]))
+        record = self.record(b"".join([digest(shard[start : start + self.chunk_size]) for start in starts]))
+        return EncodedShard(record, shard, self._nan_sample.names_in(shard))
+
+    @cached_property
+    def _nan_sample(self) -> NanSample:
+        starts = accumulate(self.lengths, initial=len(self.header))
+        located = zip(self.pieces, starts, strict=False)
+        return NanSample((p.name, p.form.dtype, start, p.length) for p, start in located if p.form.is_trainable)
 
 
 def _key(piece: PlannedPiece) -> str:
@@ -81,12 +90,9 @@ def _key(piece: PlannedPiece) -> str:
 
 def pieces_of(number: int, name: str, tensor: Held, origin: Origin) -> Iterator[PlannedPiece]:
     """One part of a tensor, cut so that each piece fits a shard."""
-    dtype, shape, boxes, _, pace, device = tensor.form
-    itemsize = ITEMSIZE[dtype]
-    for box in cut(boxes[origin.part], SHARD_BYTES // itemsize):
-        yield PlannedPiece(
-            number, name, origin, box, box.size == shape, dtype, pace, device, itemsize, box.volume * itemsize
-        )
+    form, itemsize = tensor.form, ITEMSIZE[tensor.dtype]
+    for box in cut(form.boxes[origin.part], SHARD_BYTES // itemsize):
+        yield PlannedPiece(number, name, origin, box, box.size == form.shape, form, itemsize, box.volume * itemsize)
 
 
 def pack(pieces: Iterable[PlannedPiece], by_itemsize: bool) -> tuple[ShardLayout, ...]:
@@ -96,7 +102,7 @@ def pack(pieces: Iterable[PlannedPiece], by_itemsize: bool) -> tuple[ShardLayout
     """
     classes: dict[tuple[Pace, torch.device, bool, int], list[PlannedPiece]] = {}
     for piece in pieces:
-        key = (piece.pace, piece.device, piece.length < SMALL_BYTES, piece.itemsize if by_itemsize else 0)
+        key = (piece.form.pace, piece.form.device, piece.length < SMALL_BYTES, piece.itemsize if by_itemsize else 0)
         classes.setdefault(key, []).append(piece)
     return tuple(ShardLayout(batch) for members in classes.values() for batch in _batches(members))
 

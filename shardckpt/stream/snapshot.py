@@ -18,7 +18,7 @@ class CopiedShard(ShardSource):
         self._layout, self._data, self._on_stored = live.layout, buffer.view[: live.size], live.stored_callback()
 
     def encode(self, scratch: Callable[[], Buffer]) -> EncodedShard:
-        return EncodedShard(self._layout.record_of(self._data), self._data)
+        return self._layout.encoded(self._data)
 
     def on_stored(self, stored: StoredShard) -> None:
         self._on_stored(stored)

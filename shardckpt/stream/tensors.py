@@ -45,6 +45,7 @@ class Form(NamedTuple):
     sharing: Sharing
     pace: Pace
     device: torch.device = CPU
+    is_trainable: bool = False
 
 
 class Held(TensorLeaf):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from shardckpt.errors import DamagedError
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.shard import round_up
+from shardckpt.storage.interface import Entry
 from shardckpt.storage.location import Location
 from shardckpt.stream.buffers import Buffer, SlotPool
 from shardckpt.stream.compression import compressed
@@ -41,6 +42,7 @@ class ShardWriter:
         self._threads = threads
         self._sources, self._workspace = sources, workspace
         self._compress, self._read_back = compress, read_back
+        self.nan_in: set[str] = set()
         self._stored: dict[int, StoredShard] = {}
         self._sizes = {source.number: source.size for source in sources}  # as stored, once that is known
         # A journal lets concurrent fsyncs return together. One filled slot waits, to keep the disk busy as they refill.
@@ -75,6 +77,7 @@ class ShardWriter:
         if to.earlier and (record := source.known_record()) and (stored := self._reuse(record, to)):
             return stored
         shard = source.encode(scratch)
+        self.nan_in.update(shard.nan_in)
         if stored := self._reuse(shard.record, to):
             return stored
         if self._compress and not shard.record.compressed:
@@ -102,7 +105,7 @@ class ShardWriter:
             record = to.compressed_before[record.name]
         file = to.folder / record.name
         for folder in (to.folder, *to.earlier):
-            entry = (folder / record.name).stat()
+            entry = file.stat() if folder == to.folder else _seen(folder / record.name)
             if entry is None:
                 continue
             if entry.size == record.size and (folder == to.folder or file.link_from(folder / record.name)):
@@ -128,6 +131,13 @@ class ShardWriter:
             self._workspace.trusted.grant(folder, record.name, entry)
         self._stored[source.number], self._sizes[source.number] = stored, record.size
         source.on_stored(stored)
+
+
+def _seen(file: Location) -> Entry | None:
+    """An earlier folder only spares work, and not every rank may be able to look into it."""
+    with suppress(OSError):
+        return file.storage.stat(file.path)
+    return None
 
 
 def write_checked(file: Location, data: bytes | memoryview, read_back: bool, slots: SlotPool) -> None:

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from unittest.mock import Mock
@@ -138,3 +139,16 @@ def test_diff_across_dtypes_shapes_and_many_slabs(tmp_path):
         ("cast", 1, pytest.approx(0.001, rel=1e-3)),
         ("shape", None, None),
     ]
+
+
+def test_metrics_and_selectors(command, run):
+    weight = torch.nn.Parameter(torch.ones(2))
+    for step, loss in ((1, 0.25), (2, 0.125), (3, 0.5), (4, 0.1)):
+        weight.data.fill_(float("nan") if step == 4 else step)
+        shardckpt.save({"w": weight}, run, step=step, metrics={"loss": loss})
+    assert re.search(r"METRICS.*loss=0.25\n.*loss=0.1 +NaN", command("ls", run), re.S)
+    assert "step-00000002" in command("inspect", run, "--step", "min:loss")
+    assert "step-00000001" in command("pin", run, "--step", "1", "--label", "first")
+    assert "step-00000001" in command("unpin", run, "--step", "first")
+    assert command("prune", run, "--keep-best", "min:loss=1") == f"Deleted {run / 'step-00000001'}\n"
+    command("verify", run, "--step", "no such thing", code=2)

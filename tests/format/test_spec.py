@@ -106,9 +106,10 @@ def test_R1_a_flipped_version_bit_is_damage(forgery, run):
 
 def test_R2_a_newer_version_is_refused_and_neither_passed_over_nor_pruned(forgery, run):
     forgery.write(version=2)
-    for call in (lambda: shardckpt.read(run), lambda: shardckpt.prune(run, keep=1, damaged=True)):
-        with pytest.raises(UnsupportedError, match="format 2.*Upgrade"):
-            call()
+    with pytest.raises(UnsupportedError, match="format 2.*Upgrade"):
+        shardckpt.read(run)
+    assert shardckpt.prune(run, keep=1, damaged=True) == []
+    assert [each.status for each in shardckpt.checkpoints(run)].count("needs upgrade") == 1
 
 
 def test_R3_unknown_fields_are_ignored(forgery, run):

@@ -54,7 +54,7 @@ def test_30_sigkills_lose_nothing(run):
         assert child.exitcode == -signal.SIGKILL
         assert_whole(run, acknowledged.value)
     shardckpt.save(state(0), run, step=0, keep=1)
-    assert names(run) == ["step-00000000"]
+    assert len(names(run)) == 2 and names(run)[0] == "step-00000000"  # and the highest step, which is spared
 
 
 @pytest.mark.system

@@ -154,6 +154,12 @@ class Disk:
                 raise _error(errno.ENOTDIR, folder)
             return {name: self._entry(child) for name, child in node.entries.items()}
 
+    def names(self, folder):
+        return self.list(folder).keys()
+
+    def is_link(self, path):
+        return False
+
     def stat(self, path):
         with self._doing("stat", path):
             return self._entry(self.node(path))

@@ -13,15 +13,17 @@ from shardckpt.conversion.source import Source, step_in
 from shardckpt.errors import DamagedError, NotFoundError
 from shardckpt.format.values import OMITTED, Tagged, leaves, lookup
 from shardckpt.loading.selection import whole_tree
-from shardckpt.run.listing import Run, one_checkpoint
+from shardckpt.run.folders import Committed
+from shardckpt.run.listing import Run
+from shardckpt.run.selectors import Selector, one_checkpoint
 from shardckpt.storage.location import Location
-from shardckpt.text import some_of
+from shardckpt.text import log, some_of
 
 CHECKPOINT = "shardckpt checkpoint"
 
 
-def open_source(location: Location, step: int | None = None) -> Source:
-    """`step` chooses among a run's checkpoints."""
+def open_source(location: Location, step: Selector = None, picked: list[Committed] | None = None) -> Source:
+    """`step` chooses among a run's checkpoints, and the chosen one is added to `picked`."""
     entry = location.stat()
     if entry is None:
         raise NotFoundError(f"{location} does not exist. Check the path.")
@@ -29,8 +31,13 @@ def open_source(location: Location, step: int | None = None) -> Source:
         return _read_lone_file(location)
     run = Run(location)
     if not run.folders:
-        return _read_folder(location, list(run.entries))
-    checkpoint = one_checkpoint(run, step).open(current_session().workspace)
+        return _read_folder(location, sorted(run.names))
+    folder = one_checkpoint(run, step)
+    if picked is not None:
+        picked.append(folder)
+    if folder.summary.nan:
+        log.warning("%s was saved with NaN in its weights.", folder.location)
+    checkpoint = folder.open(current_session().workspace)
     digests = {
         str(at[-1]): x.value for at, x in leaves(checkpoint.tree) if at and type(x) is Tagged and x.kind == OMITTED
     }

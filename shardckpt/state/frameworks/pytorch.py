@@ -24,6 +24,9 @@ WRAPPER_NAMES = frozenset((*_WRAPPED_CHILD.values(), "_forward_module"))
 NAMES_LEFT_OUT_OF_KEYS = ("_checkpoint_wrapped_module", "_original_module")
 # The load hooks of torch's wrappers only rename keys or reshard.
 _WRAPPERS_HOOKS = ("torch.distributed.", "torch._dynamo.")
+# Where torch's and torchdata's loaders look up the function that a worker process runs.
+WORKER_LOOP_HOMES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.stateful_dataloader")
+WORKER_LOOP = "_worker_loop"
 FLAT_PARAMETER_MARKS = ("_is_flat_param", "_fsdp_flattened")
 
 

@@ -1,0 +1,105 @@
+"""Looks at the folders in one place: all of them for a reader, and only what is new for a process that keeps saving."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from shardckpt.format import names
+from shardckpt.run.folders import Committed, Folder, examine
+from shardckpt.storage.location import Location
+
+RESCANS = 20
+_PLACES_REMEMBERED = 16
+
+
+class Scanner:
+    """Reads every manifest. A trainer may commit one checkpoint and delete another meanwhile, so it looks again."""
+
+    def folders_in(self, place: Location, listed: set[str]) -> list[Folder]:
+        found: dict[str, Folder] = {}
+        for _ in range(RESCANS):
+            settled = {
+                name: folder for name, folder in found.items() if isinstance(folder, Committed) and name in listed
+            }
+            news = _examined(place, listed - settled.keys())
+            is_calm = news.keys() == found.keys() - settled.keys()
+            found, is_all_committed = settled | news, all(isinstance(each, Committed) for each in news.values())
+            if is_all_committed:
+                break
+            before, listed = listed, place.names()
+            if is_calm and listed == before and not any(isinstance(each, Committed) for each in news.values()):
+                break
+        return [found[name] for name in sorted(found)]
+
+    def look_afresh(self, folder: Folder) -> Folder:
+        """The folder itself, unless it was only remembered."""
+        return folder
+
+
+@dataclass
+class _Place:
+    folders: dict[str, Committed] = field(default_factory=dict)
+    version: object = None  # of the place itself, when this process last left it
+
+
+class RememberingScanner(Scanner):
+    """Trusts what it has seen of sound checkpoints. Pins, notes and files can change, so deleting looks afresh."""
+
+    def __init__(self) -> None:
+        self._places: OrderedDict[Location, _Place] = OrderedDict()
+        self._fresh: set[Folder] = set()
+
+    def folders_in(self, place: Location, listed: set[str]) -> list[Folder]:
+        known = self._place(place).folders
+        for name in known.keys() - listed:
+            del known[name]
+        old, news = list(known.values()), list(_examined(place, listed - known.keys()).values())
+        self._fresh = {folder for folder in self._fresh if folder.location.parent != place}
+        for folder in news:
+            self._remember(folder)
+        return [*old, *news]
+
+    def look_afresh(self, folder: Folder) -> Folder:
+        if folder not in self._fresh:
+            self._remember(folder := examine(folder.location))
+        return folder
+
+    def forget(self, location: Location) -> None:
+        if place := self._places.get(location.parent):
+            place.folders.pop(location.name, None)
+
+    def arrive(self, place: Location) -> None:
+        """Where somebody else has added or removed a name since `leave`, a known name may hold another checkpoint."""
+        known = self._place(place)
+        if known.folders and (entry := place.stat()) and entry.version != known.version:
+            for name, folder in list(known.folders.items()):
+                if (folder.location / names.MANIFEST).stat() != folder.entries[names.MANIFEST]:
+                    del known.folders[name]
+
+    def leave(self, place: Location) -> None:
+        self._fresh = set()
+        with suppress(OSError):
+            if entry := place.stat():
+                self._place(place).version = entry.version
+
+    def _place(self, location: Location) -> _Place:
+        place = self._places.setdefault(location, _Place())
+        self._places.move_to_end(location)
+        if len(self._places) > _PLACES_REMEMBERED:
+            self._places.popitem(last=False)
+        return place
+
+    def _remember(self, folder: Folder) -> None:
+        self._fresh.add(folder)
+        self.forget(folder.location)
+        if isinstance(folder, Committed) and not (folder.problem or folder.is_marked):
+            self._place(folder.location.parent).folders[folder.location.name] = folder
+
+
+def _examined(place: Location, listed: Iterable[str]) -> dict[str, Folder]:
+    found = {}
+    for name in sorted(filter(names.parse_folder, listed)):
+        with suppress(NotADirectoryError):
+            found[name] = examine(place / name)
+    return found
