@@ -50,6 +50,8 @@ class DataLoader(data.DataLoader[Any]):
         if seed is None:
             seed = 0 if self.generator is None else self.generator.initial_seed()
         self._position = Position(operator.index(seed), 0, 0)
+        self._loaded: Position | None = None
+        self._is_done_already = False
         self._orders = Orders(batch_size, bool(shuffle), self.drop_last, rank, ranks)
         # Its own generator, or each new iterator would draw a seed from the training loop's.
         self._batches: data.DataLoader[Any] = data.DataLoader(
@@ -68,7 +70,9 @@ class DataLoader(data.DataLoader[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Goes to the start of another epoch. For the current one it does nothing, so a resumed loop may call it."""
-        if epoch != self.epoch:
+        # A loop that saved on an epoch's last batch resumes with that epoch's number, and has nothing left of it.
+        self._is_done_already = self._position is self._loaded and self._loaded[1:] == (epoch + 1, 0)
+        if epoch != self.epoch and not self._is_done_already:
             self._position = Position(self._position.seed, operator.index(epoch), 0)
 
     def __len__(self) -> int:
@@ -81,7 +85,8 @@ class DataLoader(data.DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         orders = self._orders
-        while len(self):
+        is_done, self._is_done_already, self._loaded = self._is_done_already, False, None
+        while len(self) and not is_done:
             self._move_to(self._position.samples)
             orders.start, orders.length = self._position, self._length
             for batch in self._batches:
@@ -112,4 +117,4 @@ class DataLoader(data.DataLoader[Any]):
                 state["length"],
                 self._length,
             )
-        self._position = Position(*(operator.index(state[name]) for name in Position._fields))
+        self._loaded = self._position = Position(*(operator.index(state[name]) for name in Position._fields))

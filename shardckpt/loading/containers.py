@@ -1,6 +1,5 @@
 """Plans the load of plain data, such as a replay buffer, which takes the saved length and contents."""
 
-from bisect import bisect_left
 from collections import deque
 from dataclasses import is_dataclass
 from types import SimpleNamespace
@@ -11,9 +10,11 @@ import torch
 
 from shardckpt.format.values import ABSENT, Path, Tagged, Tree, children, leaves, rebuilt
 from shardckpt.loading.plan import LoadPlan, Value, overlaps_itself
+from shardckpt.loading.views import Views, has_values_of
 from shardckpt.state import objects, placement
 from shardckpt.state.target import is_container
 from shardckpt.stream.stored import StoredTensor
+from shardckpt.stream.tensors import torch_dtype
 from shardckpt.text import log, shown
 
 
@@ -23,13 +24,14 @@ class DataPlanner:
     def __init__(self, plan: LoadPlan) -> None:
         self._plan = plan
         self._changed: set[int] = set()  # ids of containers, which a target may have in several places
-        self._filled: list[tuple[int, int]] = []  # the memory of contiguous tensors, in order
+        self._views = Views()
 
     def value(self, live: Any, saved: Tree, path: Path) -> Value:
         plan = self._plan
-        if isinstance(live, torch.Tensor) and self._claims(live, saved):
-            plan.fill(live, saved, path)
-            return lambda: live
+        if isinstance(live, torch.Tensor):
+            if self._fits(live, saved):
+                return self._in_place(live, saved, path)
+            self._warn_of_a_loss(live, path, "does not fit the saved value, which takes its place")
         is_first = id(live) not in self._changed
         self._changed.add(id(live))
         if is_container(live) and is_container(saved) and isinstance(live, dict) == isinstance(saved, dict):
@@ -51,28 +53,37 @@ class DataPlanner:
             kept = list(at_key.items())
             for key in at_key:
                 self._plan.missing((*path, key))
+        else:
+            for key, item in at_key.items():
+                self._warn_of_a_loss(item, (*path, key), "is not in the checkpoint, and is dropped")
         kind = live if isinstance(live, dict | list) else saved
         return lambda: rebuilt(kind, [(key, value()) for key, value in items] + kept)
 
-    def _claims(self, live: torch.Tensor, saved: Tree) -> bool:
-        """Whether the tensor can take the saved one in place, which keeps any other from being given its memory."""
-        plan = self._plan
+    def _warn_of_a_loss(self, live: Any, path: Path, what: str) -> None:
+        """A tensor with a name may be a model's weight, which then stays as it was."""
+        if isinstance(live, torch.Tensor) and live.numel() and path and all(type(key) is str for key in path):
+            self._plan.warnings.append(f"The target's tensor {shown(path)} {what}. Its memory is not loaded.")
+
+    def _fits(self, live: torch.Tensor, saved: Tree) -> bool:
         if not placement.is_dense(live):
             return hasattr(live, "__tensor_flatten__") and type(saved) is Tagged and saved.kind == "subclass"
         if not isinstance(saved, StoredTensor) or overlaps_itself(live):
             return False
-        if saved.shape != live.shape and not plan.may_resize(live):
-            return False
-        if source := plan.source_of(live):
-            return source is saved
-        if not live.is_contiguous() or not live.data_ptr():
-            return True
-        start, stop = live.data_ptr(), live.data_ptr() + live.nbytes
-        at = bisect_left(self._filled, (stop,))
-        if at and self._filled[at - 1][1] > start:
-            return False
-        self._filled.insert(at, (start, stop))
-        return True
+        kind = torch_dtype(saved.dtype)
+        is_castable = kind == live.dtype or (kind.is_floating_point and live.is_floating_point())
+        return is_castable and (saved.shape == live.shape or self._plan.may_resize(live))
+
+    def _in_place(self, live: torch.Tensor, saved: Tree, path: Path) -> Value:
+        """A tensor that shares memory with another is replaced only where their saved values disagree."""
+        plan = self._plan
+        if placement.is_dense(live) and (source := plan.source_of(live)) is not saved:
+            if source:
+                new = plan.new_tensor(saved, None if live.is_meta else live.device)
+                return lambda: live if not placement.is_split(live) and has_values_of(live, new) else new
+            if saved.shape == live.shape and not placement.is_split(live) and not self._views.claim(live):
+                return self._views.share(live, plan.new_tensor(saved, live.device))
+        plan.fill(live, saved, path)
+        return lambda: live
 
 
 def _updated(old: Any, new: Any) -> Any:

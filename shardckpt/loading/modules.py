@@ -1,5 +1,6 @@
 """Plans the load of a module: straight into its tensors where that is all that load_state_dict would do."""
 
+import inspect
 from collections import OrderedDict
 from typing import Any
 
@@ -58,11 +59,14 @@ class _ModuleLoad:
         view = self._view
         if pytorch.overrides_load_state_dict(view.module):
             return ("",)
-        odd = {str(name).rpartition(".")[0] for name in self._saved.keys() ^ view.keys.keys()}
+        strange = {str(name).rpartition(".")[0] for name in self._saved.keys() - view.keys.keys()}
+        odd = strange | {name.rpartition(".")[0] for name in view.keys.keys() - self._saved.keys()}
         return tuple(
             prefix
             for prefix, part in view.parts
-            if pytorch.transforms_on_load(part) or (prefix[:-1] in odd and pytorch.adapts_old_names(part))
+            if pytorch.transforms_on_load(part)
+            or (prefix[:-1] in odd and pytorch.adapts_old_names(part))
+            or (prefix[:-1] in strange and pytorch.renames_old_names(part))
         )
 
     def plan(self) -> None:
@@ -142,17 +146,17 @@ class _ModuleLoad:
     def _call_load_state_dict(self) -> None:
         view = self._view
         state: dict[str, Any] = OrderedDict()
+        # A hook would change what it is given, so it is not given what has to stay.
+        withheld = {name for name in self._as_they_are if name.startswith(self._transforming)}
         for name in self._as_they_are:
-            if name in view.keys:
+            if name in view.keys and name not in withheld:
                 live = view.live(name)
                 state[view.keys[name]] = view.state_dict[view.keys[name]] if live is None else live
         given = {name: value() for name, value in self._staged.items()}
         state.update((view.key_for(name), value) for name, value in given.items())
         pytorch.set_module_versions(state, self._saved_versions())
-        result = view.module.load_state_dict(state, strict=False)
-        missing, unexpected = (
-            [view.plain_name(key) for key in getattr(result, kind, ())] for kind in ("missing_keys", "unexpected_keys")
-        )
+        missing, unexpected = ([*map(view.plain_name, keys)] for keys in _incompatible_keys(view.module, state))
+        missing = [name for name in missing if name not in withheld]
         for name in missing:
             if name.startswith(self._adapting):
                 self._plan.missing((*self._path, name))
@@ -180,6 +184,17 @@ class _ModuleLoad:
         names = {key: dotted((*self._path, self._view.plain_name(key))).rstrip(".") for key in prefixes}
         found = {key: untagged(by_name[name]) for key, name in names.items() if name in by_name}
         return OrderedDict(found) if found else None
+
+
+def _incompatible_keys(module: nn.Module, state: dict[str, Any]) -> tuple[list[str], list[str]]:
+    """Loads the state. An override of load_state_dict may take no `strict`, and may return nothing."""
+    seen: list[Any] = []
+    parameters = inspect.signature(module.load_state_dict).parameters
+    takes_strict = "strict" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    with module.register_load_state_dict_post_hook(lambda _, keys: seen.append(keys)):
+        result = module.load_state_dict(state, strict=False) if takes_strict else module.load_state_dict(state)
+    keys = result if hasattr(result, "missing_keys") else next(reversed(seen), None)
+    return getattr(keys, "missing_keys", []), getattr(keys, "unexpected_keys", [])
 
 
 def _wrapper_prefix(saved: dict[Any, Tree], view: ModuleView) -> str:

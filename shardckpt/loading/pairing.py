@@ -176,9 +176,15 @@ class Pairing:
             )
 
         def apply() -> None:
+            written: set[int] = set()  # groups share a tensor that was given as the default
             for group, settings in staged:
                 for key, value in settings().items():
-                    group[key] = in_place_of(group.get(key), value)
+                    if isinstance(old := group.get(key), torch.Tensor) and id(old) in written:
+                        new = in_place_of(old.clone(), value)
+                        group[key] = old if isinstance(new, torch.Tensor) and torch.equal(new.to(old), old) else new
+                    else:
+                        group[key] = in_place_of(old, value)
+                        written.add(id(group[key]))
 
         return apply
 

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -54,9 +55,10 @@ class _BackgroundSave:
                 streams.enter_context(download.on_training_stream())
             aside = _set_aside(shards, options.device_budget)
             if options.overlap:
-                later = [s for s in shards if s.pace is not Pace.ANY_TIME and s.can_be_watched and s not in aside]
+                later = [s for s in shards if s.pace is not Pace.ANY_TIME and s not in aside and s.can_be_watched]
             for shard in later:
                 shard.watch()
+        self._on_gpus = WeakSet(shard for shard in shards if isinstance(shard, GpuShard))
         self._has_set_aside, watched = bool(aside), set(later)
         self._snapshot = Snapshot([s for s in shards if s not in aside], options.memory_budget, transaction.workspace)
         self.at_once = Stage([s for s in shards if s not in watched], is_watched=False)
@@ -69,6 +71,8 @@ class _BackgroundSave:
             with stack:
                 result = self._write(self._copy_at_once() + self._copy_before_step())
         except BaseException as error:
+            for shard in self._on_gpus:  # the traceback keeps them alive
+                shard.give_back()
             if isinstance(error, Exception):
                 log.error("The background save to %s failed: %s", self._transaction.options.dir, error)
             self.future.set_exception(error)

@@ -52,8 +52,8 @@ class Holder:
             if held and held.data and len(self._held) > count:
                 self._forms[kind] = held.form
             return held
-        requires_grad = kind[-1]
-        held = self._held[address] = Held(form, (tensor.detach() if requires_grad else tensor,))
+        may_be_rebound = kind[-1] or kind[0] is nn.Parameter  # as by half(), which sets a parameter's data
+        held = self._held[address] = Held(form, (tensor.detach() if may_be_rebound else tensor,))
         return held
 
     def _examine(self, tensor: torch.Tensor, path: Path, like: torch.Tensor | None) -> Held | None:

@@ -72,7 +72,8 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
             sharing = Sharing.PER_RANK
         elif declared:
             shape, box, sharing = declared[0], Box(declared[1], shape), Sharing.SHARDED
-        parts = [(box, tensor.detach() if tensor.requires_grad else tensor)] if 0 not in box.size else []
+        data = tensor.detach() if tensor.requires_grad or pace is Pace.FROZEN else tensor
+        parts = [(box, data)] if 0 not in box.size else []
         held = hold_placed(Placement(shape, parts, tensor), sharing, pace, pace is Pace.OPTIMIZER_STEP)
     if len(held.shape) > limits.DIMENSIONS:
         limits.enforce(f"The number of dimensions of {shown(path)}", len(held.shape), limits.DIMENSIONS)

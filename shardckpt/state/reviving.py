@@ -49,7 +49,7 @@ class Reviver:
         if type(saved) is ForeignObject:
             has_type = isinstance(live, Namespace) or not _is_data(live)
             return self._as_the_type_of(live, saved, path) if has_type else self._without_a_type(saved, path)
-        if isinstance(live, torch.nn.Parameter) and isinstance(saved, torch.Tensor) and live.shape == saved.shape:
+        if _is_trained(live) and isinstance(saved, torch.Tensor) and live.shape == saved.shape:
             with torch.no_grad():
                 return live.copy_(saved)  # optimizers refer to it
         if not _is_data(live) and (source := stateful(live)) is not None and saved is not None:
@@ -70,9 +70,9 @@ class Reviver:
 
     def _each_child(self, saved: Any, live: Any, path: Path) -> Any:
         at_key = dict(children(live))
-        # The items that a sequence has gained are probably like its others.
-        usual = live[0] if at_key and isinstance(live, list | deque) and objects.described(live[0]) else ABSENT
-        items = [(key, self.revived(item, at_key.get(key, usual), (*path, key))) for key, item in children(saved)]
+        if at_key and isinstance(live, list | deque):
+            at_key.update(_like_the_others(saved, at_key))
+        items = [(key, self.revived(item, at_key.get(key, ABSENT), (*path, key))) for key, item in children(saved)]
         if all(new is old for (_, new), (_, old) in zip(items, children(saved), strict=True)):
             return saved
         result = rebuilt(saved, items)
@@ -171,6 +171,35 @@ class Reviver:
         log.warning("%s.", problem)
         self._note(problem)
         return live
+
+
+def _is_trained(live: Any) -> bool:
+    return (
+        isinstance(live, torch.nn.Parameter) or isinstance(live, torch.Tensor) and live.requires_grad and live.is_leaf
+    )
+
+
+def _like_the_others(saved: Any, live: dict[Any, Any]) -> dict[Any, Any]:
+    """For each object that a sequence has gained, a live one of its type to rebuild it from."""
+    described = {key: item.type_name for key, item in children(saved) if type(item) is ForeignObject}
+    by_type = {name: live[key] for key, name in described.items() if key in live}
+    by_type.update((type_name(item), item) for item in live.values())
+    by_type = {name: by_type[name] for name in by_type.keys() & described.values() if objects.described(by_type[name])}
+    shared = {name for name, item in by_type.items() if not _is_loaded_in_place(item)}
+    return {
+        key: by_type[name] if name in shared else copy.deepcopy(by_type[name])
+        for key, name in described.items()
+        if key not in live and name in by_type
+    }
+
+
+def _is_loaded_in_place(live: Any) -> bool:
+    """Whether it holds something that rebuilding changes, and that two objects therefore cannot share."""
+    if _is_trained(live) or (not _is_data(live) and stateful(live) is not None):
+        return True
+    found = None if _is_data(live) else objects.described(live)
+    parts = (found.args, found.state, found.items) if found else (item for _, item in children(live))
+    return any(map(_is_loaded_in_place, parts))
 
 
 def _member(kind: Any, saved: ForeignObject) -> enum.Enum:

@@ -24,11 +24,7 @@ class Download:
         self._lock = threading.Lock()  # so that no other shard comes between a gather and its DMA
         self._last: cuda.Event = None
         with self.on_training_stream():
-            size = round_up(max(layout.data_size for layout in layouts), BLOCK_BYTES)
-            if kept.staging is None or len(kept.staging) < size:
-                kept.staging_views.clear()
-                kept.staging = None
-                kept.staging = self.gpu.allocate(size)
+            kept.make_room(round_up(max(layout.data_size for layout in layouts), BLOCK_BYTES))
             kept.weights  # noqa: B018
 
     @contextmanager
@@ -86,7 +82,7 @@ def copy_pieces(places: list[torch.Tensor], data: list[torch.Tensor]) -> None:
     batches: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
     for place, tensor in zip(places, data, strict=True):
         if tensor.is_conj() or tensor.is_neg():
-            cuda.launch(partial(place.view(tensor.dtype).copy_, tensor, non_blocking=True))
+            cuda.launch(partial(_copy_resolved, place.view(tensor.dtype), tensor))
         elif not tensor.is_contiguous():
             cuda.launch(partial(place.copy_, tensor.view(place.dtype), non_blocking=True))
         else:
@@ -95,6 +91,11 @@ def copy_pieces(places: list[torch.Tensor], data: list[torch.Tensor]) -> None:
             sources.append(tensor.view(place.dtype))
     for to, sources in batches.values():
         cuda.launch(partial(cuda.copy_each, to, sources))
+
+
+def _copy_resolved(place: torch.Tensor, tensor: torch.Tensor) -> None:
+    """Resolved on the GPU, so that a copy to the host leaves the CPU nothing to do before the DMA is done."""
+    place.copy_(tensor.resolve_conj().resolve_neg(), non_blocking=True)
 
 
 def gather(

@@ -29,18 +29,22 @@ class GpuShard(LiveShard):
         self.download = download
         self._is_frozen = self.pace is Pace.FROZEN
         self._before = download.kept.frozen.get(layout) if may_skip else None
+        self._sums: torch.Tensor | None = None  # room for two fingerprints
         self._at_call: torch.Tensor | None = None  # the fingerprint that every copy must have
         self._copied: bytes | None = None  # the fingerprint of a frozen shard's last copy
         self._room: torch.Tensor | None = None  # its copy in spare GPU memory
 
     @property
     def can_be_watched(self) -> bool:
-        return self.download.kept.staging is not None
+        """Ask it, like `watch` and `set_aside`, with the download on a stream."""
+        if self._sums is None and self.download.kept.staging is not None:
+            room = self.download.gpu.allocate(2 * 8 * -(-self.layout.data_size // BLOCK_BYTES))
+            self._sums = None if room is None else room.view(torch.int64).view(2, -1)
+        return self._sums is not None
 
     def watch(self) -> None:
-        """Call it, like `set_aside`, with the download on the training stream."""
-        if (staged := self.download.stage(self.layout, self.data())) is not None:
-            self._at_call = self.download.kept.fingerprint(staged)
+        if self._sums is not None and (staged := self.download.stage(self.layout, self.data())) is not None:
+            self._at_call = self.download.kept.fingerprint(staged, self._sums[0])
 
     def set_aside(self, budget: int) -> int:
         """Queues a copy into spare GPU memory, where that is of use and there is enough. Returns the bytes taken."""
@@ -54,22 +58,27 @@ class GpuShard(LiveShard):
     def is_set_aside(self) -> bool:
         return self._room is not None
 
+    def give_back(self) -> None:
+        """Frees its GPU memory. Call it only once the download is drained."""
+        self._room = self._sums = self._at_call = None
+
     def without_a_copy(self) -> ShardSource | None:
         if self.is_set_aside:
             return self
+        if self._before and not FileShard(self.number, self._before[1]).is_there():
+            self._before = None
         return _UnchangedShard(self, self._before[1]) if self._before and self.known_record() else None
 
     def known_record(self) -> ShardRecord | None:
-        if not self._before or not self.can_be_watched:
+        if not self._before:
             return None
         download, (fingerprint, stored) = self.download, self._before
         with download.on_our_stream():
-            if self._at_call is None:
+            if self._at_call is None and self.can_be_watched:
                 self.watch()
             done = download.gpu.record()
         download.gpu.wait(done)
-        assert self._at_call is not None
-        if download.fetch(self._at_call) != fingerprint:
+        if self._at_call is None or download.fetch(self._at_call) != fingerprint:
             self._before = None
             return None
         self._copied = fingerprint
@@ -85,8 +94,8 @@ class GpuShard(LiveShard):
             if staged is None:
                 copy_pieces(places_in(host, layout), self.data())
             else:
-                if self._is_frozen or self._at_call is not None:
-                    fingerprint = download.kept.fingerprint(staged)
+                if (self._is_frozen or self._at_call is not None) and self.can_be_watched and self._sums is not None:
+                    fingerprint = download.kept.fingerprint(staged, self._sums[1])
                 cuda.launch(partial(host.copy_, staged[: layout.data_size], non_blocking=True))
             done = download.gpu.record()
 

@@ -54,6 +54,9 @@ class FileShard(ShardSource):
     def known_record(self) -> ShardRecord:
         return self._stored.record
 
+    def is_there(self) -> bool:
+        return (self._stored.folder / self._stored.record.name).stat() is not None
+
     def encode(self, scratch: Callable[[], Buffer]) -> EncodedShard:
         record, folder, _ = self._stored
         return EncodedShard(record, read_whole(folder, record, scratch().view))

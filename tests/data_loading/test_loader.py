@@ -124,3 +124,10 @@ def test_a_stateful_loader_s_own_generator_shuffles_the_next_epoch_alike(run):
     shardckpt.save({"data": saved}, run)
     shardckpt.load({"data": target}, run)
     assert [*target, *target] == [*rest, *saved]
+
+
+def test_an_epoch_that_was_saved_on_its_last_batch_is_not_run_again(run):
+    assert len(list(saved := shardckpt.DataLoader(range(4), 2))) == 2
+    shardckpt.save({"loader": saved}, run)
+    shardckpt.load({"loader": (loader := shardckpt.DataLoader(range(4), 2))}, run)
+    assert [len(loader.set_epoch(epoch) or list(loader)) for epoch in (0, 1, 1)] == [0, 2, 2]

@@ -200,3 +200,43 @@ def offloaded_from_meta(run):
 
 def test_fsdp2_with_cpu_offload_gets_its_memory_on_the_cpu(run):
     on_ranks(2, offloaded_from_meta, run)
+
+
+def test_an_override_that_returns_nothing_hides_no_missing_name(run):
+    class Silent(nn.Linear):
+        def load_state_dict(self, state, strict=True):
+            super().load_state_dict(state, strict)
+
+    shardckpt.save(Silent(2, 2, bias=False), run)
+    with pytest.raises(shardckpt.MismatchError, match="model.bias"):
+        shardckpt.load(Silent(2, 2), run)
+
+
+def test_an_override_need_not_take_strict(run):
+    class Bare(nn.Linear):
+        def load_state_dict(self, state):
+            return super().load_state_dict(state)
+
+    shardckpt.save(saved := Bare(2, 2), run)
+    shardckpt.load(target := Bare(2, 2), run)
+    assert torch.equal(target.weight, saved.weight)
+
+
+@pytest.mark.parametrize("saving, loading", [({}, {"skip": ["model.bias"]}), ({"trainable_only": True}, {})])
+def test_a_hook_changes_nothing_that_is_not_loaded(run, saving, loading):
+    model = nn.Linear(2, 2)
+    before = model.bias.requires_grad_(False).clone()
+    model._register_load_state_dict_pre_hook(lambda state, *_: state.update({k: v * 2 for k, v in state.items()}))
+    shardckpt.save(model, run, **saving)
+    shardckpt.load(model, run, **loading)
+    assert torch.equal(model.bias, before)
+
+
+@pytest.mark.parametrize("other", [{"out_features": 3}, {"out_features": 2, "bias": False}])
+def test_a_mismatch_under_weight_norm_is_found_before_anything_changes(run, other):
+    def model(**options):
+        return nn.Sequential(nn.Linear(2, 2), nn.utils.parametrizations.weight_norm(nn.Linear(2, **options)))
+
+    shardckpt.save(model(**other), run)
+    with pytest.raises(shardckpt.MismatchError, match="Nothing was changed"):
+        shardckpt.load(model(out_features=2), run)

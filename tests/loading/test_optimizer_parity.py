@@ -257,3 +257,16 @@ def with_autocast(run):
 @pytest.mark.slow
 def test_the_loss_scale_of_deepspeed_s_autocast_returns(run):
     assert on_ranks(1, with_autocast, run) == [8.0]
+
+
+def test_groups_that_share_a_tensor_rate_each_get_their_own(run):
+    def state():
+        model = nn.Linear(2, 2)
+        groups = [{"params": [model.weight]}, {"params": [model.bias]}]
+        return {"model": model, "optimizer": torch.optim.AdamW(groups, lr=torch.tensor(0.25))}
+
+    saved, target = state(), state()
+    saved["optimizer"].param_groups[1]["lr"] = torch.tensor(0.5)
+    shardckpt.save(saved, run)
+    shardckpt.load(target, run)
+    assert [group["lr"].item() for group in target["optimizer"].param_groups] == [0.25, 0.5]

@@ -15,6 +15,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import shardckpt
 from shardckpt.saving.transaction import Transaction
 from shardckpt.stream import downloads, ranges, uploads
+from shardckpt.stream.buffers import Buffer
+from shardckpt.stream.gpus import GpuWorkspace
 
 
 @pytest.fixture
@@ -263,6 +265,42 @@ def test_a_frozen_shard_that_cannot_be_linked_after_all(run, tmp_path, gpu, then
         model[0][2].weight.zero_()
     gate.opened.set()
     assert_same(shardckpt.read(future.result().path)["model"], expected)
+
+
+@pytest.mark.parametrize("files_go", [False, True])
+def test_frozen_weights_may_be_cast_once_save_async_has_returned(run, tmp_path, gpu, files_go, monkeypatch):
+    shardckpt.save(model := with_a_frozen_base(), run)
+    expected, gate, write = frozen(model), Gate(), Transaction.run
+    monkeypatch.setattr(Transaction, "run", lambda *given, **more: gate() or write(*given, **more))
+    if files_go:
+        shutil.rmtree(run)
+    future = shardckpt.save_async(model, tmp_path / "other")
+    if files_go:
+        model[0][2].weight.zero_()
+    model.half()
+    gate.opened.set()
+    assert_same(shardckpt.read(future.result().path)["model"], expected)
+
+
+def test_a_failed_save_frees_what_it_set_aside(run, gpu, monkeypatch):
+    rooms = []
+
+    def gather(layout, data, room, places):
+        rooms.append(StorageWeakRef(room.untyped_storage()))
+        return downloads.gather(layout, data, room, places)
+
+    monkeypatch.setattr("shardckpt.stream.gpu_shards.gather", gather)
+    monkeypatch.setattr(Transaction, "run", lambda *_, **__: 1 / 0)
+    future = shardckpt.save_async(tensors(0, count=3), run, device_budget=1 << 30)
+    assert isinstance(future.exception(), ZeroDivisionError)
+    assert rooms and all(room.expired() for room in rooms)
+
+
+def test_a_buffer_that_is_dropped_is_unpinned(gpu):
+    GpuWorkspace(torch.device("cpu")).pin(Buffer(4096))
+    assert len(gpu.pinned) == 1
+    gpu.buffers.clear()
+    assert not gpu.pinned
 
 
 def test_a_failed_save_leaves_no_copy_in_flight(run, gpu, monkeypatch, one_writer):

@@ -23,6 +23,7 @@ _WRAPPED_CHILD = {
 WRAPPER_NAMES = frozenset((*_WRAPPED_CHILD.values(), "_forward_module"))
 NAMES_LEFT_OUT_OF_KEYS = ("_checkpoint_wrapped_module", "_original_module")
 # The load hooks of torch's wrappers only rename keys or reshard.
+_RENAMING_HOOKS = "torch.nn.utils.parametrizations"
 _WRAPPERS_HOOKS = ("torch.distributed.", "torch._dynamo.")
 # Where torch's and torchdata's loaders look up the function that a worker process runs.
 WORKER_LOOP_HOMES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.stateful_dataloader")
@@ -76,7 +77,13 @@ def transforms_on_load(module: nn.Module) -> bool:
     """Whether loading may do anything to the values of this module or its children but copy them."""
     if not _home_of(module._load_from_state_dict).startswith("torch.nn.modules."):
         return True
-    return not all(_home_of(hook).startswith(_WRAPPERS_HOOKS) for hook in module._load_state_dict_pre_hooks.values())
+    harmless = (*_WRAPPERS_HOOKS, _RENAMING_HOOKS)
+    return not all(_home_of(hook).startswith(harmless) for hook in module._load_state_dict_pre_hooks.values())
+
+
+def renames_old_names(module: nn.Module) -> bool:
+    """True under weight_norm, whose hook only takes the names that its predecessor saved."""
+    return any(_home_of(hook) == _RENAMING_HOOKS for hook in module._load_state_dict_pre_hooks.values())
 
 
 def adapts_old_names(module: nn.Module) -> bool:
