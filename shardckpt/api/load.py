@@ -18,7 +18,7 @@ from shardckpt.stream.workers import ProgressCallback, paused_collection
 
 
 class LoadOptions(TypedDict, total=False):
-    """docs/api.md describes each."""
+    """docs/api.md and docs/resuming.md describe each."""
 
     strict: bool
     skip: Collection[str]

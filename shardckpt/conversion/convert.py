@@ -100,7 +100,8 @@ def convert(
         left_out = [] if to in ("run", "pt") else _keep_only_weights(source, is_selection)
         lost = _check(source, salvage, progress)
         if to == "run":
-            result = _write_run(source, WriteOptions(destination, compress=compress, progress=progress))
+            options = WriteOptions(destination, metrics=source.metrics, compress=compress, progress=progress)
+            result = _write_run(source, options)
             path, written, reused = result.path, result.bytes_written, result.bytes_reused
         else:
             folder, files = _files(source, destination, to, adapter, cast_to)

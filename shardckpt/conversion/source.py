@@ -6,7 +6,7 @@ from typing import Any
 
 from shardckpt.errors import DamagedError
 from shardckpt.format import limits
-from shardckpt.format.manifest import MODULE, Role
+from shardckpt.format.manifest import MODULE, Metrics, Role
 from shardckpt.format.values import Path, lookup
 
 
@@ -21,6 +21,7 @@ class Source:
     partial: str | None = None
     problem: str | None = None  # damage to the file as a whole
     base_digests: dict[str, Any] = field(default_factory=dict)  # of what trainable_only left out, by name
+    metrics: Metrics = field(default_factory=dict)
 
     def details(self, path: Path) -> dict[str, Any]:
         """What is known of the module at `path`, such as its config."""

@@ -1,10 +1,11 @@
 """The manifest: the file whose validity commits a checkpoint."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardckpt.errors import UnsupportedError
+from shardckpt.errors import DamagedError, UnsupportedError
 from shardckpt.format import envelope, limits, names
 from shardckpt.format.boxes import Box, Shape, checked_shape, tiles, whole
 from shardckpt.format.digests import ALGORITHM, digest
@@ -43,6 +44,12 @@ class Manifest:
     def to_bytes(self) -> bytes:
         fields = {name: value for name, value in vars(self).items() if value or name not in _OPTIONAL_FIELDS}
         return envelope.seal(envelope.MANIFEST_MAGIC, {"digest": ALGORITHM, **fields})
+
+    def has_unknown_dtype(self) -> bool:
+        """The one sign of a newer release that a listing does not see."""
+        with suppress(DamagedError, UnsupportedError), envelope.parsing("manifest"):
+            return not {typed(record[0], str) for record in envelope.unpack(self.contents)["tensors"]} <= DTYPES.keys()
+        return False
 
     @classmethod
     def parse(cls, data: bytes, file: object) -> "Manifest":

@@ -32,7 +32,7 @@ _PRIVATE_METHODS = {
     "_get_output_dir": ("trial",),
 }
 _SAVE_OPTIONS = ("compress", "verify", "trainable_only", "reuse", "wait_for_space", "progress", "timeout")
-_ASYNC_OPTIONS = ("overlap", "memory_budget")
+_ASYNC_OPTIONS = ("overlap", "memory_budget", "device_budget")
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base

@@ -9,12 +9,14 @@ from contextlib import suppress
 from functools import cache
 from itertools import count
 
+from shardckpt.errors import DamagedError
 from shardckpt.format import names
 from shardckpt.format.digests import digest
 from shardckpt.run.folders import Committed, Folder, examine
 from shardckpt.storage.explain import OUT_OF_SPACE
 from shardckpt.storage.linux import pid_namespace
 from shardckpt.storage.location import Location
+from shardckpt.text import log
 
 # An owner on another machine cannot be asked. Judging it dead too early makes its save fail, never go wrong.
 QUIET_SECONDS = 15 * 60
@@ -163,6 +165,14 @@ class Claim:
                 self.folder.storage.remove((self.folder / self.owner).path)
 
 
+def _is_too_new(folder: Committed) -> bool:
+    with suppress(DamagedError):
+        if folder.manifest().has_unknown_dtype():
+            log.warning("%s is not deleted: it holds a dtype that only a newer shardckpt knows.", folder.location)
+            return True
+    return False
+
+
 def delete(seen: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
     """Deletes a folder unless it is in use, or has changed since it was seen. Of a link, only the link goes."""
     if seen.location.is_link:
@@ -173,7 +183,7 @@ def delete(seen: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
         now = claim.take_over(seen, quiet_limit)
         if now is None or now.is_debris != seen.is_debris or now.pins != seen.pins or now.needs_upgrade:
             return False
-        if isinstance(now, Committed) and not now.is_same_as(seen):
+        if isinstance(now, Committed) and (not now.is_same_as(seen) or _is_too_new(now)):
             return False
         claim.delete()
         return True

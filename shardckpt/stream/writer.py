@@ -39,6 +39,8 @@ class ShardWriter:
     def __init__(
         self, sources: Sequence[ShardSource], workspace: Workspace, compress: bool, read_back: bool, threads: int
     ) -> None:
+        if read_back:
+            threads -= threads // 4  # each then holds a quarter of another slot
         self._threads = threads
         self._sources, self._workspace = sources, workspace
         self._compress, self._read_back = compress, read_back

@@ -127,6 +127,13 @@ def test_R2_a_newer_version_is_refused_and_neither_passed_over_nor_pruned(forger
     assert [each.status for each in shardckpt.checkpoints(run)].count("needs upgrade") == 1
 
 
+def test_a_checkpoint_with_an_unknown_dtype_is_not_pruned(forgery, run):
+    forgery.contents["tensors"][0][0] = "float3"
+    forgery.write()
+    shardckpt.save({"t": torch.ones(2, 3)}, run, step=3, keep=1)
+    assert [each.step for each in shardckpt.checkpoints(run)] == [2, 3]
+
+
 def test_R3_unknown_fields_are_ignored(forgery, run):
     for fields in (forgery.manifest, forgery.contents, forgery.index, forgery.index["shards"][0]):
         fields["added later"] = [1]
@@ -154,6 +161,7 @@ BAD = {
     "R2 feature": (UnsupportedError, lambda f: f.manifest["requires"].append("holograms")),
     "R2 algorithm": (UnsupportedError, lambda f: put(f.manifest, "digest", "md5")),
     "R2 dtype": (UnsupportedError, lambda f: put(f.contents["tensors"][0], 0, "float3")),
+    "L1 metrics": (UnsupportedError, lambda f: put(f.manifest, "metrics", dict.fromkeys(map(str, range(257)), 1))),
     "R4 path": (DamagedError, lambda f: put(f.manifest["files"], "../step-00000001/manifest", 1)),
     "R4 index": (DamagedError, lambda f: f.manifest["indexes"].append("0" * 32 + ".index")),
     "R5 gap": (DamagedError, lambda f: put(layout(f), 0, [3, 3])),

@@ -224,6 +224,13 @@ def test_a_checkpoint_whose_order_is_unknown_stops_a_save_and_a_load_of_the_newe
     assert {each.step: each.status for each in shardckpt.checkpoints(run)} == {1: "needs upgrade", 2: "committed"}
 
 
+def test_copies_and_conversions_keep_the_metrics(run, tmp_path):
+    fill(run, 1, metrics={"loss": 0.5})
+    for call in (shardckpt.copy, shardckpt.convert):
+        call(run, other := tmp_path / call.__name__, **({"to": "run"} if call is shardckpt.convert else {}))
+        assert shardckpt.checkpoints(other)[0].metrics == {"loss": 0.5}
+
+
 def test_keep_best_keeps_the_best_beside_the_newest_and_logs_each_deletion(run, caplog):
     caplog.set_level(logging.INFO)
     losses = [np.float32(3), torch.tensor([1.0]), float("nan"), 2, 5.0, 4.0]

@@ -66,6 +66,7 @@ def test_a_listing_has_files_and_folders_and_agrees_with_stat(folder):
         (folder / name).write(b"" if name == "empty" else b"abc")
     entries = folder.list()
     assert {name: entry.is_folder for name, entry in entries.items()} == {"empty": False, "full": False, "inner": True}
+    assert folder.names() == entries.keys() and not (folder / "inner").is_link
     assert entries["full"] == (folder / "full").stat() and (folder / "inner").stat().is_folder
     with pytest.raises(NotADirectoryError):
         (folder / "full").list()

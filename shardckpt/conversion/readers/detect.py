@@ -42,7 +42,8 @@ def open_source(location: Location, step: Selector = None, picked: list[Committe
         str(at[-1]): x.value for at, x in leaves(checkpoint.tree) if at and type(x) is Tagged and x.kind == OMITTED
     }
     manifest = checkpoint.manifest
-    return Source(CHECKPOINT, whole_tree(checkpoint), checkpoint.roles, manifest.step, manifest.partial, None, digests)
+    tree, roles = whole_tree(checkpoint), checkpoint.roles
+    return Source(CHECKPOINT, tree, roles, manifest.step, manifest.partial, None, digests, manifest.metrics)
 
 
 def _read_lone_file(file: Location) -> Source:
