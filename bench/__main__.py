@@ -1,4 +1,4 @@
-"""python -m bench [SUITE ...] [--device cuda] [--folder DIR] [--repeats N]"""
+"""python -m bench [SUITE ...] [--device cuda] [--folder DIR] [--repeats N] [--size GB]"""
 
 import argparse
 import tempfile
@@ -24,6 +24,7 @@ SUITES = (
     "s3",
     "cuda",
 )
+SIZED = "core, background, long_runs and ranks (1.5 by default), and in cuda (14)"
 
 
 def main() -> None:
@@ -32,17 +33,23 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help="with cuda, the default is core, background and cuda")
     parser.add_argument("--folder", type=Path, default=Path("runs"), help="on the disk to measure")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--size", type=float, metavar="GB", help=f"roughly, of the state in {SIZED}")
+    parser.add_argument("--ram-disk", type=Path, default=Path("/dev/shm"), help="where cuda writes")
     parser.add_argument("--chart", type=Path, help="where core draws its chart")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {min(unknown)}")
+    if arguments.size is not None and not arguments.size > 0:
+        parser.error("--size must be above 0")
     warnings.simplefilter("ignore")
     arguments.folder.mkdir(parents=True, exist_ok=True)
     usual = ["core"] if arguments.device == "cpu" else ["core", "background", "cuda"]
     for name in arguments.suites or usual:
         print(f"\n## {name}", flush=True)
         with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as folder:
-            settings = Settings(Path(folder), arguments.device, arguments.repeats, arguments.chart)
+            settings = Settings(
+                Path(folder), arguments.device, arguments.repeats, arguments.chart, arguments.size, arguments.ram_disk
+            )
             import_module(f"bench.{name}").main(settings)
         shardckpt.release_buffers()
 

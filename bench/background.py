@@ -12,7 +12,8 @@ STEPS = 10  # enough to outlast the slowest tool's save
 
 
 def _train(state: State, tool: tools.Tool | None, settings: Settings, timings: Timings) -> None:
-    wait = timings.time((tool.name, "blocked"), tool.start, state, settings.folder / "checkpoint") if tool else None
+    folder = settings.folder / "checkpoint"
+    wait = timings.time_on_host((tool.name, "blocked"), tool.start, state, folder) if tool else None
     for _ in range(STEPS):
         take_step(state)
     if wait:
@@ -20,7 +21,7 @@ def _train(state: State, tool: tools.Tool | None, settings: Settings, timings: T
 
 
 def main(settings: Settings) -> None:
-    state, timings = training_state(settings.device), Timings()
+    state, timings = training_state(settings.device, size=settings.size), Timings()
     kinds = (tools.Shardckpt, tools.ShardckptOverlap, tools.Dcp, tools.TorchCheckpointing, tools.Moonclip)
     ours, overlap, *peers = everyone = tools.installed(*kinds)
     tensors = list(flat_tensors(state).values())

@@ -19,7 +19,7 @@ RETENTIONS: dict[str, dict[str, Any]] = {
 
 
 def _share_of_the_nan_search(settings: Settings) -> float:
-    state, names_in, spent = training_state(settings.device), NanSample.names_in, []
+    state, names_in, spent = training_state(settings.device, size=settings.size), NanSample.names_in, []
 
     def timed(sample: NanSample, shard: memoryview) -> tuple[str, ...]:
         start = time.thread_time()

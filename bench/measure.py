@@ -39,6 +39,8 @@ class Settings:
     device: str
     repeats: int
     chart: Path | None
+    size: float | None  # in GB; None leaves it to the suite
+    ram_disk: Path
 
 
 def _settle() -> None:
@@ -61,6 +63,14 @@ class Timings:
         _settle()
         self.samples[key].append(time.perf_counter() - start)
         self.samples[key, "cpu"].append(time.process_time() - cpu)
+        return result
+
+    def time_on_host(self, key: Any, call: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        """Stops when the call returns, and lets the copies that it queued on a GPU run on."""
+        _settle()
+        start = time.perf_counter()
+        result = call(*arguments, **options)
+        self.samples[key].append(time.perf_counter() - start)
         return result
 
     def __getitem__(self, key: Any) -> float:

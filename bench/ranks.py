@@ -33,12 +33,12 @@ KINDS = {"ZeRO-2": 2, "ZeRO-3": 3, "FSDP2": None}
 Action = Callable[[Path], object]
 
 
-def _engine(stage: int, universal: bool) -> Any:
+def _engine(stage: int, size: float | None, universal: bool) -> Any:
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.utils.logger.setLevel(logging.ERROR)
-    model = Gpt2()
+    model = Gpt2(size=size)
     zero = {"stage": stage, "reduce_bucket_size": 10_000_000, "allgather_bucket_size": 10_000_000}
     config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": zero}
     config["checkpoint"] = {"load_universal": universal}
@@ -51,12 +51,12 @@ def _engine(stage: int, universal: bool) -> Any:
     return engine
 
 
-def _setup(kind: str, universal: bool = False) -> tuple[Any, Action, Action]:
+def _setup(kind: str, size: float | None, universal: bool = False) -> tuple[Any, Action, Action]:
     """Our target, and the framework's own save and load."""
     if stage := KINDS[kind]:
-        engine = _engine(stage, universal)
+        engine = _engine(stage, size, universal)
         return engine, engine.save_checkpoint, engine.load_checkpoint
-    model = Gpt2()
+    model = Gpt2(size=size)
     for module in (*model.blocks, model):
         fully_shard(module, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
     optimizer = torch.optim.AdamW(model.parameters())
@@ -85,7 +85,7 @@ def _on_first_rank(action: Action, folder: Path) -> None:
 
 
 def _two_ranks(kind: str, settings: Settings) -> tuple[Timings, float]:
-    state, their_save, their_load = _setup(kind)
+    state, their_save, their_load = _setup(kind, settings.size)
 
     def durable_save(folder: Path) -> None:
         their_save(folder)
@@ -114,7 +114,7 @@ def _three_ranks(kind: str, settings: Settings) -> tuple[Timings, float]:
     from shardckpt.state.capture import Capture
     from shardckpt.state.target import Target
 
-    state, _, their_load = _setup(kind, universal=True)
+    state, _, their_load = _setup(kind, settings.size, universal=True)
     held = {id(tensor): tensor for _, tensor in tensors_in(Capture(Target(state)).tree)}
     needed = sum(part.nbytes for tensor in held.values() for _, part in tensor.parts)
     timings, read = Timings(), 0

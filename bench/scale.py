@@ -30,6 +30,7 @@ from shardckpt.stream.tensors import Form, Held, Pace, Request, Sharing, torch_d
 from shardckpt.stream.workers import paused_collection
 from shardckpt.stream.workspace import Workspace
 
+RANKS = (128, 256, 512, 1024)
 WIDTH, HIDDEN, VOCABULARY, LAYERS = 8192, 28672, 128256, 80
 LAYER = {
     **{"q": (WIDTH, WIDTH), "k": (1024, WIDTH), "v": (1024, WIDTH), "o": (WIDTH, WIDTH)},
@@ -124,9 +125,9 @@ def _measure_load(ranks: int, folder: Path) -> tuple[float, float]:
 
 def main(settings: Settings) -> None:
     rows, folder = [], settings.folder / "run/step-00000001"
-    for ranks in (128, 256, 512, 1024):
+    for ranks in RANKS:
         rows.append((ranks, *_commit(ranks, folder), *in_fresh_processes(0, _measure_load, ranks, folder)[0]))
         clear(folder.parent)
     table(("Ranks", "Plan and commit, s", "Manifest, MB", "One rank's load plan, s", "Its memory, MB"), rows)
     for what, column, limit in (("commit, s", 1, 5), ("load plan, s", 3, 2), ("load plan, MB", 4, 300)):
-        target(f"1,024 ranks: {what}", rows[-1][column], at_most=limit)
+        target(f"{RANKS[-1]:,} ranks: {what}", rows[-1][column], at_most=limit)

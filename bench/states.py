@@ -8,14 +8,25 @@ from torch import nn
 State = dict[str, Any]
 
 
+def _width(layers: int, size: float) -> int:
+    """The width, a multiple of the 12 heads, at which the model and AdamW's moments come closest to `size` GB."""
+
+    def gigabytes(width: int) -> float:
+        return 12 * ((50257 + 1024) * width + layers * (12 * width + 13) * width) / 1e9
+
+    return min(range(12, 12_000, 12), key=lambda width: abs(gigabytes(width) - size))
+
+
 class Gpt2(nn.Module):
-    def __init__(self, layers: int = 12) -> None:
+    def __init__(self, layers: int = 12, size: float | None = None) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(50257, 768), nn.Embedding(1024, 768)
+        width = 768 if size is None else _width(layers, size)
+        self.tokens, self.positions = nn.Embedding(50257, width), nn.Embedding(1024, width)
         self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(768, 12, 3072, 0.0, batch_first=True, norm_first=True) for _ in range(layers)
+            nn.TransformerEncoderLayer(width, 12, 4 * width, 0.0, batch_first=True, norm_first=True)
+            for _ in range(layers)
         )
-        self.norm = nn.LayerNorm(768)
+        self.norm = nn.LayerNorm(width)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         hidden = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
@@ -24,13 +35,16 @@ class Gpt2(nn.Module):
         return self.norm(hidden).float().abs().mean()
 
 
-def training_state(device: str = "cpu", layers: int = 12) -> State:
+def training_state(device: str = "cpu", layers: int = 12, size: float | None = None) -> State:
     with torch.device(device):
-        model = Gpt2(layers)
+        return with_adamw(Gpt2(layers, size))
+
+
+def with_adamw(model: nn.Module) -> State:
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for parameter in model.parameters():
         moments = {name: torch.rand_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-        optimizer.state[parameter] = {"step": torch.ones((), device=device), **moments}
+        optimizer.state[parameter] = {"step": torch.ones((), device=parameter.device), **moments}
     return {"model": model, "optimizer": optimizer}
 
 

@@ -23,6 +23,7 @@ Wait = Callable[[], object]
 class Tool:
     name: str
     needs = "torch"
+    only_loads = False  # its `save` only prepares the files, and is not measured
 
     def save(self, state: State, folder: Path) -> None:
         raise NotImplementedError
@@ -42,6 +43,7 @@ class RawWrites(Tool):
     """The disk's limit: as many bytes from one ready buffer, in 64 MiB files on 4 threads."""
 
     name = "raw O_DIRECT writes"
+    threads, flags = 4, os.O_DIRECT
 
     def __init__(self) -> None:
         self._data = mmap.mmap(-1, 64 * MIB, flags=mmap.MAP_PRIVATE)
@@ -50,16 +52,23 @@ class RawWrites(Tool):
 
     def save(self, state: State, folder: Path) -> None:
         def write(start: int) -> None:
-            descriptor = os.open(folder / str(start), os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+            descriptor = os.open(folder / str(start), os.O_WRONLY | os.O_CREAT | self.flags)
             os.write(descriptor, memoryview(self._data)[: size - start])
             os.fsync(descriptor)
             os.close(descriptor)
 
         size = size_of(state) // 4096 * 4096
         folder.mkdir()
-        with ThreadPoolExecutor(4) as pool:
+        with ThreadPoolExecutor(self.threads) as pool:
             list(pool.map(write, range(0, size, 64 * MIB)))
         make_durable(folder)
+
+
+class RawRamWrites(RawWrites):
+    """A RAM disk's limit, which is that of the cores that copy into it."""
+
+    name = "raw writes on 16 threads"
+    threads, flags = 16, 0
 
 
 class Shardckpt(Tool):
@@ -108,6 +117,38 @@ class Safetensors(Tool):
 
     def load(self, state: State, folder: Path) -> None:
         _fill(state, safetensors.torch.load_file(folder / "state.safetensors"))
+
+
+class Fastsafetensors(Tool):
+    """It reads each file on one thread, so it gets as many files as it has threads, all of about the same size."""
+
+    name = needs = "fastsafetensors"
+    only_loads = True
+    _FILES = 16
+
+    def __init__(self) -> None:
+        from fastsafetensors import fastsafe_open  # here, so that no load is charged for the import
+
+        self._open = fastsafe_open
+
+    def save(self, state: State, folder: Path) -> None:
+        files: list[dict[str, torch.Tensor]] = [{} for _ in range(self._FILES)]
+        sizes = [0] * self._FILES
+        for name, tensor in sorted(flat_tensors(state).items(), key=lambda item: -item[1].nbytes):
+            smallest = sizes.index(min(sizes))
+            files[smallest][name] = tensor
+            sizes[smallest] += tensor.nbytes
+        folder.mkdir()
+        for number, tensors in enumerate(filter(None, files)):
+            safetensors.torch.save_file(tensors, folder / f"{number}.safetensors")
+        make_durable(folder)
+
+    def load(self, state: State, folder: Path) -> None:
+        device = str(next(state["model"].parameters()).device)
+        with self._open(filenames=sorted(map(str, folder.iterdir())), nogds=True, device=device) as opened:
+            _fill(state, {name: opened.get_tensor(name) for name in opened.keys()})
+            if device != "cpu":
+                torch.cuda.synchronize()  # its buffers are not torch's, so freeing them does not follow the stream
 
 
 class Dcp(Tool):

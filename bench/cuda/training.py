@@ -1,0 +1,66 @@
+"""What background saves cost a training loop: the first call, the later ones, and the steps that run beside them."""
+
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import shardckpt
+from bench.cuda import device, llama
+from bench.measure import MIB, Settings, Timings, clear, interleaved, table, target
+from bench.states import State, size_of
+
+STEPS_ALONE = 7
+
+
+def _step(state: State) -> float:
+    start = time.perf_counter()
+    llama.take_step(state)
+    device.wait_for_training_stream()
+    return time.perf_counter() - start
+
+
+def _train_beside(save: Callable[[], Future[Any]], state: State, timings: Timings, name: str) -> None:
+    """Trains until the save is committed. What that takes beyond the same steps alone is lost."""
+    alone = statistics.median(_step(state) for _ in range(STEPS_ALONE))
+    start = time.perf_counter()
+    future = timings.time_on_host((name, "blocked"), save)
+    _step(state)
+    steps = 1
+    while not future.done():
+        _step(state)
+        steps += 1
+    timings.samples[name, "lost"].append(time.perf_counter() - start - steps * alone)
+    timings.samples["step"].append(alone)
+    future.result()
+
+
+def main(settings: Settings) -> None:
+    assert settings.size
+    state, timings, folder = llama.training_state(settings.device, settings.size), Timings(), settings.folder / "run"
+    size = size_of(state)
+    enough = 2 * size + 256 * MIB
+    save = partial(shardckpt.save_async, state, folder, memory_budget=enough)
+    saves = {
+        "save_async": save,
+        "overlap=True": partial(save, overlap=True),
+        "device_budget=": partial(save, device_budget=enough),
+    }
+    _train_beside(save, state, timings, "first save_async")
+    for name in ("overlap=True", "device_budget="):  # each has kernels to load and memory to allocate
+        clear(folder)
+        saves[name]().result()
+    for name in interleaved(saves, settings.repeats):
+        clear(folder)
+        _train_beside(saves[name], state, timings, name)
+    copy = device.pinned_copy_seconds(size, settings)
+    rows = [(n, timings[n, "blocked"] * 1e3, timings[n, "lost"] * 1e3) for n in ("first save_async", *saves)]
+    heading = f"{size / 1e9:.2f} GB beside a step of {timings['step'] * 1e3:.0f} ms"
+    table((heading, "Blocked, ms", "Training loses, ms"), [("one pinned copy", copy * 1e3, None), *rows])
+    losses = ", ".join(f"{seconds * 1e3:.0f}" for seconds in timings.samples["device_budget=", "lost"])
+    print(f"The losses with device_budget= were {losses} ms.")
+    first, later = timings["first save_async", "blocked"], timings["save_async", "blocked"]
+    target("first save_async's blocking / a later one's", first / later, at_most=4)
+    target("time lost with device_budget= / one pinned copy", timings["device_budget=", "lost"] / copy, at_most=0.15)
