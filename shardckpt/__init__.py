@@ -17,14 +17,16 @@ from shardckpt.errors import (
 
 if _TYPE_CHECKING:
     from shardckpt.api.copy import copy
-    from shardckpt.api.diff import diff
     from shardckpt.api.load import load, resume
     from shardckpt.api.preemption import Preemption
     from shardckpt.api.read import read
     from shardckpt.api.runs import checkpoints, pin, prune, unpin
     from shardckpt.api.save import save, save_async
     from shardckpt.api.session import release_buffers, wait
-    from shardckpt.conversion.convert import ConvertResult, convert
+    from shardckpt.conversion.average import average
+    from shardckpt.conversion.convert import convert
+    from shardckpt.conversion.destination import ConvertResult
+    from shardckpt.conversion.diff import diff
     from shardckpt.conversion.verify import verify
     from shardckpt.data.loader import DataLoader
     from shardckpt.loading.differences import Difference
@@ -38,14 +40,16 @@ if _TYPE_CHECKING:
 # Imported on first use, so that the commands which need no torch start without it.
 _HOMES = {
     "api.copy": ("copy",),
-    "api.diff": ("diff",),
     "api.load": ("load", "resume"),
     "api.preemption": ("Preemption",),
     "api.read": ("read",),
     "api.runs": ("checkpoints", "pin", "prune", "unpin"),
     "api.save": ("save", "save_async"),
     "api.session": ("release_buffers", "wait"),
-    "conversion.convert": ("ConvertResult", "convert"),
+    "conversion.average": ("average",),
+    "conversion.convert": ("convert",),
+    "conversion.destination": ("ConvertResult",),
+    "conversion.diff": ("diff",),
     "conversion.verify": ("verify",),
     "data.loader": ("DataLoader",),
     "loading.differences": ("Difference",),
@@ -77,6 +81,7 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "VerifyResult",
+    "average",
     "checkpoints",
     "convert",
     "copy",

@@ -21,6 +21,7 @@ app = typer.Typer(
     help="Fast, verified, reshardable checkpoints for PyTorch.",
     epilog="Exit codes: 0 done; 1 damage or differences found; 2 bad request; 3 the storage failed; 130 interrupted.",
     no_args_is_help=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -31,6 +32,27 @@ Step = Annotated[str | None, typer.Option(help=f"The checkpoint to take in place
 RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or URL.")]
 AnySource = Annotated[str, typer.Argument(help="A run, one checkpoint, or a foreign file or folder.")]
 Fallback = Annotated[str | None, typer.Option(help="The run's fallback folder.")]
+Output = Annotated[str, typer.Argument(help="A run folder; or a .pt or .safetensors file, by its name.")]
+Format = Annotated[str | None, typer.Option(help="run, pt, state-dict, safetensors, hf or peft.")]
+Dtype = Annotated[str | None, typer.Option(help="Cast the weights, from the fp32 master where there is one.")]
+Config = Annotated[str | None, typer.Option(help="A config.json or adapter_config.json that the source lacks.")]
+Compress = Annotated[bool, typer.Option("--compress", help="Compress the run's shards, losslessly.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace existing files, or add to an existing run.")]
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        say(f"shardckpt {version('shardckpt')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -91,24 +113,20 @@ def _show_findings(result: "shardckpt.VerifyResult") -> None:
 @app.command()
 def convert(
     src: AnySource,
-    dst: Annotated[str, typer.Argument(help="A run folder; or a .pt or .safetensors file, by its name.")],
-    to: Annotated[str | None, typer.Option(help="run, pt, state-dict, safetensors, hf or peft.")] = None,
+    dst: Output,
+    to: Format = None,
     step: Annotated[str | None, typer.Option(help=f"From a run: {_SELECTORS}. For a foreign source, its step.")] = None,
     only: Annotated[
         list[str] | None, typer.Option(help="A dotted key to keep, with wildcards. Can be repeated.")
     ] = None,
-    dtype: Annotated[
-        str | None, typer.Option(help="Cast the weights, from the fp32 master where there is one.")
-    ] = None,
+    dtype: Dtype = None,
     merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Fold the LoRA adapter into the weights.")] = False,
     base: Annotated[str | None, typer.Option(help="The base model to merge into, where the source has none.")] = None,
     adapter: Annotated[str | None, typer.Option(help="Which adapter to export or merge.")] = None,
-    config: Annotated[
-        str | None, typer.Option(help="A config.json or adapter_config.json that the source lacks.")
-    ] = None,
+    config: Config = None,
     salvage: Annotated[bool, typer.Option("--salvage", help="Recover the whole tensors of a damaged file.")] = False,
-    compress: Annotated[bool, typer.Option("--compress", help="Compress the run's shards, losslessly.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace existing files, or add to an existing run.")] = False,
+    compress: Compress = False,
+    force: Force = False,
     json: Json = False,
 ) -> None:
     """Convert between runs, torch files, DeepSpeed, DCP, safetensors, Hugging Face and PEFT."""
@@ -129,11 +147,32 @@ def convert(
             force=force,
             progress=progress,
         )
-    if json:
-        return as_json(result)
+    (as_json if json else _show_conversion)(result)
+
+
+@app.command()
+def average(
+    sources: Annotated[list[str], typer.Argument(help="Two or more checkpoints, of any kind that convert reads.")],
+    dst: Output,
+    to: Format = None,
+    dtype: Dtype = None,
+    config: Config = None,
+    compress: Compress = False,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Write the mean of several checkpoints' weights."""
+    with progress_bar("Averaging") as progress:
+        result = shardckpt.average(
+            sources, dst, to=to, dtype=dtype, config=config, compress=compress, force=force, progress=progress
+        )
+    (as_json if json else _show_conversion)(result)
+
+
+def _show_conversion(result: "shardckpt.ConvertResult") -> None:
     say(f"Wrote {result.path} ({_sizes(result.bytes_written, result.bytes_reused)}) from a {result.source}.")
     if result.left_out:
-        say(f"Left out, as this format holds only weights: {some_of(result.left_out)}.")
+        say(f"Left out, as the output holds only weights: {some_of(result.left_out)}.")
     for heading, names in (("Kept as inert data", result.objects), ("PARTIAL RESULT. Lost", result.lost)):
         if names:
             say(f"{heading}:")

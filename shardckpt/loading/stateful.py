@@ -10,13 +10,10 @@ from shardckpt.loading.pairing import group_key
 from shardckpt.loading.plan import LoadPlan
 from shardckpt.ranks.job import is_distributed
 from shardckpt.state import placement
-from shardckpt.state.frameworks import torchdata
+from shardckpt.state.frameworks import pytorch, torchdata
 from shardckpt.state.reviving import template_for
 from shardckpt.state.target import stateful
 from shardckpt.text import shown
-
-# Schedulers keep these by group position.
-_PER_GROUP = ("base_lrs", "_last_lr", "min_lrs", "max_lrs", "lr_lambdas", "base_momentums", "max_momentums")
 
 
 def plan_stateful(plan: LoadPlan, item: Any, saved: Tree, path: Path) -> None:
@@ -49,9 +46,9 @@ def _in_group_order(plan: LoadPlan, scheduler: Any, state: Any) -> Any:
     groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", [])
     order, count = plan.group_order.get(group_key(groups), ([], -1))
     if isinstance(state, dict) and order:
-        for key in _PER_GROUP:
+        for key in pytorch.SCHEDULER_KEYS_BY_GROUP:
             if isinstance(state.get(key), list) and len(state[key]) == count:
                 state[key] = [state[key][number] for number in order]
-        for inner in state.get("_schedulers", ()):
+        for inner in state.get(pytorch.INNER_SCHEDULERS_KEY, ()):
             _in_group_order(plan, scheduler, inner)
     return state

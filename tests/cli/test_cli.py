@@ -152,3 +152,17 @@ def test_metrics_and_selectors(command, run):
     assert "step-00000001" in command("unpin", run, "--step", "first")
     assert command("prune", run, "--keep-best", "min:loss=1") == f"Deleted {run / 'step-00000001'}\n"
     command("verify", run, "--step", "no such thing", code=2)
+
+
+def test_version_and_short_help(command):
+    assert re.fullmatch(r"shardckpt \d+\.\d+\.\d+\n", command("--version"))
+    assert command("-h") == command("--help") and "--dtype" in command("average", "-h")
+
+
+def test_diff_and_average_take_foreign_files(command, tmp_path, run):
+    torch.save({"w": torch.ones(2)}, file := tmp_path / "a.pt")
+    shardckpt.save({"w": torch.tensor([1.0, 3.0])}, run)
+    assert "1 of 2 elements differ, by up to 2" in command("diff", file, run, code=1)
+    assert "mean of 2 checkpoints" in command("average", file, run, mean := tmp_path / "mean.safetensors")
+    assert "by up to 1" in command("diff", file, mean, code=1)
+    assert "two or more" in command("average", file, tmp_path / "other", code=2)

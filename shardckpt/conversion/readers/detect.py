@@ -5,13 +5,14 @@ import json
 from shardckpt.api.session import current_session
 from shardckpt.conversion import peft_adapter
 from shardckpt.conversion.readers import dcp, huggingface, peft, zero
+from shardckpt.conversion.readers.damage import damage_in
 from shardckpt.conversion.readers.placeholders import refuse_placeholders
 from shardckpt.conversion.readers.single_file import read_file, read_whole_file
 from shardckpt.conversion.readers.small_files import named_file, read_json, read_small
 from shardckpt.conversion.regions import Region
 from shardckpt.conversion.source import Source, step_in
 from shardckpt.errors import DamagedError, NotFoundError
-from shardckpt.format.values import OMITTED, Tagged, leaves, lookup
+from shardckpt.format.values import OMITTED, Tagged, leaves, lookup, tensors_in
 from shardckpt.loading.selection import whole_tree
 from shardckpt.run.folders import Committed
 from shardckpt.run.listing import Run
@@ -44,6 +45,14 @@ def open_source(location: Location, step: Selector = None, picked: list[Committe
     manifest = checkpoint.manifest
     tree, roles = whole_tree(checkpoint), checkpoint.roles
     return Source(CHECKPOINT, tree, roles, manifest.step, manifest.partial, None, digests, manifest.metrics)
+
+
+def open_intact(location: Location, picked: list[Committed]) -> Source:
+    """A run's shards are checked as they are read, and a foreign file is checked here."""
+    source = open_source(location, None, picked)
+    if problem := source.problem or next(iter(damage_in(list(tensors_in(source.tree)))), None):
+        raise DamagedError(f"{problem} `shardckpt convert --salvage` recovers every whole tensor.")
+    return source
 
 
 def _read_lone_file(file: Location) -> Source:

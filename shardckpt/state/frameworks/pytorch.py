@@ -28,6 +28,16 @@ _WRAPPERS_HOOKS = ("torch.distributed.", "torch._dynamo.")
 # Where torch's and torchdata's loaders look up the function that a worker process runs.
 WORKER_LOOP_HOMES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.stateful_dataloader")
 WORKER_LOOP = "_worker_loop"
+SCHEDULER_KEYS_BY_GROUP = (
+    "base_lrs",
+    "_last_lr",
+    "min_lrs",
+    "max_lrs",
+    "lr_lambdas",
+    "base_momentums",
+    "max_momentums",
+)
+INNER_SCHEDULERS_KEY = "_schedulers"
 FLAT_PARAMETER_MARKS = ("_is_flat_param", "_fsdp_flattened")
 
 

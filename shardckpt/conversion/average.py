@@ -1,0 +1,50 @@
+"""average: the mean of several checkpoints' weights, in any format that convert writes."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from shardckpt.api.session import session_after_saves_to
+from shardckpt.conversion.convert import add_config
+from shardckpt.conversion.destination import ConvertResult, Destination
+from shardckpt.conversion.edits.mean import averaged
+from shardckpt.conversion.readers.detect import open_intact
+from shardckpt.errors import UsageError
+from shardckpt.run.folders import Committed
+from shardckpt.run.selectors import again_if_pruned
+from shardckpt.storage.explain import explaining
+from shardckpt.storage.location import PathLike, locate
+from shardckpt.stream.tensors import float_name
+from shardckpt.stream.workers import ProgressCallback
+
+
+def average(
+    sources: Iterable[PathLike],
+    dst: PathLike,
+    *,
+    to: str | None = None,
+    dtype: Any = None,
+    config: PathLike | None = None,
+    compress: bool = False,
+    force: bool = False,
+    progress: ProgressCallback | None = None,
+) -> ConvertResult:
+    """A run stands for its newest checkpoint. The step, the config and any counters are those of the last source."""
+    origins = [] if isinstance(sources, str | os.PathLike) else list(map(locate, sources))
+    if len(origins) < 2:
+        raise UsageError("average takes two or more sources, and then the destination.")
+    destination = Destination.of(dst, to, compress, force, progress)
+    cast_to = None if dtype is None else float_name(dtype, "--dtype")
+
+    def average_once(picked: list[Committed]) -> ConvertResult:
+        destination.check_is_free(*origins)
+        mean, left_out = averaged([(origin, open_intact(origin, picked)) for origin in origins], cast_to)
+        if config is not None:
+            add_config(mean, locate(config))
+        result = destination.write(mean, dtype=cast_to)
+        return replace(result, left_out=(*left_out, *result.left_out))
+
+    session_after_saves_to(*origins, destination.location)
+    with explaining(f"average into {destination.location}"):
+        return again_if_pruned(average_once)
