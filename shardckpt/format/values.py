@@ -69,9 +69,9 @@ def encode(value: Any, number_of: Callable[[Any, Path], int], path: Path = (), d
             # A name with a tensor is the usual entry, and is worth two calls less.
             items.append(key if type(key) is str and key.isascii() else encode(key, _no_tensor_keys, path, depth))
             if isinstance(item, TensorLeaf):
-                items.append(("tensor", number_of(item, (*path, key))))
+                items.append(("tensor", number_of(item, path + (key,))))
             else:
-                items.append(encode(item, number_of, (*path, key), depth))
+                items.append(encode(item, number_of, path + (key,), depth))
         if kind is defaultdict:
             return ("defaultdict", getattr(value.default_factory, "__name__", None), *items[1:])
         return items

@@ -104,18 +104,18 @@ class Capture:
     def _module(self, view: ModuleView, path: Path) -> dict[str, Any]:
         tree = OrderedDict()
         for name, key in view.keys.items():
-            live = view.live(name)
+            live = entry if (entry := view.state_dict[key]) is view.tensors.get(name) else view.live(name)
             if live is None:
                 if questions.is_placeholder(view.tensors.get(name)):
                     raise UnsupportedError(f"{shown((*path, name))} is split by ZeRO-3, and state_dict() changes it.")
                 tree[name] = self.walk(view.state_dict[key], (*path, name), len(path) + 1)
             else:
-                holder, at = self._tensors if isinstance(live, nn.Parameter) else self._buffers, (*path, name)
+                holder, at = self._tensors if isinstance(live, nn.Parameter) else self._buffers, path + (name,)
                 tree[name] = holder.hold(live, at) or self._tagged_tensor(live, at)
         for name, tensor in view.tensors.items():
             if name not in tree and questions.is_placeholder(tensor):
                 _refuse_renamed_placeholder(view, (*path, name))
-        versions = {view.plain_name(name): v for name, v in (pytorch.module_versions(view.state_dict) or {}).items()}
+        versions = view.by_plain_names(pytorch.module_versions(view.state_dict) or {})
         self.roles[path] = Role(MODULE, {"versions": versions, **huggingface.configs(view.module)})
         return tree
 
@@ -134,12 +134,18 @@ class Capture:
             for group in zip(positions, keys, groups, strict=True)
             for position, key, parameter in zip(*group, strict=True)
         }
-        state = {}
+        state: dict[Any, Any] = {}
+        hold = self._stepped.hold
         for position, fields in saved["state"].items():
             if position in by_position and isinstance(fields, dict):
                 key, parameter = by_position[position]
-                at = (*path, "state", key)
-                state[key] = {name: self._state(value, (*at, name), parameter) for name, value in fields.items()}
+                at = path + ("state", key)
+                state[key] = entry = {}
+                for name, value in fields.items():
+                    # A plain tensor is the usual field, and is worth a call less.
+                    place = at + (name,)
+                    held = type(value) is torch.Tensor and hold(value, place, parameter)
+                    entry[name] = held or self._state(value, place, parameter)
             elif type(position) is str and not any(position in names for names in keys):  # it belongs to no parameter
                 state[position] = self.walk(fields, (*path, "state", position), len(path))
             else:

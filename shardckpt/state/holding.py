@@ -39,7 +39,7 @@ class Holder:
 
     def hold(self, tensor: torch.Tensor, path: Path, like: torch.Tensor | None = None) -> Held | None:
         """None where the tensor is not dense."""
-        is_plain = type(tensor) in _PLAIN_TYPES and MARKS.isdisjoint(tensor.__dict__)
+        is_plain = type(tensor) in _PLAIN_TYPES and (not (marks := tensor.__dict__) or MARKS.isdisjoint(marks))
         if not is_plain or (like is not None and DECLARATION in like.__dict__):
             return self._examine(tensor, path, like)
         try:

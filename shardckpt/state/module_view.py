@@ -24,7 +24,7 @@ class ModuleView:
         self._key_prefixes: dict[str, str] = {}
         self._has_wrappers = False
         self._walk(module, "", "")
-        self.keys = {self.plain_name(key): key for key in self.state_dict}
+        self.keys = self.by_plain_names(dict(zip(self.state_dict, self.state_dict, strict=True)))
 
     def _walk(self, module: nn.Module, prefix: str, key_prefix: str) -> None:
         wrapped = pytorch.wrapped_child(module)
@@ -62,6 +62,9 @@ class ModuleView:
             if part not in pytorch.WRAPPER_NAMES or f"{kept}{part}." in self._key_prefixes:
                 kept += f"{part}."
         return kept[:-1]
+
+    def by_plain_names(self, by_key: dict[str, Any]) -> dict[str, Any]:
+        return {self.plain_name(key): value for key, value in by_key.items()} if self._has_wrappers else by_key
 
     def plain_name(self, key: str) -> str:
         if not self._has_wrappers:

@@ -30,9 +30,13 @@ def copy_memory(to: int, source: int, length: int) -> None:
     (ctypes.memmove if length > _SMALL_COPY_BYTES else _memmove_holding_gil)(to, source, length)
 
 
+def are_small(total: int, copies: int) -> bool:
+    return total <= _SMALL_COPY_BYTES * copies
+
+
 def gather_memory(to: int, sources: Sequence[int], lengths: Sequence[int]) -> None:
     """Copies many ranges to lie one after another. The loop runs in C."""
-    copy = ctypes.memmove if sum(lengths) > _SMALL_COPY_BYTES * len(lengths) else _memmove_holding_gil
+    copy = _memmove_holding_gil if are_small(sum(lengths), len(lengths)) else ctypes.memmove
     deque(map(copy, accumulate(lengths, initial=to), sources, lengths), maxlen=0)
 
 

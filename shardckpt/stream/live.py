@@ -12,7 +12,7 @@ from shardckpt.format.digests import digest
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.values import TensorLeaf
 from shardckpt.stream import lazy
-from shardckpt.stream.buffers import Buffer, gather_memory
+from shardckpt.stream.buffers import Buffer, are_small, gather_memory
 from shardckpt.stream.packing import ShardLayout
 from shardckpt.stream.sources import EncodedShard, ShardSource, StoredShard
 from shardckpt.stream.tensors import Held, Pace, Request, bytes_of, copy_bits, is_plain_memory, tensor_in
@@ -62,6 +62,12 @@ class LiveShard(ShardSource):
     @property
     def can_be_watched(self) -> bool:
         return True
+
+    @property
+    def holds_the_gil(self) -> bool:
+        """Whether its copy does, so that a second thread would only fight for it."""
+        layout = self.layout
+        return layout.device.type == "cpu" and are_small(layout.data_size, len(layout.pieces))
 
     def watch(self) -> None:
         """Makes a later copy fail where it finds other values than there are now. The CPU compares only a sample."""

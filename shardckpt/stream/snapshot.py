@@ -60,6 +60,8 @@ class Snapshot:
         """When it returns, the CPU's copies are done and the GPUs' are queued. The result waits for those."""
         begun: list[Finish] = []
         largest_first = sorted(shards, key=lambda shard: -shard.size)
+        if all(shard.holds_the_gil for shard in shards):
+            threads = 1
         run_parallel(largest_first, lambda shard: begun.append(shard.begin_copy(self._buffers[shard.number])), threads)
 
         def finish() -> list[CopiedShard]:

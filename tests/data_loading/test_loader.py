@@ -42,6 +42,7 @@ def joined(by_rank):
     return [sum(parts, []) for parts in zip(*by_rank, strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [3, 5])  # in the middle of an epoch, and after its short last batch
 def test_two_ranks_with_workers_and_then_three_see_the_batches_of_an_unbroken_run(tmp_path, run, stop):
     unbroken = batches_until(12, tmp_path / "unbroken")

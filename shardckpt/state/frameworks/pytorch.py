@@ -58,8 +58,19 @@ def wrapped_child(module: nn.Module) -> str | None:
 
 def refuse_fsdp1(module: nn.Module) -> None:
     wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
-    if wrapper and any(isinstance(part, wrapper) for part in module.modules()):
+    if wrapper and any(issubclass(kind, wrapper) for kind in _classes_in(module)):
         raise UnsupportedError("FSDP1 (FullyShardedDataParallel) is not supported. Use FSDP2 (fully_shard).")
+
+
+def _classes_in(module: nn.Module) -> set[type]:
+    """Quicker than modules(), which makes every name."""
+    parts, seen = [module], {id(module), id(None)}
+    for part in parts:
+        for child in part._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                parts.append(child)  # type: ignore[arg-type]
+    return set(map(type, parts))
 
 
 def refuse_zero_redundancy(optimizer: object, path: Path) -> None:
