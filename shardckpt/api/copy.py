@@ -17,7 +17,12 @@ from shardckpt.stream.workspace import Workspace
 
 
 def copy(
-    src: PathLike, dst: PathLike, *, step: int | str | None = None, progress: ProgressCallback | None = None
+    src: PathLike,
+    dst: PathLike,
+    *,
+    step: int | str | None = None,
+    check_space: bool = True,
+    progress: ProgressCallback | None = None,
 ) -> SaveResult:
     """Copies one checkpoint into the run folder `dst`. Every byte is checked when read and read back when written."""
     origin, destination = locate(src), locate(dst)
@@ -33,7 +38,7 @@ def copy(
                     return SaveResult(existing.location.public, source.step, 0, existing.describe().size)
             elif existing.summary.run != source.summary.run or existing.sequence == source.sequence:
                 raise UsageError(f"{destination} holds another run ({existing.location.name}). Copy to a new folder.")
-        options = WriteOptions(destination, verify=True, progress=progress)
+        options = WriteOptions(destination, verify=True, check_space=check_space, progress=progress)
         with session.transaction_aside(source.step, options) as transaction:
             return transaction.run(_draft_of(source, session.workspace))
 

@@ -44,6 +44,7 @@ class SaveOptions(TypedDict, total=False):
     verify: bool
     reuse: bool
     reuse_from: PathLike | None
+    check_space: bool
     wait_for_space: float
     fallback: PathLike | None
     progress: ProgressCallback | None
@@ -143,6 +144,7 @@ def _write_options(session: Session, options: SaveOptions, dir: PathLike) -> Wri
         pin=options.get("pin", False),
         compress=options.get("compress", False),
         verify=options.get("verify", False),
+        check_space=options.get("check_space", True),
         wait_for_space=options.get("wait_for_space", 0),
         progress=session.one_at_a_time.as_callback(options.get("progress")),
     )

@@ -38,6 +38,7 @@ Dtype = Annotated[str | None, typer.Option(help="Cast the weights, from the fp32
 Config = Annotated[str | None, typer.Option(help="A config.json or adapter_config.json that the source lacks.")]
 Compress = Annotated[bool, typer.Option("--compress", help="Compress the run's shards, losslessly.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace existing files, or add to an existing run.")]
+NoCheckSpace = Annotated[bool, typer.Option("--no-check-space", help="Write even if the disk says that it is full.")]
 
 
 def _show_version(is_asked: bool) -> None:
@@ -127,6 +128,7 @@ def convert(
     salvage: Annotated[bool, typer.Option("--salvage", help="Recover the whole tensors of a damaged file.")] = False,
     compress: Compress = False,
     force: Force = False,
+    no_check_space: NoCheckSpace = False,
     json: Json = False,
 ) -> None:
     """Convert between runs, torch files, DeepSpeed, DCP, safetensors, Hugging Face and PEFT."""
@@ -145,6 +147,7 @@ def convert(
             salvage=salvage,
             compress=compress,
             force=force,
+            check_space=not no_check_space,
             progress=progress,
         )
     (as_json if json else _show_conversion)(result)
@@ -159,12 +162,21 @@ def average(
     config: Config = None,
     compress: Compress = False,
     force: Force = False,
+    no_check_space: NoCheckSpace = False,
     json: Json = False,
 ) -> None:
     """Write the mean of several checkpoints' weights."""
     with progress_bar("Averaging") as progress:
         result = shardckpt.average(
-            sources, dst, to=to, dtype=dtype, config=config, compress=compress, force=force, progress=progress
+            sources,
+            dst,
+            to=to,
+            dtype=dtype,
+            config=config,
+            compress=compress,
+            force=force,
+            check_space=not no_check_space,
+            progress=progress,
         )
     (as_json if json else _show_conversion)(result)
 
@@ -185,11 +197,12 @@ def cp(
     src: Annotated[str, typer.Argument(help="A run or one checkpoint.")],
     dst: Annotated[str, typer.Argument(help="The run folder or URL to copy into.")],
     step: Step = None,
+    no_check_space: NoCheckSpace = False,
     json: Json = False,
 ) -> None:
     """Copy one checkpoint, verified. Repeat the command to finish an interrupted copy."""
     with progress_bar("Copying") as progress:
-        result = shardckpt.copy(src, dst, step=step, progress=progress)
+        result = shardckpt.copy(src, dst, step=step, check_space=not no_check_space, progress=progress)
     if json:
         return as_json(result)
     say(f"Copied to {result.path} ({_sizes(result.bytes_written, result.bytes_reused)}).")

@@ -28,13 +28,14 @@ def average(
     config: PathLike | None = None,
     compress: bool = False,
     force: bool = False,
+    check_space: bool = True,
     progress: ProgressCallback | None = None,
 ) -> ConvertResult:
     """A run stands for its newest checkpoint. The step, the config and any counters are those of the last source."""
     origins = [] if isinstance(sources, str | os.PathLike) else list(map(locate, sources))
     if len(origins) < 2:
         raise UsageError("average takes two or more sources, and then the destination.")
-    destination = Destination.of(dst, to, compress, force, progress)
+    destination = Destination.of(dst, to, compress, force, progress, check_space)
     cast_to = None if dtype is None else float_name(dtype, "--dtype")
 
     def average_once(picked: list[Committed]) -> ConvertResult:

@@ -38,10 +38,12 @@ def convert(
     salvage: bool = False,
     compress: bool = False,
     force: bool = False,
+    check_space: bool = True,
     progress: ProgressCallback | None = None,
 ) -> ConvertResult:
     """Converts a run or a foreign checkpoint. `step` chooses among a run's checkpoints, or numbers a foreign one."""
-    origin, destination, step = locate(src), Destination.of(dst, to, compress, force, progress), selector(step)
+    origin, step = locate(src), selector(step)
+    destination = Destination.of(dst, to, compress, force, progress, check_space)
     _check_options(destination.format, merge_lora, base, adapter)
     keys = None if only is None else [only] if isinstance(only, str) else list(only)
 

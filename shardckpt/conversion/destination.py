@@ -55,10 +55,17 @@ class Destination:
     compress: bool
     force: bool
     progress: ProgressCallback | None
+    check_space: bool
 
     @classmethod
     def of(
-        cls, dst: PathLike, to: str | None, compress: bool, force: bool, progress: ProgressCallback | None
+        cls,
+        dst: PathLike,
+        to: str | None,
+        compress: bool,
+        force: bool,
+        progress: ProgressCallback | None,
+        check_space: bool = True,
     ) -> "Destination":
         location, named_as_folder = locate(dst), str(dst).endswith(("/", "\\"))
         to = to or ("run" if named_as_folder else _BY_SUFFIX.get(FilePath(location.name).suffix.lower(), "run"))
@@ -66,7 +73,7 @@ class Destination:
             raise UsageError(f"--to is one of {', '.join(FORMATS)}, not {to!r}.")
         if compress and to != "run":
             raise UsageError("--compress applies only to a run.")
-        return cls(location, to, compress, force, progress)
+        return cls(location, to, compress, force, progress, check_space)
 
     def check_is_free(self, *origins: Location) -> None:
         destination, to, force = self.location, self.format, self.force
@@ -94,7 +101,13 @@ class Destination:
         left_out = [] if to in ("run", "pt") else _keep_only_weights(source, is_selection)
         lost = _check(source, salvage, progress)
         if to == "run":
-            options = WriteOptions(self.location, metrics=source.metrics, compress=self.compress, progress=progress)
+            options = WriteOptions(
+                self.location,
+                metrics=source.metrics,
+                compress=self.compress,
+                check_space=self.check_space,
+                progress=progress,
+            )
             result = _write_run(source, options)
             path, written, reused = result.path, result.bytes_written, result.bytes_reused
         else:

@@ -31,7 +31,16 @@ _PRIVATE_METHODS = {
     "_finalize_training": (),
     "_get_output_dir": ("trial",),
 }
-_SAVE_OPTIONS = ("compress", "verify", "trainable_only", "reuse", "wait_for_space", "progress", "timeout")
+_SAVE_OPTIONS = (
+    "compress",
+    "verify",
+    "trainable_only",
+    "reuse",
+    "check_space",
+    "wait_for_space",
+    "progress",
+    "timeout",
+)
 _ASYNC_OPTIONS = ("overlap", "memory_budget", "device_budget")
 
 if TYPE_CHECKING:

@@ -1,5 +1,7 @@
 """Room on the disk: checking for it, making it, and warning before it runs out."""
 
+import errno
+
 from shardckpt.run.listing import Run
 from shardckpt.run.pruning import Pruning
 from shardckpt.run.retention import Retention
@@ -7,6 +9,13 @@ from shardckpt.storage.location import Location
 from shardckpt.text import byte_size, log
 
 _QUIET_SECONDS_WHEN_SHORT = 60
+
+
+class LooksFull(OSError):
+    """No write has failed: the filesystem only says that there is too little room."""
+
+    def __init__(self) -> None:
+        super().__init__(errno.ENOSPC, "Checked before writing")
 
 
 def is_short(place: Location, needed: int) -> bool:

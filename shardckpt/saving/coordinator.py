@@ -1,6 +1,5 @@
 """The first rank's decisions in a transaction: which folder to write, when to commit, and how to outlast a failure."""
 
-import errno
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -88,12 +87,15 @@ class Coordinator:
     def _next_round(self) -> Write:
         attempt = self._attempts[-1]
         attempt.order = attempt.order or self._claim(attempt)
-        if not space.is_short(attempt.place, attempt.needed):
+        if not self._looks_short(attempt.place, attempt.needed):
             return attempt.order
         if attempt.stored is None:
             # Hashing and linking take no room, and tell exactly how much is needed.
             return replace(attempt.order, only_reuse=True)
-        raise OSError(errno.ENOSPC, "Checked before writing")
+        raise space.LooksFull
+
+    def _looks_short(self, place: Location, needed: int) -> bool:
+        return self._options.check_space and space.is_short(place, needed)
 
     def _claim(self, attempt: _Attempt) -> Write:
         options, place = self._options, attempt.place
@@ -205,6 +207,8 @@ class Coordinator:
             else "Nothing was committed.",
             self._last_good(),
         ]
+        if isinstance(error, space.LooksFull):
+            facts.append("If this mount reports its free space wrongly, pass check_space=False (--no-check-space).")
         return storage_error(f"save to {attempt.place}", error.errno, detail_of(error), " ".join(facts))
 
     def _last_good(self) -> str:
@@ -217,7 +221,7 @@ class Coordinator:
             return
         needed = self._attempts[-1].needed
         for attempt in self._attempts:
-            if attempt.claim and (error.errno in OUT_OF_SPACE or space.is_short(attempt.claim.folder, needed)):
+            if attempt.claim and (error.errno in OUT_OF_SPACE or self._looks_short(attempt.claim.folder, needed)):
                 with suppress(OSError):
                     attempt.claim.check()
                     attempt.claim.delete()

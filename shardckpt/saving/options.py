@@ -26,6 +26,7 @@ class WriteOptions:
     metrics: Metrics = field(default_factory=dict)
     compress: bool = False
     verify: bool = False
+    check_space: bool = True
     wait_for_space: float = 0
     progress: ProgressCallback | None = None
 

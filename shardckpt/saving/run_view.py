@@ -124,7 +124,8 @@ class RunView:
             pruning.delete_debris(pruning.debris())
             pruning.delete_surplus(surplus)
             self._warn_of(run, pruning.spared)
-            space.warn_if_next_will_not_fit(run, place, written, self._options.retention)
+            if self._options.check_space:
+                space.warn_if_next_will_not_fit(run, place, written, self._options.retention)
         except (OSError, ShardckptError) as error:
             log.warning("The checkpoint is saved, but pruning %s failed: %s", self._options.dir, error)
 
