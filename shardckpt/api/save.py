@@ -119,7 +119,7 @@ def _prepare(
     )
     stack.enter_context(explaining("save"))
     session.one_at_a_time.raise_unobserved_failure()
-    write_options, target = _write_options(session, options, dir), Target(given)
+    write_options, target = checked_options(session, options, dir), Target(given)
     step, compress = step_number(target.step if step is None else step), bool(write_options.compress)
     team.call = f"save(step={step}, compress={compress})"
     capture = Capture(target)
@@ -132,7 +132,7 @@ def _prepare(
     return _Ready(transaction, draft, order, binder, target.is_capturable)
 
 
-def _write_options(session: Session, options: SaveOptions, dir: PathLike) -> WriteOptions:
+def checked_options(session: Session, options: SaveOptions, dir: PathLike) -> WriteOptions:
     fallback, reuse_from = options.get("fallback"), options.get("reuse_from")
     return WriteOptions(
         dir=locate(dir),

@@ -13,12 +13,17 @@ from shardckpt.ranks.team import DEFAULT_TIMEOUT, Team
 from shardckpt.state.frameworks.pytorch import default_store
 
 
-def team_for(call: str, clients: StoreClients, group: Any, alone: bool, timeout: float | timedelta | None) -> Team:
+def seconds_of(timeout: float | timedelta | None) -> float:
     seconds = (
         timeout.total_seconds() if isinstance(timeout, timedelta) else DEFAULT_TIMEOUT if timeout is None else timeout
     )
     if not isinstance(seconds, int | float) or not seconds > 0:
         raise UsageError(f"timeout is a positive number of seconds, not {timeout!r}.")
+    return seconds
+
+
+def team_for(call: str, clients: StoreClients, group: Any, alone: bool, timeout: float | timedelta | None) -> Team:
+    seconds = seconds_of(timeout)
     if alone or not is_distributed():
         return Team()
     if dist.get_rank(group) < 0:
