@@ -19,6 +19,7 @@ from shardckpt.run.search import warn_of_fallback
 from shardckpt.state import generators
 from shardckpt.state.leaves import untagged
 from shardckpt.state.target import Target
+from shardckpt.stream.joint import Joint, fill_by_group
 from shardckpt.stream.lazy import Scatter
 from shardckpt.stream.stored import IncompleteFileError, OpenCheckpoint
 from shardckpt.stream.workspace import Workspace
@@ -72,7 +73,7 @@ class Loader:
                     f"{some_of(map(shown, stale), 3)}: read from a damaged checkpoint, and not in this one"
                 )
             if not plan.problems:
-                self._scatter = Scatter(checkpoint, plan.requests)
+                self._scatter = Scatter(checkpoint, [r for r in plan.requests if type(r.tensor) is not Joint])
                 checkpoint.require(shard.name for shard in self._scatter.wanted)
         except DamagedError as error:
             return _reported(error)
@@ -85,6 +86,7 @@ class Loader:
                 part.zero_()
         try:
             self._scatter.run(self._options.progress)
+            fill_by_group(r for r in self._plan.requests if type(r.tensor) is Joint)
         except DamagedError as error:
             return _reported(error)
         return None

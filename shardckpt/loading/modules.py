@@ -11,18 +11,21 @@ from torch import nn
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.manifest import MODULE, TRAINABLE_ONLY
 from shardckpt.format.values import ABSENT, OMITTED, Path, Tagged, Tree, lookup
-from shardckpt.loading.plan import LoadPlan, Value
+from shardckpt.loading.plan import LoadPlan, Saved, Value
+from shardckpt.loading.pretrained import as_in_memory
 from shardckpt.state import fingerprint, placement
 from shardckpt.state.frameworks import pytorch, questions
 from shardckpt.state.leaves import torch_name, untagged
 from shardckpt.state.module_view import ModuleView
+from shardckpt.state.saved_trees import kind_of, unpickled_weights
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import dotted, log, shown, some_of
 
 
 def plan_module(plan: LoadPlan, view: ModuleView, saved: Tree, path: Path) -> None:
+    saved = unpickled_weights(saved)
     if not isinstance(saved, dict):
-        plan.problems.append(f"{shown(path)}: a module in the target, and {type(saved).__name__} in the checkpoint")
+        plan.problems.append(f"{shown(path)}: a module in the target, and {kind_of(saved)} in the checkpoint")
     elif not plan.target.engines and any(map(questions.has_hidden_master, view.tensors.values())):
         raise UsageError(
             f"{shown(path)} belongs to a ZeRO engine, whose next step would undo this load. Pass the engine."
@@ -36,7 +39,8 @@ class _ModuleLoad:
         self._plan, self._view, self._path = plan, view, path
         self._prefix = _wrapper_prefix(saved, view)
         self._saved_names = self._names_in(saved)
-        self._saved = {name: saved[saved_name] for name, saved_name in self._saved_names.items()}
+        by_our_names = {name: saved[saved_name] for name, saved_name in self._saved_names.items()}
+        self._saved, self._optional = as_in_memory(plan, view, by_our_names, path)
         self._transforming = self._find_transforming()
         # Under these prefixes, it is the module that says which names are missing or unexpected.
         self._adapting = (*self._transforming, *(at for at, part in view.parts if pytorch.may_forgive_names(part)))
@@ -86,6 +90,9 @@ class _ModuleLoad:
                 self._plan_entry(name, live)
             elif (live is not None and id(live) in present) or self._is_left_out_base(live):
                 self._as_they_are.append(name)
+            elif name in self._optional:
+                plan.skipped.append(f"{shown((*path, name))}: left as it is, as from_pretrained does without it too")
+                self._as_they_are.append(name)
             elif not name.startswith(self._adapting):
                 plan.missing((*path, name))
             elif live is not None and offered:
@@ -106,7 +113,7 @@ class _ModuleLoad:
 
     def _plan_entry(self, name: str, live: torch.Tensor | None) -> None:
         plan, at, value = self._plan, (*self._path, name), self._saved[name]
-        if not isinstance(value, StoredTensor):
+        if not isinstance(value, Saved):
             value = plan.own(value, (*self._path, self._saved_names[name]))
         if value is ABSENT:
             return

@@ -20,12 +20,14 @@ from shardckpt.state.placement import memory_identity
 from shardckpt.state.reviving import Reviver
 from shardckpt.state.saved_trees import masters_by_weight
 from shardckpt.state.target import Target
+from shardckpt.stream.joint import Joint
 from shardckpt.stream.lazy import read_box
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
 from shardckpt.stream.tensors import Held, Request, Sharing, allocate, slabs
 from shardckpt.text import dotted, shown
 
 Value = Callable[[], Any]  # to be called once the reads are done
+Saved = StoredTensor | Joint  # a tensor of the checkpoint, or one that is made from several
 _COMPARE_BYTES = 32 << 20
 
 
@@ -89,20 +91,21 @@ class LoadPlan(Findings):
 
     def stage(self, saved: Tree, path: Path, live: Any = ABSENT, libraries: Collection[str] = ()) -> Value:
         """Reads a subtree into new tensors. Its objects are rebuilt from those in `live`."""
-        tree = map_leaves(saved, lambda leaf, _: self.new_tensor(leaf) if isinstance(leaf, StoredTensor) else leaf)
+        tree = map_leaves(saved, lambda leaf, _: self.new_tensor(leaf) if isinstance(leaf, Saved) else leaf)
         return lambda: self.reviver.knowing(libraries).revived(untagged(tree, path), live, path)
 
-    def new_tensor(self, stored: StoredTensor, device: torch.device | None = None) -> torch.Tensor:
+    def new_tensor(self, stored: Saved, device: torch.device | None = None) -> torch.Tensor:
         """By default on the kind of device that it was saved from. Tensors that were tied are tied again."""
         key = id(stored)
         if key not in self._staged:
-            saved_on = "cuda" if stored.device == "cuda" and torch.cuda.is_available() else "cpu"
+            was_on_gpu = isinstance(stored, StoredTensor) and stored.device == "cuda"
+            saved_on = "cuda" if was_on_gpu and torch.cuda.is_available() else "cpu"
             self._staged[key] = out = allocate(stored.dtype, stored.shape, device or saved_on)
             self.requests.append(Request(stored, whole(stored.shape), out))
         return self._staged[key]
 
     def fits(self, saved: Tree, shape: Shape, path: Path, may_resize: bool = False) -> bool:
-        if not isinstance(saved, StoredTensor):
+        if not isinstance(saved, Saved):
             found = saved.kind if isinstance(saved, Tagged) else type(saved).__name__
             self.problems.append(f"{shown(path)}: a dense tensor in the target, and {found} in the checkpoint")
         elif saved.shape != shape and not (may_resize and len(saved.shape) == len(shape)):

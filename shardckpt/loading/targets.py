@@ -19,16 +19,16 @@ from shardckpt.loading.stateful import plan_stateful
 from shardckpt.state import placement
 from shardckpt.state.frameworks import pytorch
 from shardckpt.state.frameworks.neutral import Engine, FlatOptimizer
-from shardckpt.state.saved_trees import is_optimizer_state, weights_path
+from shardckpt.state.saved_trees import is_optimizer_state, kind_of, unpickled_weights, weights_path
 from shardckpt.state.target import MODEL, is_container, plain_loader_problem, stateful
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import dotted, shown, some_of
 
 
 def plan_load(plan: LoadPlan) -> None:
-    target, saved = plan.target, plan.tree
+    target, saved = plan.target, unpickled_weights(plan.tree)
     if not isinstance(saved, dict):
-        plan.problems.append(f"the checkpoint holds a {type(saved).__name__}, not a dict; use read()")
+        plan.problems.append(f"the checkpoint holds a {kind_of(saved)}, not a dict; use read()")
         return
     walk = _Walk(plan)
     walk.container(target.root, target.given, _as_the_target_names_it(plan, saved), ())

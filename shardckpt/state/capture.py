@@ -116,7 +116,7 @@ class Capture:
             if name not in tree and questions.is_placeholder(tensor):
                 _refuse_renamed_placeholder(view, (*path, name))
         versions = view.by_plain_names(pytorch.module_versions(view.state_dict) or {})
-        self.roles[path] = Role(MODULE, {"versions": versions, **huggingface.configs(view.module)})
+        self.roles[path] = Role(MODULE, {"versions": versions, **huggingface.details_of(view.parts)})
         return tree
 
     def _optimizer(self, optimizer: Any, path: Path) -> dict[str, Any] | None:

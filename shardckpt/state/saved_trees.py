@@ -6,6 +6,8 @@ from typing import Any
 from shardckpt.format.manifest import OPTIMIZER, Role
 from shardckpt.format.values import (
     Path,
+    Tagged,
+    TensorLeaf,
     leaves,
     lookup,
 )
@@ -13,7 +15,7 @@ from shardckpt.state.capture import MASTER
 from shardckpt.state.frameworks import pytorch
 from shardckpt.state.leaves import untagged
 from shardckpt.state.target import MODEL
-from shardckpt.text import dotted
+from shardckpt.text import dotted, printable
 
 
 def attach_module_versions(tree: Any, roles: dict[Path, Role]) -> None:
@@ -43,7 +45,29 @@ def unowned_state(saved: dict[str, Any]) -> dict[Any, Any]:
 def weights_path(tree: Any) -> Path:
     """Where a model's weights are: under one of the customary keys, or else at the root."""
     keys = (MODEL, "module", "state_dict", "model_state_dict")
-    return next(((key,) for key in keys if isinstance(lookup(tree, (key,)), dict)), ())
+    return next(((key,) for key in keys if isinstance(unpickled_weights(lookup(tree, (key,))), dict)), ())
+
+
+def kind_of(saved: Any) -> str:
+    if type(saved) is not Tagged:
+        return "tensor" if isinstance(saved, TensorLeaf) else type(saved).__name__
+    return printable(str(lookup(saved.value, ("type_name",)))) if saved.kind == "object" else saved.kind
+
+
+def unpickled_weights(saved: Any) -> Any:
+    """For a module that was pickled whole, its parameters and buffers by name. Anything else stays as it is."""
+    fields = lookup(saved.value, ("state",)) if type(saved) is Tagged and saved.kind == "object" else None
+    parts = [lookup(fields, (key,)) for key in ("_parameters", "_buffers", "_modules")]
+    if not all(isinstance(part, dict) for part in parts):
+        return saved
+    parameters, buffers, modules = parts
+    unsaved = lookup(fields, ("_non_persistent_buffers_set",))
+    own = {**parameters, **{k: v for k, v in buffers.items() if not isinstance(unsaved, set) or k not in unsaved}}
+    weights = OrderedDict((name, value) for name, value in own.items() if value is not None)
+    for name, module in modules.items():
+        if isinstance(inner := unpickled_weights(module), dict):
+            weights.update((f"{name}.{key}", value) for key, value in inner.items())
+    return weights
 
 
 def masters_by_weight(tree: Any, roles: dict[Path, Any]) -> dict[int, Any]:
