@@ -1,6 +1,7 @@
 """A transformers model on the meta device, which knows its weights' names and forms in memory and in files."""
 
 import importlib
+import inspect
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,8 +11,8 @@ from typing import Any
 import torch
 
 from shardckpt.state.frameworks import pretrained_v4, pretrained_v5
-from shardckpt.state.leaves import torch_name
 from shardckpt.stream.joint import Weights
+from shardckpt.stream.tensors import DTYPE_NAMES
 from shardckpt.text import printable
 
 # Settings that make transformers fetch code or weights, or that decide dtypes. None of them changes a name.
@@ -41,7 +42,8 @@ def _library(module: str = "") -> Any:
 
 def classes_for(config: dict[str, Any]) -> list[str]:
     """The names of the classes that the Auto classes have for this type of model."""
-    kind, found = str(config.get("model_type")), []
+    kind = str(config.get("model_type"))
+    found: list[str] = []
     for title, mapping in vars(_library(".models.auto.modeling_auto")).items():
         if title.endswith("_MAPPING_NAMES") and title.startswith("MODEL_"):
             names = mapping.get(kind, ())
@@ -64,8 +66,8 @@ def _harmless(config: Any) -> Any:
 def _built(name: str, config: dict[str, Any], dtype: str) -> Any:
     library, modeling = _library(), _library(".modeling_utils")
     with _asking(f"build {name}"):
-        kind = getattr(library, name, None)
-        if not isinstance(kind, type) or not issubclass(kind, modeling.PreTrainedModel):
+        kind: Any = getattr(library, name, None)
+        if not inspect.isclass(kind) or not issubclass(kind, modeling.PreTrainedModel):
             raise NoAnswer(printable(f"transformers {library.__version__} has no model class {name:.100}"))
         shipped = _library(".models.auto.configuration_auto").CONFIG_MAPPING_NAMES.get(config.get("model_type"))
         settings = (getattr(library, shipped) if shipped else kind.config_class).from_dict(_harmless(config))
@@ -85,7 +87,7 @@ class Blueprint:
         self._tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
         self.parameters = [name for name, _ in model.named_parameters()]
-        self.base_prefix = f"{model.base_model_prefix}."
+        self.unsaved = frozenset(model._keys_to_ignore_on_save or ())
 
     @cached_property
     def ties(self) -> list[list[str]]:
@@ -101,9 +103,8 @@ class Blueprint:
         return [name for name, each in self._tensors.items() if id(each) not in present and not self.may_lack(name)]
 
     def may_lack(self, name: str) -> bool:
-        model = self._model
-        is_unsaved = name in (model._keys_to_ignore_on_save or ())
-        return is_unsaved or any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
+        patterns = self._model._keys_to_ignore_on_load_missing or ()
+        return name in self.unsaved or any(re.search(pattern, name) for pattern in patterns)
 
     def ignores(self, name: str) -> bool:
         """Whether from_pretrained passes over a name that the model does not have, as older files hold some."""
@@ -129,7 +130,7 @@ class Blueprint:
         if self._kept_in_fp32 and self._kept_in_fp32.search(name):
             return "float32"
         tensor = self._tensors.get(name)
-        return torch_name(tensor.dtype) if tensor is not None and tensor.is_floating_point() else self._dtype
+        return DTYPE_NAMES[tensor.dtype] if tensor is not None and tensor.is_floating_point() else self._dtype
 
     @cached_property
     def _kept_in_fp32(self) -> re.Pattern[str] | None:
