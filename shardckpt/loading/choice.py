@@ -63,6 +63,10 @@ class Choice(Search[Committed]):
             "read(..., skip_damaged=True) returns what is left."
         )
 
+    def pass_over(self, checkpoint: Committed, reason: str) -> None:
+        """Unlike `reject`, it leaves no note of damage."""
+        super().reject(checkpoint, reason)
+
     def reject(self, checkpoint: Committed, problem: str) -> None:
         if checkpoint.is_still_there():
             super().reject(checkpoint, problem)

@@ -8,7 +8,7 @@ from typing import Any
 from shardckpt.errors import DamagedError, MismatchError, StorageError, UsageError
 from shardckpt.loading.choice import Choice
 from shardckpt.loading.findings import LISTED_PROBLEMS
-from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore
+from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore, Unlike
 from shardckpt.loading.options import ReadOptions
 from shardckpt.run.folders import Committed
 from shardckpt.run.fresh import is_fresh
@@ -33,9 +33,12 @@ class Leader:
             return None
         return self._offer()
 
-    def judge(self, reports: list[Prepared | Damaged]) -> Read | Prepare:
+    def judge(self, reports: list[Prepared | Damaged | Unlike]) -> Read | Prepare:
         if fallen_back := self._after_damage(reports):
             return fallen_back
+        if unlike := [report for report in reports if isinstance(report, Unlike)]:
+            self._choice.pass_over(self._folder, unlike[0].problem)
+            return self._offer()
         prepared = [report for report in reports if isinstance(report, Prepared)]
         _judge(self._folder.location, prepared, self._options.strict, self._touched)
         self._touched = True

@@ -1,8 +1,10 @@
 """The path of a load, which every rank follows: plan, read, restore. All finish each before any begins the next."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -10,7 +12,7 @@ from shardckpt.errors import DamagedError, MismatchError, ShardckptError
 from shardckpt.format import names, values
 from shardckpt.format.manifest import SALVAGED, Manifest
 from shardckpt.loading.leader import TOUCHED, Leader
-from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore
+from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore, Unlike
 from shardckpt.loading.options import ReadOptions
 from shardckpt.loading.plan import LoadPlan
 from shardckpt.loading.targets import plan_load
@@ -24,6 +26,8 @@ from shardckpt.stream.lazy import Scatter
 from shardckpt.stream.stored import IncompleteFileError, OpenCheckpoint
 from shardckpt.stream.workspace import Workspace
 from shardckpt.text import log, shown, some_of
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,52 +48,36 @@ class Loader:
     def run(self) -> LoadResult | None:
         """None where a resume finds that nothing was ever committed."""
         team, leader = self._team, Leader(self._options, self._team.patience)
-        order: Prepare | Read | Restore | None = team.exchange(None, leader.choose)
-        while isinstance(order, Prepare):  # again for each checkpoint that proves damaged
-            order = team.exchange(self._prepare(order), leader.judge)
-            if isinstance(order, Read):
-                order = team.exchange(self._read(), leader.confirm)
-        if not isinstance(order, Restore):
+        if not (order := follow(team, leader, self._prepare, self._read)):
             return None
         self._plan.warnings += order.remarks
         self._restore()
         return self._result(team.exchange(self._plan.report(), leader.conclude), order.damage)
 
-    def _prepare(self, order: Prepare) -> Prepared | Damaged:
+    def _prepare(self, order: Prepare) -> Prepared:
         options, team = self._options, self._team
-        place = options.fallback if order.in_fallback else options.dir
-        assert place
-        folder = place / order.name if order.name else place
-        try:
-            manifest = Manifest.parse(order.manifest, folder / names.MANIFEST)
-            checkpoint = OpenCheckpoint(folder, manifest, self._workspace)
-            self._plan = plan = LoadPlan(self._target, checkpoint, team.rank, team.size, options)
-            plan_load(plan)
-            self._generators = None
-            if options.resuming and checkpoint.ranks == team.size:
-                self._generators = checkpoint.generators(team.rank)
-            if stale := self._overwritten - plan.overwritten:
-                plan.problems.append(
-                    f"{some_of(map(shown, stale), 3)}: read from a damaged checkpoint, and not in this one"
-                )
-            if not plan.problems:
-                self._scatter = Scatter(checkpoint, [r for r in plan.requests if type(r.tensor) is not Joint])
-                checkpoint.require(shard.name for shard in self._scatter.wanted)
-        except DamagedError as error:
-            return _reported(error)
+        checkpoint = opened(order, options, self._workspace)
+        self._plan = plan = LoadPlan(self._target, checkpoint, team.rank, team.size, options)
+        plan_load(plan)
+        self._generators = None
+        if options.resuming and checkpoint.ranks == team.size:
+            self._generators = checkpoint.generators(team.rank)
+        if stale := self._overwritten - plan.overwritten:
+            plan.problems.append(
+                f"{some_of(map(shown, stale), 3)}: read from a damaged checkpoint, and not in this one"
+            )
+        if not plan.problems:
+            self._scatter = Scatter(checkpoint, [r for r in plan.requests if type(r.tensor) is not Joint])
+            checkpoint.require(shard.name for shard in self._scatter.wanted)
         return plan.report()
 
-    def _read(self) -> Damaged | None:
+    def _read(self) -> None:
         self._overwritten |= self._plan.overwritten
         with torch.no_grad():
             for part in self._plan.to_clear:
                 part.zero_()
-        try:
-            self._scatter.run(self._options.progress)
-            fill_by_group(r for r in self._plan.requests if type(r.tensor) is Joint)
-        except DamagedError as error:
-            return _reported(error)
-        return None
+        self._scatter.run(self._options.progress)
+        fill_by_group(r for r in self._plan.requests if type(r.tensor) is Joint)
 
     def _restore(self) -> None:
         plan = self._plan
@@ -127,5 +115,27 @@ class Loader:
         return LoadResult(checkpoint.folder.public, checkpoint.manifest.step, skipped, tuple(damage))
 
 
-def _reported(error: DamagedError) -> Damaged:
-    return Damaged(str(error), is_unproven=isinstance(error, IncompleteFileError))
+def follow(
+    team: Team, leader: Leader, prepare: Callable[[Prepare], Prepared | Unlike], read: Callable[[], None]
+) -> Restore | None:
+    """Prepares and reads until all ranks have read one checkpoint without damage. None where there is none to read."""
+    order: Prepare | Read | Restore | None = team.exchange(None, leader.choose)
+    while isinstance(order, Prepare):  # again for each checkpoint that proves damaged
+        order = team.exchange(_unless_damaged(partial(prepare, order)), leader.judge)
+        if isinstance(order, Read):
+            order = team.exchange(_unless_damaged(read), leader.confirm)
+    return order if isinstance(order, Restore) else None
+
+
+def opened(order: Prepare, options: ReadOptions, workspace: Workspace) -> OpenCheckpoint:
+    place = options.fallback if order.in_fallback else options.dir
+    assert place
+    folder = place / order.name if order.name else place
+    return OpenCheckpoint(folder, Manifest.parse(order.manifest, folder / names.MANIFEST), workspace)
+
+
+def _unless_damaged(step: Callable[[], T]) -> T | Damaged:
+    try:
+        return step()
+    except DamagedError as error:
+        return Damaged(str(error), is_unproven=isinstance(error, IncompleteFileError))

@@ -43,6 +43,12 @@ class Prepared(Message):
     unused_skips: Sequence[str]
 
 
+class Unlike(Message):
+    """The checkpoint may be intact, but the load was planned for one with other keys or shapes."""
+
+    problem: str
+
+
 class Damaged(Message):
     problem: str
     is_unproven: bool  # a file is missing or short, which on a network mount may be true of this rank's view alone

@@ -1,7 +1,7 @@
 """The options of a load."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shardckpt.errors import UsageError
 from shardckpt.run.selectors import Selector
@@ -12,15 +12,15 @@ from shardckpt.stream.workers import ProgressCallback
 @dataclass(frozen=True)
 class ReadOptions:
     dir: Location
-    fallback: Location | None
-    physical: Location | None  # see locate_physically
-    step: Selector
-    strict: bool
-    skip: frozenset[str]
-    rename: Mapping[str, str]
-    resize: frozenset[str]
-    progress: ProgressCallback | None
-    resuming: bool
+    fallback: Location | None = None
+    physical: Location | None = None  # see locate_physically
+    step: Selector = None
+    strict: bool = True
+    skip: frozenset[str] = frozenset()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    resize: frozenset[str] = frozenset()
+    progress: ProgressCallback | None = None
+    resuming: bool = False
 
     def __post_init__(self) -> None:
         rename = self.rename

@@ -10,6 +10,7 @@ from shardckpt.format.boxes import Shape
 from shardckpt.format.values import ABSENT, Path, TensorLeaf, Tree, leaves, lookup, map_leaves
 from shardckpt.loading.plan import LoadPlan
 from shardckpt.state.capture import MASTER
+from shardckpt.state.dcp_entries import names_by_path
 from shardckpt.state.frameworks import pytorch
 from shardckpt.stream.lazy import read_box
 from shardckpt.text import dotted, shown, some_of
@@ -113,6 +114,8 @@ class Pairing:
         for key in self._group_of:
             if isinstance(key, str) and key not in self._weights:
                 found.setdefault(".".join(part for part in key.split(".") if part not in pytorch.WRAPPER_NAMES), key)
+        if self._group_of and not key_of_leaf:  # as from DCP, which names a parameter within its model
+            found = names_by_path(self._plan.tree, self._group_of.keys()) | found
         found.update((name, key_of_leaf[id(leaf)]) for name, leaf in self._weights.items() if id(leaf) in key_of_leaf)
         to_live = self._plan.renaming.to_live
         moved: dict[Key, Key] = {to_live(n): key for n, key in found.items() if isinstance(n, str) and to_live(n) != n}

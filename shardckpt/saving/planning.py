@@ -10,7 +10,7 @@ from shardckpt.saving.agreement import Agreement, Comparison, Digests, agree, sa
 from shardckpt.saving.assignment import Assignment, Tables, assign
 from shardckpt.saving.description import Description, Holdings, RankState
 from shardckpt.saving.draft import Draft
-from shardckpt.saving.merging import merge
+from shardckpt.saving.merging import Merged, merge
 from shardckpt.saving.messages import Order
 from shardckpt.saving.plan import SavePlan, assigned_pieces, bind
 from shardckpt.saving.plan_cache import PlanCache
@@ -21,6 +21,7 @@ from shardckpt.stream.packing import pack
 from shardckpt.stream.tensors import Held
 
 Begin = Callable[[list[int]], Order]
+Arrange = Callable[[Merged], Merged]
 
 
 class Offer(Message):
@@ -45,9 +46,12 @@ class Verdict(Message):
 
 
 class Planning:
-    """The planning of one save, on each rank."""
+    """The planning of one save, on each rank. With `arrange`, the first rank gives the merged tree another form."""
 
-    def __init__(self, team: Team, step: int | None, compress: bool, binder: Binder) -> None:
+    def __init__(
+        self, team: Team, step: int | None, compress: bool, binder: Binder, arrange: Arrange = lambda merged: merged
+    ) -> None:
+        self._arrange = arrange
         self._team, self._step, self._compress, self._binder = team, step, compress, binder
         self._tables: Tables | None = None  # these two are set on the first rank
         self._contents = b""
@@ -93,7 +97,7 @@ class Planning:
         offers = [each.offer for each in openings if each.offer and each.offer.token == plan.token]
         if len(offers) < len(openings) or not plan.tables.fit(merged := merge([offer.outline for offer in offers])):
             return Verdict(agreement, next_turn)
-        self._contents = plan.tables.contents(merged)
+        self._contents = plan.tables.contents(self._arrange(merged))
         return Verdict(
             agreement, next_turn, plan_holds=True, order=begin([offer.size for offer in offers]) if begin else None
         )
@@ -107,5 +111,5 @@ class Planning:
     def _assign(self, reports: list[Holdings]) -> Assignment:
         merged = merge([report.outline for report in reports])
         assignment, self._tables = assign(merged, reports)
-        self._contents = self._tables.contents(merged)
+        self._contents = self._tables.contents(self._arrange(merged))
         return assignment

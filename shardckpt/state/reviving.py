@@ -92,8 +92,7 @@ class Reviver:
                 return self._with_attributes(object.__new__(helper), saved.state or {}, path)
             if isinstance(saved.state, dict) and saved.state.keys() == {"_fields"}:
                 name, fields = saved.type_name.rpartition(".")[2], saved.state["_fields"]
-                kind = namedtuple(name if name.isidentifier() else "Fields", fields, rename=True)  # type: ignore[misc]
-                return kind(*self._each_child(saved.args, ABSENT, path))
+                return _named_tuple(name, fields, self._each_child(saved.args, ABSENT, path))
         self._inert.append(f"{shown(path)} ({saved.type_name})")
         return saved
 
@@ -171,6 +170,13 @@ class Reviver:
         log.warning("%s.", problem)
         self._note(problem)
         return live
+
+
+def _named_tuple(name: str, fields: Any, values: Any) -> Any:
+    """Of a new type. Pickle could not find that by its name, so it is told to make another."""
+    kind: Any = namedtuple(name if name.isidentifier() else "Fields", fields, rename=True)  # type: ignore[misc]
+    recipe = {"__slots__": (), "__reduce__": lambda self: (_named_tuple, (name, fields, tuple(self)))}
+    return type(kind.__name__, (kind,), recipe)(*values)
 
 
 def _is_trained(live: Any) -> bool:

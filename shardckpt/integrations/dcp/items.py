@@ -1,0 +1,103 @@
+"""Turns the items that DCP has given one rank to write into that rank's state. It copies no ordinary tensor."""
+
+import io
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.planner import WriteItemType
+
+from shardckpt.errors import UnsupportedError, UsageError
+from shardckpt.format import limits
+from shardckpt.format.boxes import Box, Shape
+from shardckpt.format.envelope import pack
+from shardckpt.format.values import Path, Tree
+from shardckpt.integrations.dcp.nesting import PATHS
+from shardckpt.integrations.dcp.plain import PlainValues
+from shardckpt.saving.description import RankState
+from shardckpt.state import placement
+from shardckpt.state.dcp_entries import OpaqueBytes, OpaqueTensor
+from shardckpt.state.frameworks.neutral import Placement
+from shardckpt.state.leaves import torch_name
+from shardckpt.stream.tensors import Held, Pace, Sharing
+from shardckpt.text import dotted, shown
+
+
+def paths_in(planner_data: Any) -> dict[str, Path]:
+    """Where each entry was before the planner flattened the state, as far as the planner says so."""
+    found = planner_data.items() if isinstance(planner_data, dict) else ()
+    return {name: path for name, path in found if type(path) is tuple and dotted(path) == name}
+
+
+def state_of(plan: SavePlan, planner: SavePlanner, ranks: int) -> RankState:
+    """Its tree is flat, until the first rank has merged it with the others."""
+    by_name: dict[str, list[WriteItem]] = defaultdict(list)
+    for item in plan.items:
+        by_name[item.index.fqn].append(item)
+    values, paths = PlainValues(ranks), paths_in(plan.planner_data)
+    tree: dict[Any, Tree] = {
+        name: _value(items[0], planner, values) if items[0].tensor_data is None else _tensor(items, planner)
+        for name, items in by_name.items()
+    }
+    tree[PATHS] = {name: pack(paths[name]) for name in by_name if len(paths.get(name, ())) > 1}
+    return RankState(tree, {}, None, {}, None)
+
+
+def _value(item: WriteItem, planner: Any, values: PlainValues) -> Tree:
+    methods = ("resolve_data", "transform_object")
+    if all(getattr(type(planner), name, None) is getattr(DefaultSavePlanner, name) for name in methods):
+        # Such a planner would only call torch.save on it.
+        with suppress(UnsupportedError):
+            return values.tree_of(planner.lookup_object(item.index))
+    return OpaqueBytes(_held_bytes(planner.resolve_data(item))).tagged()
+
+
+def _held_bytes(data: io.BytesIO) -> Held:
+    return placement.hold(torch.from_numpy(np.frombuffer(bytearray(data.getvalue()), np.uint8)), ())
+
+
+def _tensor(items: list[WriteItem], planner: SavePlanner) -> Tree:
+    name, parts = items[0].index.fqn, {}
+    for item in items:
+        data: Any = planner.resolve_data(item)
+        described = item.tensor_data
+        assert described
+        box = Box(tuple(described.chunk.offsets), tuple(described.chunk.sizes))
+        shape: Shape = tuple(described.size)
+        if data.is_meta:
+            raise UsageError(f"Cannot save {shown([name])}: it has no data yet (it is on the meta device).")
+        if box.volume and tuple(data.shape) != box.size:
+            raise UsageError(f"The planner gave {tuple(data.shape)} of {shown([name])} for a part of shape {box.size}.")
+        if box.volume:
+            parts[box] = data.detach()
+    limits.enforce(f"The number of dimensions of {shown([name])}", len(shape), limits.DIMENSIONS)
+    if not placement.is_dense(local := _elements_of(data)):
+        boxes = {box: _held_bytes(_saved(part)) for box, part in parts.items()}
+        return OpaqueTensor(torch_name(data.dtype), shape, boxes).tagged()
+    sharing = Sharing.SHARDED if items[0].type is WriteItemType.SHARD else Sharing.LOWEST_RANK
+    views = [(box, _elements_of(part).to(local.device)) for box, part in parts.items()]
+    return placement.hold_placed(Placement(shape, views, local), sharing, Pace.ANY_TIME)
+
+
+def _elements_of(tensor: Any) -> torch.Tensor:
+    """The plain tensor inside a subclass that only changes how it is computed with, as float8 training's weights do."""
+    if type(tensor) is torch.Tensor:
+        return tensor
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        return tensor.as_subclass(torch.Tensor)
+    inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]] if _flattens(tensor) else []
+    if len(inner) == 1 and (inner[0].dtype, inner[0].shape) == (tensor.dtype, tensor.shape):
+        return _elements_of(inner[0].detach())
+    return tensor
+
+
+def _flattens(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested
+
+
+def _saved(tensor: torch.Tensor) -> io.BytesIO:
+    torch.save(tensor.cpu(), data := io.BytesIO())
+    return data

@@ -1,0 +1,138 @@
+"""DCP's StorageReader."""
+
+import os
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from torch.distributed.checkpoint import LoadPlan, LoadPlanner, Metadata, StorageReader
+from torch.futures import Future
+
+from shardckpt.api.session import current_session, session_after_saves_to
+from shardckpt.api.teams import seconds_of, team_for
+from shardckpt.errors import DamagedError
+from shardckpt.format.manifest import SALVAGED
+from shardckpt.integrations.dcp.outline import Outline, metadata_of, outline_of, stored_entries
+from shardckpt.integrations.dcp.reads import Reads
+from shardckpt.integrations.dcp.seats import seated, team_of
+from shardckpt.loading.choice import Choice
+from shardckpt.loading.leader import Leader
+from shardckpt.loading.loader import LoadResult, follow, opened
+from shardckpt.loading.messages import Prepare, Prepared, Unlike
+from shardckpt.loading.options import ReadOptions
+from shardckpt.run.search import warn_of_fallback
+from shardckpt.run.selectors import selector
+from shardckpt.storage.explain import explaining
+from shardckpt.storage.location import Location, PathLike, locate
+from shardckpt.stream.workers import ProgressCallback, paused_collection
+from shardckpt.text import log, some_of
+
+
+class Reader(StorageReader):
+    """Gives DCP the newest intact checkpoint in `dir`, or exactly the one that is named, and checks every byte.
+
+    After a load, `step` and `result` say which that was. Further loads through this reader stay with it, so that a
+    model and its optimizer never come from different steps.
+    """
+
+    def __init__(
+        self,
+        dir: PathLike,
+        *,
+        step: int | str | None = None,
+        fallback: PathLike | None = None,
+        progress: ProgressCallback | None = None,
+        group: Any = None,
+        alone: bool = False,
+        timeout: float | timedelta | None = None,
+    ) -> None:
+        self._dir, self._wanted = locate(dir), selector(step)
+        self._fallback = None if fallback is None else locate(fallback)
+        self._progress = current_session().one_at_a_time.as_callback(progress)
+        self._team_options: dict[str, Any] = {"group": group, "alone": alone, "timeout": seconds_of(timeout)}
+        self._loaded: Location | None = None
+        self._outline: Outline = {}  # what the planner was told
+        self.result: LoadResult | None = None
+
+    @property
+    def step(self) -> int | None:
+        """The step that was loaded."""
+        return self.result.step if self.result else None
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id and locate(checkpoint_id) != self._dir:
+            self._dir, self._loaded, self.result = locate(checkpoint_id), None, None
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return True
+
+    def read_metadata(self, *_: Any, **__: Any) -> Metadata:
+        """Each rank looks by itself, since programs also call this on one rank. The first rank chooses later."""
+        options = self._options()
+        session = session_after_saves_to(options.dir, options.fallback)
+        # Which rank this is tells whose own values to offer, in what shardckpt.save wrote.
+        team = team_for("", session.store_clients, **self._team_options)
+        self._place = team.rank, team.size
+        with explaining(f"load from {options.dir}"), paused_collection():
+            choice = Choice(options.dir, options.fallback, options.step)
+            while True:
+                folder = choice.current()
+                try:
+                    checkpoint = folder.open(session.workspace)
+                    entries = stored_entries(checkpoint, *self._place)[0]
+                except DamagedError as error:
+                    choice.reject(folder, str(error))
+                else:
+                    self._outline = outline_of(entries)
+                    return metadata_of(checkpoint, entries)
+
+    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        return seated(plans)
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        options = self._options()
+        team = team_of(plan, f"dcp.load(step={options.step})", self._team_options)
+        try:
+            with team, explaining(f"load from {options.dir}"), paused_collection():
+                prepare = partial(self._prepare, options, plan, planner)
+                order = follow(team, Leader(options, team.patience), prepare, self._read)
+            assert order
+            self._reads.give_values()
+            folder, manifest = self._reads.checkpoint.folder, self._reads.checkpoint.manifest
+        finally:
+            vars(self).pop("_reads", None)  # which holds the caller's tensors
+        warn_of_fallback(folder, order.damage)
+        for remark in (*self._remarks, *order.remarks):
+            log.warning("%s", remark)
+        if manifest.partial == SALVAGED:
+            log.warning("%s was salvaged from a damaged file, so part of its state is missing.", folder)
+        log.info("Loaded %s.", folder)
+        self.result = self.result or LoadResult(folder.public, manifest.step, (), tuple(order.damage))
+        self._loaded = folder
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _options(self) -> ReadOptions:
+        if self._loaded:
+            return ReadOptions(self._loaded, progress=self._progress)
+        return ReadOptions(self._dir, self._fallback, step=self._wanted, progress=self._progress)
+
+    def _prepare(self, options: ReadOptions, plan: LoadPlan, planner: LoadPlanner, order: Prepare) -> Prepared | Unlike:
+        checkpoint = opened(order, options, current_session().workspace)
+        entries, self._remarks = stored_entries(checkpoint, *self._place)
+        if (outline := outline_of(entries)) != self._outline:
+            names = (name for name in self._outline | outline if outline.get(name, 0) != self._outline.get(name, 0))
+            return Unlike(f"{checkpoint.folder} cannot stand in: it has other keys or shapes ({some_of(names, 3)}).")
+        self._reads = Reads(checkpoint, entries, plan, planner)
+        return Prepared((), (), {}, None, {}, ())
+
+    def _read(self) -> None:
+        self._reads.fill_tensors(self._progress)

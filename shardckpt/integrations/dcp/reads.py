@@ -1,0 +1,128 @@
+"""One rank's reads for DCP's plan. Planning them changes nothing."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.planner import LoadItemType
+
+from shardckpt.errors import MismatchError, UnsupportedError
+from shardckpt.format.boxes import Box, intersect, whole
+from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, Tree, leaves, map_leaves
+from shardckpt.integrations.dcp.batches import in_batches, without_overlap
+from shardckpt.state.dcp_entries import Entry, OpaqueBytes, OpaqueTensor
+from shardckpt.state.leaves import untagged
+from shardckpt.state.reviving import Reviver
+from shardckpt.stream.lazy import Scatter, read_box
+from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
+from shardckpt.stream.tensors import Request, allocate
+from shardckpt.stream.workers import ProgressCallback
+from shardckpt.text import shown
+
+
+class Reads:
+    def __init__(
+        self, checkpoint: OpenCheckpoint, entries: dict[str, Entry], plan: LoadPlan, planner: LoadPlanner
+    ) -> None:
+        self.checkpoint, self._planner = checkpoint, planner
+        self._requests: list[Request] = []  # straight into their places
+        self._staged: list[tuple[ReadItem, StoredTensor, Box]] = []
+        self._opaque: list[tuple[ReadItem, StoredTensor]] = []
+        self._values: list[tuple[ReadItem, Any]] = []
+        for item in plan.items:
+            path, content = entries[item.storage_index.fqn]
+            if item.type is LoadItemType.BYTE_IO:
+                self._values.append((item, self._plan_value(content, path)))
+            elif 0 not in item.lengths:
+                self._plan_tensor(item, content, path)
+        self._scatters = [Scatter(checkpoint, requests) for requests in without_overlap(self._requests)]
+        checkpoint.require({shard.name for scatter in self._scatters for shard in scatter.wanted})
+
+    def _plan_value(self, content: Any, path: Path) -> Any:
+        if isinstance(content, OpaqueBytes):
+            return OpaqueBytes(self._new_tensor(content.data))
+        kinds = {leaf.kind for _, leaf in leaves(content) if type(leaf) is Tagged}
+        if PER_RANK.kind in kinds:
+            raise MismatchError(
+                f"{shown(path)} belongs to one rank, and {self.checkpoint.folder} was saved by "
+                f"{self.checkpoint.ranks}. Load it on as many ranks, or leave it out."
+            )
+        if "subclass" in kinds:
+            raise UnsupportedError(f"{shown(path)} is a tensor subclass that shardckpt.save wrote. Use shardckpt.load.")
+        return map_leaves(content, lambda leaf, _: self._new_tensor(leaf) if isinstance(leaf, StoredTensor) else leaf)
+
+    def _new_tensor(self, stored: StoredTensor) -> torch.Tensor:
+        self._requests.append(Request(stored, whole(stored.shape), allocate(stored.dtype, stored.shape)))
+        return self._requests[-1].out
+
+    def _plan_tensor(self, item: ReadItem, content: Any, path: Path) -> None:
+        if isinstance(content, OpaqueTensor):
+            by_offset = {box.offset: data for box, data in content.boxes.items()}
+            self._opaque.append((item, by_offset[tuple(item.storage_index.offset or ())]))
+            return
+        box = _box_of(item)
+        if len(box.size) != len(content.shape) or intersect(box, whole(content.shape)) != box:
+            raise MismatchError(f"The planner asks for {box} of {shown(path)}, whose saved shape is {content.shape}.")
+        # A planner that does anything in commit_tensor may lend one buffer for all, so it gets its tensors in turn.
+        is_in_place = type(self._planner).commit_tensor is DefaultLoadPlanner.commit_tensor
+        if is_in_place and type(out := self._target(item)) is torch.Tensor and out.layout is torch.strided:
+            self._requests.append(Request(content, box, out))
+        else:
+            self._staged.append((item, content, box))
+
+    def _target(self, item: ReadItem) -> torch.Tensor:
+        out = self._planner.resolve_tensor(item).detach()
+        if out.shape != item.lengths:
+            name = shown([item.dest_index.fqn])
+            raise MismatchError(f"The planner gave {tuple(out.shape)} of {name} for {tuple(item.lengths)}.")
+        return out
+
+    def fill_tensors(self, progress: ProgressCallback | None) -> None:
+        """Raises DamagedError unless every byte matches its digest."""
+        for number, scatter in enumerate(self._scatters):
+            scatter.run(None if number else progress)  # the later ones fill only tied tensors
+        # The reads went around autograd, which must learn that these tensors changed.
+        torch.autograd.graph.increment_version([r.out for r in self._requests if not r.out.is_inference()])
+        for item, data in self._one_by_one():
+            out = self._target(item)
+            out.copy_(data)
+            self._planner.commit_tensor(item, out)
+
+    def _one_by_one(self) -> Iterator[tuple[ReadItem, torch.Tensor]]:
+        yield from in_batches(self._staged)
+        for item, stored in self._opaque:
+            tensor = torch.load(_file_of(read_box(stored)), map_location="cpu", weights_only=True)
+            for axis, (start, length) in enumerate(zip(*_box_of(item), strict=True)):
+                if length < tensor.size(axis):
+                    tensor = tensor.narrow(axis, start, length)
+            yield item, tensor
+
+    def give_values(self) -> None:
+        """Call it once all ranks have filled their tensors."""
+        reviver, present = Reviver(), getattr(self._planner, "state_dict", {})
+        for item, content in self._values:
+            name = item.dest_index.fqn
+            if isinstance(content, OpaqueBytes):
+                file = _file_of(content.data)
+            else:
+                value = untagged(content, (name,))
+                if _has_objects(content):
+                    value = reviver.revived(value, present.get(name, ABSENT), (name,))
+                torch.save(value, file := io.BytesIO())
+                file.seek(0)
+            self._planner.load_bytes(item, file)
+        reviver.warn_of_inert_objects()
+
+
+def _box_of(item: ReadItem) -> Box:
+    return Box(tuple(item.storage_offsets), tuple(item.lengths))
+
+
+def _file_of(data: torch.Tensor) -> io.BytesIO:
+    return io.BytesIO(data.numpy().tobytes())
+
+
+def _has_objects(tree: Tree) -> bool:
+    return any(type(leaf) is Tagged and leaf.kind == "object" for _, leaf in leaves(tree))

@@ -1,0 +1,94 @@
+"""DCP's StorageWriter."""
+
+import os
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.checkpoint import Metadata, SavePlan, SavePlanner, StorageWriter
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+from typing_extensions import Unpack
+
+from shardckpt.api.save import SaveOptions, checked_options
+from shardckpt.api.session import current_session
+from shardckpt.api.teams import seconds_of
+from shardckpt.errors import UnsupportedError, UsageError
+from shardckpt.integrations.dcp.items import paths_in, state_of
+from shardckpt.integrations.dcp.nesting import nested
+from shardckpt.integrations.dcp.seats import seated, team_of
+from shardckpt.ranks.job import is_distributed
+from shardckpt.run.numbers import step_number
+from shardckpt.saving.planning import Planning
+from shardckpt.saving.transaction import SaveResult
+from shardckpt.storage.explain import explaining
+from shardckpt.storage.location import PathLike
+from shardckpt.stream.binding import Binder
+from shardckpt.stream.workers import paused_collection
+from shardckpt.text import log
+
+
+class Writer(StorageWriter):
+    """Commits what DCP saves as a new checkpoint in the run folder `dir`. The options are those of `shardckpt.save`.
+
+    After the save, `result` says what was written.
+    """
+
+    def __init__(self, dir: PathLike, *, step: int | None = None, **options: Unpack[SaveOptions]) -> None:
+        if unknown := options.keys() - SaveOptions.__annotations__.keys():
+            raise TypeError(f"Writer() got an unexpected keyword argument {min(unknown)!r}")
+        if options.get("trainable_only"):
+            raise UsageError(
+                "DCP does not say which tensors are frozen, so trainable_only= cannot work. "
+                "Leave them out with StateDictOptions(ignore_frozen_params=True)."
+            )
+        # Checked now, and not only on a background thread. Only what was given is kept, since DCP may pickle this.
+        checked_options(current_session(), options, dir)
+        seconds_of(options.get("timeout"))
+        self.dir, self.step, self._options = dir, step_number(step), options
+        self.result: SaveResult | None = None
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self.dir = checkpoint_id or self.dir
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return True
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        self.result = None
+        if not kwargs.get("use_collectives", True) and is_distributed() and dist.get_world_size() > 1:
+            raise UnsupportedError("The ranks commit one checkpoint together, so use_collectives=False cannot work.")
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return seated(plans)
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        """Runs the whole transaction, since a full disk takes more rounds than DCP has."""
+        session, compress = current_session(), bool(self._options.get("compress"))
+        with ExitStack() as stack:
+            team = stack.enter_context(team_of(plan, f"dcp.save(step={self.step}, compress={compress})", self._options))
+            stack.enter_context(explaining("save"))
+            if not team.rank:
+                # It alone puts saves in order. Ranks that each took a lock on DCP's thread could differ, and deadlock.
+                stack.enter_context(session.one_at_a_time)
+            options = checked_options(session, self._options, self.dir)
+            transaction = stack.enter_context(session.transaction(team, self.step, options))
+            binder = Binder(session.workspace, may_skip=False)
+            stack.callback(binder.drain)
+            with paused_collection():
+                planning = Planning(team, self.step, compress, binder, partial(nested, paths_in(plan.planner_data)))
+                draft = planning.draft_once(state_of(plan, planner, team.size))
+            self.result = transaction.run(draft)
+        log.info("Saved %s.", self.result.path)
+        done: Future[list[WriteResult]] = Future()
+        done.set_result([])
+        return done
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        if metadata.planner_data and paths_in(metadata.planner_data) != metadata.planner_data:
+            log.warning("The planner has put data of its own in planner_data, which is not saved.")
