@@ -20,13 +20,14 @@ if _TYPE_CHECKING:
     from shardckpt.api.load import load, resume
     from shardckpt.api.preemption import Preemption
     from shardckpt.api.read import read
-    from shardckpt.api.runs import checkpoints, pin, prune, unpin
+    from shardckpt.api.runs import checkpoints, pin, unpin
     from shardckpt.api.save import save, save_async
     from shardckpt.api.session import release_buffers, wait
     from shardckpt.conversion.average import average
     from shardckpt.conversion.convert import convert
     from shardckpt.conversion.destination import ConvertResult
     from shardckpt.conversion.diff import diff
+    from shardckpt.conversion.prune import prune
     from shardckpt.conversion.verify import verify
     from shardckpt.data.loader import DataLoader
     from shardckpt.loading.differences import Difference
@@ -43,7 +44,8 @@ _HOMES = {
     "api.load": ("load", "resume"),
     "api.preemption": ("Preemption",),
     "api.read": ("read",),
-    "api.runs": ("checkpoints", "pin", "prune", "unpin"),
+    "api.runs": ("checkpoints", "pin", "unpin"),
+    "conversion.prune": ("prune",),
     "api.save": ("save", "save_async"),
     "api.session": ("release_buffers", "wait"),
     "conversion.average": ("average",),

@@ -5,6 +5,7 @@ from shardckpt.errors import UsageError
 from shardckpt.run.folders import Committed
 from shardckpt.run.listing import Run
 from shardckpt.run.selectors import again_if_pruned, one_checkpoint, selector
+from shardckpt.run.trainer_output import run_at
 from shardckpt.run.verify import findings_in
 from shardckpt.saving.draft import Draft
 from shardckpt.saving.options import WriteOptions
@@ -29,14 +30,14 @@ def copy(
     session = session_after_saves_to(origin, destination)
 
     def copy_one(picked: list[Committed]) -> SaveResult:
-        picked.append(source := one_checkpoint(Run(origin), selector(step)))
-        if destination in (source.location, source.location.parent):
+        picked.append(source := one_checkpoint(run_at(origin), selector(step)))
+        if destination in (source.location, source.location.parent, source.place):
             raise UsageError(f"{source.location} is already in {destination}. Copy it to another folder.")
         for existing in Run(destination).committed:
             if existing.is_same_as(source):
                 if not findings_in(existing, session.workspace, progress):
                     return SaveResult(existing.location.public, source.step, 0, existing.describe().size)
-            elif existing.summary.run != source.summary.run or existing.sequence == source.sequence:
+            elif existing.summary.run != source.summary.run or existing.sequence == source.summary.sequence:
                 raise UsageError(f"{destination} holds another run ({existing.location.name}). Copy to a new folder.")
         options = WriteOptions(destination, verify=True, check_space=check_space, progress=progress)
         with session.transaction_aside(source.step, options) as transaction:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NamedTuple, TypedDict
 
@@ -13,6 +14,7 @@ from shardckpt.api.teams import team_for
 from shardckpt.format import limits
 from shardckpt.run.numbers import check_whole_number, step_number
 from shardckpt.run.retention import KeepBest, Retention
+from shardckpt.run.trainer_output import OutputDir
 from shardckpt.saving import background
 from shardckpt.saving.draft import Draft
 from shardckpt.saving.messages import Order
@@ -134,12 +136,17 @@ def _prepare(
 
 def checked_options(session: Session, options: SaveOptions, dir: PathLike) -> WriteOptions:
     fallback, reuse_from = options.get("fallback"), options.get("reuse_from")
+    retention = Retention.checked(options.get("keep"), options.get("keep_every"), options.get("keep_best"))
+    output = dir if isinstance(dir, OutputDir) else None
+    if output:
+        retention = replace(retention, favourite=output.best, former_favourite=output.former_best)
     return WriteOptions(
         dir=locate(dir),
+        output=output,
         fallback=None if fallback is None else locate(fallback),
         reuse_from=None if reuse_from is None else locate(reuse_from),
         reuse=options.get("reuse", True),
-        retention=Retention.checked(options.get("keep"), options.get("keep_every"), options.get("keep_best")),
+        retention=retention,
         metrics=checked_metrics(options.get("metrics")),
         pin=options.get("pin", False),
         compress=options.get("compress", False),

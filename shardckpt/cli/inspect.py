@@ -10,23 +10,27 @@ from shardckpt.cli import display
 from shardckpt.conversion.verify import is_run
 from shardckpt.format.values import CONTAINERS, Path, Tagged, TensorLeaf, children, lookup, tensors_in
 from shardckpt.run.folders import Committed
-from shardckpt.run.listing import Run
 from shardckpt.run.selectors import Selector, again_if_pruned, one_checkpoint
+from shardckpt.run.stock import Stock
+from shardckpt.run.trainer_output import run_at
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location
 from shardckpt.stream.stored import OpenCheckpoint
 from shardckpt.text import byte_size, dotted
 
 
-def _open(location: Location, step: Selector, picked: list[Committed]) -> OpenCheckpoint:
-    picked.append(one_checkpoint(Run(location), step))
-    return picked[0].open(current_session().workspace)
+def _open(location: Location, step: Selector, picked: list[Committed]) -> OpenCheckpoint | Location:
+    """Our checkpoint, or the place of a foreign one."""
+    if not is_run(location):
+        return location
+    picked.append(folder := one_checkpoint(run_at(location), step))
+    return folder.location if isinstance(folder, Stock) else folder.open(current_session().workspace)
 
 
 def describe(location: Location, step: Selector) -> dict[str, Any]:
     with explaining(f"inspect {location}"):
-        if is_run(location):
-            checkpoint = again_if_pruned(partial(_open, location, step))
+        checkpoint = again_if_pruned(partial(_open, location, step))
+        if isinstance(checkpoint, OpenCheckpoint):
             tree, manifest = checkpoint.tree, checkpoint.manifest
             facts = (
                 checkpoint.folder.public,
@@ -38,8 +42,11 @@ def describe(location: Location, step: Selector) -> dict[str, Any]:
         else:
             from shardckpt.conversion.readers.detect import open_source  # imports torch
 
-            source = open_source(location)
-            tree, facts = source.tree, (location.public, source.kind, source.step, 1, source.problem or source.partial)
+            source = open_source(checkpoint)
+            tree, facts = (
+                source.tree,
+                (checkpoint.public, source.kind, source.step, 1, source.problem or source.partial),
+            )
     tensors = {id(tensor): tensor for _, tensor in tensors_in(tree)}.values()
     return {
         **dict(zip(("path", "kind", "step", "ranks", "partial"), facts, strict=True)),

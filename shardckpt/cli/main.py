@@ -11,6 +11,7 @@ import shardckpt
 from shardckpt.cli import display
 from shardckpt.cli.display import as_json, progress_bar, say
 from shardckpt.errors import DamagedError, ShardckptError, StorageError
+from shardckpt.run.folders import path_below
 from shardckpt.run.selectors import selector
 from shardckpt.storage.location import locate
 from shardckpt.text import byte_size, log, printable, some_of
@@ -69,7 +70,7 @@ def ls(run: RunFolder, fallback: Fallback = None, json: Json = False) -> None:
             filter(None, (*(f"pin: {pin}" for pin in each.pins), each.partial, "NaN" * each.nan, each.problem))
         )
         metrics = " ".join(f"{name}={value:.6g}" for name, value in each.metrics.items())
-        name = locate(each.path).name if fallback is None else each.path
+        name = each.path if fallback else path_below(locate(run), locate(each.path)) or locate(run).name
         rows.append((name, each.step, each.status, byte_size(each.size), each.ranks, saved, metrics, notes))
     has_metrics = any(each.metrics for each in found)
     display.table([row if has_metrics else (*row[:-2], row[-1]) for row in rows])

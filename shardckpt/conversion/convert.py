@@ -9,7 +9,7 @@ from shardckpt.conversion import peft_adapter
 from shardckpt.conversion.destination import ConvertResult, Destination
 from shardckpt.conversion.edits import lora_merge
 from shardckpt.conversion.edits.weights import cast_weights, weights_of
-from shardckpt.conversion.readers.detect import CHECKPOINT, open_source
+from shardckpt.conversion.readers.detect import open_source
 from shardckpt.conversion.readers.small_files import read_json
 from shardckpt.conversion.source import Source
 from shardckpt.errors import UsageError
@@ -50,7 +50,7 @@ def convert(
     def convert_one(picked: list[Committed]) -> ConvertResult:
         destination.check_is_free(origin)
         source = open_source(origin, step, picked)
-        if source.kind != CHECKPOINT and step is not None:
+        if not picked and step is not None:
             source.step = step_number(step)
         if config is not None:
             add_config(source, locate(config))

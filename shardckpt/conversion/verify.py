@@ -1,10 +1,10 @@
 """verify, for runs and for every source that convert takes."""
 
 from shardckpt.api.session import session_after_saves_to
-from shardckpt.errors import DamagedError
+from shardckpt.errors import DamagedError, NotFoundError, UnsupportedError
 from shardckpt.format.values import tensors_in
-from shardckpt.run.listing import Run
 from shardckpt.run.selectors import selector
+from shardckpt.run.trainer_output import run_at
 from shardckpt.run.verify import Finding, VerifyResult, verify_run
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate
@@ -16,7 +16,7 @@ _WITH_CHECKSUMS = ("torch file", "DeepSpeed checkpoint", "DCP checkpoint")
 
 def is_run(location: Location) -> bool:
     entry = location.stat()
-    return bool(entry and entry.is_folder and Run(location).folders)
+    return bool(entry and entry.is_folder and run_at(location).folders)
 
 
 def verify(dir: PathLike, *, step: int | str | None = None, progress: ProgressCallback | None = None) -> VerifyResult:
@@ -25,8 +25,16 @@ def verify(dir: PathLike, *, step: int | str | None = None, progress: ProgressCa
     workspace = session_after_saves_to(location).workspace
     with explaining(f"verify {location}"):
         if is_run(location):
-            return verify_run(location, selector(step), workspace, progress)
+            return verify_run(location, selector(step), workspace, progress, check_stock)
         return _verify_foreign(location, progress)
+
+
+def check_stock(folder: Location, progress: ProgressCallback | None = None) -> dict[str, tuple[str, ...]]:
+    """The problems of a stock Trainer's checkpoint, each with the tensors that it costs."""
+    try:
+        return {finding.problem: finding.tensors for finding in _verify_foreign(folder, progress).findings}
+    except (NotFoundError, UnsupportedError):
+        return {}  # a layout that only the stock Trainer reads
 
 
 def _verify_foreign(location: Location, progress: ProgressCallback | None) -> VerifyResult:

@@ -12,6 +12,7 @@ INDEX_SUFFIX = ".index"
 CONTENT_SUFFIXES = (SHARD_SUFFIX, INDEX_SUFFIX)
 
 _FOLDER = re.compile(r"(step|save)-([0-9]{8,19})(?:-([0-9]{1,9}))?")
+_TRAINER_FOLDER = re.compile(r"checkpoint-([0-9]{1,18})")
 _CONTENT = re.compile(r"[0-9a-f]{32}\.(safetensors|index)")
 _OWNER = re.compile(r"owner-([0-9a-f]{16})-([0-9]{1,9})-([0-9a-f]{16})")
 _PIN = re.compile(PIN_PREFIX + r"[A-Za-z0-9_-]{1,64}")
@@ -42,6 +43,15 @@ def folder_name(step: int | None, sequence: int, repeat: int) -> str:
 def parse_folder(name: str) -> FolderName | None:
     match = _FOLDER.fullmatch(name)
     return FolderName(int(match[2]) if match[1] == "step" else None, int(match[3] or 1)) if match else None
+
+
+def trainer_folder(step: int | None) -> str:
+    return f"checkpoint-{step}"
+
+
+def parse_trainer_folder(name: str) -> int | None:
+    match = _TRAINER_FOLDER.fullmatch(name)
+    return int(match[1]) if match else None
 
 
 def parse_owner(name: str) -> Owner | None:

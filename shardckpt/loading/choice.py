@@ -2,10 +2,10 @@
 
 from shardckpt.errors import DamagedError, ShardckptError
 from shardckpt.run.folders import Committed
-from shardckpt.run.listing import Run
 from shardckpt.run.scanning import RESCANS
 from shardckpt.run.search import Search
 from shardckpt.run.selectors import Selector, deleted_meanwhile, one_checkpoint, refuse_unreadable, require_newest
+from shardckpt.run.trainer_output import run_at
 from shardckpt.storage.location import Location
 
 
@@ -13,7 +13,7 @@ class Choice(Search[Committed]):
     """Follows a run's sequence numbers. Given a step or one checkpoint's folder, it offers only that checkpoint."""
 
     def __init__(self, location: Location, fallback: Location | None, step: Selector) -> None:
-        self.run = Run(location, fallback)
+        self.run = run_at(location, fallback)
         super().__init__(self.run.committed)
         self._fallback, self._step = fallback, step
         self._is_exact = step is not None or self.run.is_one_checkpoint
@@ -76,5 +76,5 @@ class Choice(Search[Committed]):
         self._rescans += 1
         if self._rescans > RESCANS or self.run.is_one_checkpoint:
             raise deleted_meanwhile(checkpoint)
-        self.run = Run(self.run.location, self._fallback)
+        self.run = run_at(self.run.location, self._fallback)
         self.newest_first = self.run.committed

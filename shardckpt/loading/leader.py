@@ -10,7 +10,7 @@ from shardckpt.loading.choice import Choice
 from shardckpt.loading.findings import LISTED_PROBLEMS
 from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore, Unlike
 from shardckpt.loading.options import ReadOptions
-from shardckpt.run.folders import Committed
+from shardckpt.run.folders import Committed, path_below
 from shardckpt.run.fresh import is_fresh
 from shardckpt.state import fingerprint
 from shardckpt.storage.cancellation import pause
@@ -66,7 +66,7 @@ class Leader:
             return self._offer()
         if self._choice.run.is_one_checkpoint:
             return Prepare(False, "", manifest)
-        return Prepare(folder.location.parent != self._options.dir, folder.location.name, manifest)
+        return Prepare(folder.place != self._options.dir, path_below(folder.place, folder.location), manifest)
 
     def _after_damage(self, reports: Sequence[object]) -> Prepare | None:
         """Where a rank has met damage: the checkpoint to try next, which is the same one if that rank merely lags."""

@@ -19,7 +19,7 @@ from shardckpt.stream.workspace import Workspace
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One folder of a run. `status` is "committed", "damaged", "incomplete" or "needs upgrade"."""
+    """One folder of a run. `status` is "committed", "damaged", "incomplete", "needs upgrade" or "stock"."""
 
     path: Path | str
     step: int | None
@@ -46,12 +46,16 @@ class Folder:
         needs_upgrade: str | None = None,
     ) -> None:
         self.location, self.entries, self.problem, self.needs_upgrade = location, entries, problem, needs_upgrade
+        self.place = location.parent  # the run's own folder, or its fallback
         self.last_change = max((entry.modified for entry in entries.values()), default=0.0)
         self.is_marked = names.INCOMPLETE in entries
         self.is_debris = not (isinstance(self, Committed) or problem or needs_upgrade)
         self.pins = tuple(sorted(name.removeprefix(names.PIN_PREFIX) for name in entries if names.is_pin(name)))
         parsed = names.parse_folder(location.name)
         self.step = parsed.step if parsed else None
+
+    def afresh(self) -> "Folder":
+        return examine(self.location)
 
     def describe(self) -> Checkpoint:
         status = "needs upgrade" if self.needs_upgrade else "damaged" if self.problem else "incomplete"
@@ -65,10 +69,9 @@ class Committed(Folder):
     def __init__(self, location: Location, entries: dict[str, Entry], data: bytes) -> None:
         summary, files = summarize(data, location / names.MANIFEST)
         sizes = (size_problem(location / name, entries.get(name), size) for name, size in files.items())
-        noted = (
-            f"{location} failed a check earlier; `shardckpt verify` tells why." if names.DAMAGED in entries else None
+        super().__init__(
+            location, entries, next(filter(None, sizes), noted_damage(location, entries)), summary.needs_upgrade
         )
-        super().__init__(location, entries, next(filter(None, sizes), noted), summary.needs_upgrade)
         self.entries = {name: entry for name, entry in entries.items() if name not in files}
         self.summary: Summary = summary
         self.step, self.sequence = summary.step, summary.sequence
@@ -83,6 +86,10 @@ class Committed(Folder):
     def manifest(self) -> Manifest:
         return Manifest.parse(self.manifest_bytes(), self.location / names.MANIFEST)
 
+    def files(self) -> dict[str, int]:
+        """Their sizes. Checkpoints that have a name in common may share that file."""
+        return self.manifest().files
+
     def open(self, workspace: Workspace) -> OpenCheckpoint:
         return OpenCheckpoint(self.location, self.manifest(), workspace)
 
@@ -90,7 +97,7 @@ class Committed(Folder):
         return isinstance(other, Committed) and other.summary.digest == self.summary.digest
 
     def is_still_there(self) -> bool:
-        return self.is_same_as(examine(self.location))
+        return self.is_same_as(self.afresh())
 
     def note_damage(self, damaged: bool) -> None:
         """Leaves or removes a note for retention in other processes, where the folder can be written to."""
@@ -118,6 +125,15 @@ class Committed(Folder):
             metrics=dict(summary.metrics),
             nan=summary.nan,
         )
+
+
+def path_below(place: Location, folder: Location) -> str:
+    """What follows `place` in the folder's path. Ranks tell each other this, as their mount points may differ."""
+    return folder.path.removeprefix(place.path).lstrip("/\\")
+
+
+def noted_damage(location: Location, entries: Collection[str]) -> str | None:
+    return f"{location} failed a check earlier; `shardckpt verify` tells why." if names.DAMAGED in entries else None
 
 
 def examine(location: Location) -> Folder:

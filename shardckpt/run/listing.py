@@ -9,8 +9,10 @@ from typing import Any
 
 from shardckpt.errors import NotFoundError
 from shardckpt.format import names
+from shardckpt.run import claims
 from shardckpt.run.folders import Committed, Folder, examine, is_checkpoint_folder
 from shardckpt.run.scanning import Scanner
+from shardckpt.run.stock import StockCheck
 from shardckpt.storage.location import Location
 from shardckpt.text import some_of
 
@@ -24,6 +26,8 @@ class Run:
 
     With `run_id`, `location` is a fallback that is looked at without its run.
     """
+
+    check_stock: StockCheck | None = None  # for the stock Trainer's checkpoints, which only its output folder has
 
     def __init__(
         self,
@@ -44,13 +48,25 @@ class Run:
         if self.is_one_checkpoint:
             self._arrange([examine(location)])
             return
-        folders = self._scanner.folders_in(location, self.names)
+        folders = self._folders_in(location, self.names)
         if run_id:
             folders = self._only_of({run_id}, folders)
         elif fallback:
-            spare = self._scanner.folders_in(fallback, fallback.names())
-            folders += self._only_of(_own_run_ids(location, folders, spare), spare)
+            spare = self._folders_in(fallback, fallback.names())
+            folders += self._only_of(self._own_run_ids(folders, spare), spare)
         self._arrange(folders)
+
+    def _folders_in(self, place: Location, listed: set[str]) -> list[Folder]:
+        return self._scanner.folders_in(place, listed)
+
+    def _own_run_ids(self, primary: list[Folder], spare: list[Folder]) -> set[str]:
+        """Several runs may share a fallback. Those that record no home were written before that was recorded."""
+        if own := {folder.summary.run for folder in primary if isinstance(folder, Committed)}:
+            return own
+        summaries = [folder.summary for folder in spare if isinstance(folder, Committed)]
+        homes = {str(self.location), str(self.location.physical)}
+        claimed = {summary.run for summary in summaries if summary.home}
+        return {s.run for s in summaries if s.home in homes} or {s.run for s in summaries} - claimed
 
     def _only_of(self, run_ids: set[str], folders: list[Folder]) -> list[Folder]:
         self.foreign = [f for f in folders if isinstance(f, Committed) and f.summary.run not in run_ids]
@@ -80,6 +96,13 @@ class Run:
     def leave_out(self, folders: Iterable[Folder]) -> None:
         if gone := set(folders):
             self._arrange([folder for folder in self.folders if folder not in gone])
+
+    def delete(self, folder: Folder, quiet_limit: float) -> bool:
+        return claims.delete(folder, quiet_limit)
+
+    @property
+    def run_id(self) -> str | None:
+        return self.committed[0].summary.run if self.committed else None
 
     @property
     def next_sequence(self) -> int:
@@ -128,16 +151,6 @@ class Run:
                 f"It holds {some_of(foreign, 3)}: run `shardckpt convert` on that, or use another folder for a new run."
             )
         return None
-
-
-def _own_run_ids(location: Location, primary: list[Folder], spare: list[Folder]) -> set[str]:
-    """Several runs may share a fallback. Those that record no home were written before that was recorded."""
-    if own := {folder.summary.run for folder in primary if isinstance(folder, Committed)}:
-        return own
-    summaries = [folder.summary for folder in spare if isinstance(folder, Committed)]
-    homes = {str(location), str(location.physical)}
-    claimed = {summary.run for summary in summaries if summary.home}
-    return {s.run for s in summaries if s.home in homes} or {s.run for s in summaries} - claimed
 
 
 def _distinct(folders: list[Committed]) -> list[Committed]:

@@ -6,7 +6,7 @@ import time
 from shardckpt.errors import DamagedError, UsageError
 from shardckpt.format import names
 from shardckpt.run import claims
-from shardckpt.run.folders import Committed, Folder, examine
+from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
 from shardckpt.storage.cancellation import pause
 
@@ -29,9 +29,9 @@ def add_pin(folder: Committed, label: str) -> None:
     file, deadline = folder.location / pin_file(label), time.monotonic() + _WAIT_SECONDS
     file.touch()
     folder.location.sync()
-    while folder.is_same_as(now := examine(folder.location)):
+    while folder.is_same_as(now := folder.afresh()):
         # An owner that has just finished deleting is gone too, so only a look after that tells.
-        if claims.is_abandoned(now) and folder.is_same_as(after := examine(folder.location)) and label in after.pins:
+        if claims.is_abandoned(now) and folder.is_same_as(after := folder.afresh()) and label in after.pins:
             return
         if time.monotonic() > deadline:
             raise OSError(errno.EBUSY, "Another process is writing or deleting this checkpoint", folder.location.path)

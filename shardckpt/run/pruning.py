@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from shardckpt.format import names
 from shardckpt.run import claims
-from shardckpt.run.folders import Committed, Folder, examine
+from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
 from shardckpt.run.retention import Retention, heirs
 from shardckpt.run.verify import findings_in
@@ -39,8 +39,8 @@ class Pruning:
         One that proves intact loses its note, and counts again.
         """
         suspects = [f for f in self.run.committed if f.problem and (everywhere or names.DAMAGED in f.entries)]
-        intact = [f for f in suspects if not f.needs_upgrade and not findings_in(f, self._workspace)]
-        self.run.replace({folder: examine(folder.location) for folder in intact})
+        intact = [f for f in suspects if not f.needs_upgrade and not self._is_damaged(f)]
+        self.run.replace({folder: folder.afresh() for folder in intact})
         return [*self.run.without_manifest, *(f for f in suspects if f not in intact and not f.needs_upgrade)]
 
     def surplus(self, coming: int = 0, prove: bool = False) -> list[Committed]:
@@ -57,13 +57,16 @@ class Pruning:
                 continue
             if surplus and (prove or self._rests_on_older(surplus)):
                 settled = [folder for folder in run.committed if folder in relied_on]
-                if lost := [folder for folder in heirs(settled) if findings_in(folder, self._workspace)]:
+                if lost := [folder for folder in heirs(settled) if self._is_damaged(folder)]:
                     run.leave_out(lost)
                     continue
             self.spared = highest if highest in surplus else None
             return [folder for folder in surplus if folder is not highest]
         log.warning("Nothing is pruned in %s: %s. Move or delete the ones that do not belong.", run.location, reason)
         return []
+
+    def _is_damaged(self, folder: Committed) -> bool:
+        return bool(findings_in(folder, self._workspace, check_stock=self.run.check_stock))
 
     def _highest(self) -> Committed | None:
         """A job that was relaunched without resume saves low steps, and must not cost the run its furthest one."""
@@ -80,7 +83,7 @@ class Pruning:
         gone = []
         for folder in folders:
             try:
-                if claims.delete(folder, quiet_limit):
+                if self.run.delete(folder, quiet_limit):
                     log.info("Deleted %s: %s.", folder.location, reason)
                     gone.append(folder)
             except OSError as error:

@@ -44,6 +44,8 @@ class Retention:
     keep: int | None = None
     keep_every: int | None = None
     keep_best: tuple[tuple[Best, int], ...] = ()
+    favourite: int | None = None  # a step that stays as one of `keep`, as a Trainer's best model does
+    former_favourite: int | None = None  # it stays until the coming checkpoint is committed
 
     @classmethod
     def checked(cls, keep: int | None, keep_every: int | None, keep_best: KeepBest) -> "Retention":
@@ -71,7 +73,11 @@ class Retention:
         sound = [folder for folder in run.committed if not (folder.problem or folder.needs_upgrade)]
         settled = [folder for folder in sound if not folder.is_marked]  # a marked one may still be withdrawn
         count = max(1, (self.keep or 1) - coming)
-        relied_on = settled[:count] + heirs(settled)
+        steps = {self.favourite, self.former_favourite if coming else None} - {None}
+        favourites = [folder for folder in settled if folder.step in steps] if steps else []
+        if any(folder.step == self.favourite for folder in favourites if folder not in settled[:count]):
+            count = max(1, count - 1)
+        relied_on = settled[:count] + heirs(settled) + favourites
         for best, number in self.keep_best:
             relied_on += best.ranked(settled)[:number]
         kept, every = set(relied_on), self.keep_every

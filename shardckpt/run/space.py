@@ -34,11 +34,11 @@ def make_room(pruning: Pruning, place: Location, last_resort: bool) -> bool:
 
     The highest step, which a save spares, goes only as the last resort.
     """
-    pruning.delete_debris([f for f in pruning.debris() if f.location.parent == place], _QUIET_SECONDS_WHEN_SHORT)
+    pruning.delete_debris([f for f in pruning.debris() if f.place == place], _QUIET_SECONDS_WHEN_SHORT)
     surplus = pruning.surplus(coming=1, prove=True)
     if last_resort and pruning.spared:
         surplus.append(pruning.spared)
-    gone = pruning.delete_surplus([folder for folder in surplus if folder.location.parent == place])
+    gone = pruning.delete_surplus([folder for folder in surplus if folder.place == place])
     for folder in gone:
         log.warning("Deleted %s early, to make room.", folder.location)
     return bool(gone)
@@ -48,10 +48,10 @@ def warn_if_next_will_not_fit(run: Run, place: Location, needed: int, retention:
     if not is_short(place, needed):
         return
     going = retention.judge(run, coming=1).surplus if retention.prunes and not run.ambiguity() else []
-    freed = {name: size for folder in going for name, size in folder.manifest().files.items()}
+    freed = {name: size for folder in going for name, size in folder.files().items()}
     for folder in run.committed:
         if freed and folder not in going and not folder.needs_upgrade:
-            for name in folder.manifest().files:
+            for name in folder.files():
                 freed.pop(name, None)
     if is_short(place, needed - sum(freed.values())):
         log.warning("The next save will not fit in %s. %s Free some space now.", place, facts(place, needed))

@@ -8,10 +8,12 @@ from shardckpt.errors import DamagedError
 from shardckpt.format.boxes import whole
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.values import tensors_in
-from shardckpt.run.folders import Committed, Folder, examine
+from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
 from shardckpt.run.scanning import RESCANS
 from shardckpt.run.selectors import Selector, deleted_meanwhile, one_checkpoint, refuse_unreadable
+from shardckpt.run.stock import Stock, StockCheck
+from shardckpt.run.trainer_output import run_at
 from shardckpt.storage.location import Location
 from shardckpt.stream.ranges import everything
 from shardckpt.stream.reader import Damage, ShardReader, size_problem
@@ -47,21 +49,21 @@ class VerifyResult:
 
 
 def verify_run(
-    location: Location, step: Selector, workspace: Workspace, progress: ProgressCallback | None
+    location: Location, step: Selector, workspace: Workspace, progress: ProgressCallback | None, check_stock: StockCheck
 ) -> VerifyResult:
     for _ in range(RESCANS):
-        folders = _chosen(Run(location), step)
+        folders = _chosen(run_at(location), step)
         checked, findings = [], []
         for folder in folders:
             if not isinstance(folder, Committed):
                 findings.append(Finding(folder.location.public, str(folder.problem)))
-            elif found := findings_in(folder, workspace, progress):
+            elif found := findings_in(folder, workspace, progress, check_stock):
                 findings += found
             elif not folder.is_still_there():  # pruned meanwhile
                 continue
             checked.append(folder.location.public)
         if checked:
-            return VerifyResult(tuple(checked), tuple(findings))
+            return VerifyResult(tuple(checked), tuple(findings), not any(isinstance(f, Stock) for f in folders))
     raise deleted_meanwhile(folders[-1])
 
 
@@ -75,13 +77,21 @@ def _chosen(run: Run, step: Selector) -> list[Folder]:
     return folders
 
 
-def findings_in(folder: Committed, workspace: Workspace, progress: ProgressCallback | None = None) -> list[Finding]:
+def findings_in(
+    folder: Committed,
+    workspace: Workspace,
+    progress: ProgressCallback | None = None,
+    check_stock: StockCheck | None = None,
+) -> list[Finding]:
     try:
-        problems = _problems(folder.open(workspace), progress)
+        if check_stock and isinstance(folder, Stock):
+            problems = check_stock(folder.location, progress)
+        else:
+            problems = _problems(folder.open(workspace), progress)
     except DamagedError as error:
         problems = {str(error): ()}
     findings = [Finding(folder.location.public, *found) for found in problems.items()]
-    if findings and not (now := examine(folder.location)).problem and not folder.is_same_as(now):  # pruned meanwhile
+    if findings and not (now := folder.afresh()).problem and not folder.is_same_as(now):  # pruned meanwhile
         return []
     folder.note_damage(bool(findings))
     return findings

@@ -100,10 +100,11 @@ class Coordinator:
     def _claim(self, attempt: _Attempt) -> Write:
         options, place = self._options, attempt.place
         run = self._run.scan(place)
-        if not any(folder.location.parent == place for folder in run.committed):
-            place.make_folders()
+        home = options.home_in(place, self._step)
+        if not any(folder.location.parent == home for folder in run.committed):
+            home.make_folders()
         claim = attempt.claim = attempt.claim or Claim.for_save(
-            place, self._step, run.next_sequence, [*run.folders, *run.foreign]
+            home, self._step, run.next_sequence, [*run.folders, *run.foreign]
         )
         earlier = self._run.folders_to_link_from(run, claim.folder) if options.reuse else []
         if not options.reuse and run.debris:
@@ -148,7 +149,7 @@ class Coordinator:
         written = sum(files.values()) + len(data) - reused
         if nan_in:
             log.warning("%s is saved with NaN in %s. %s", attempt.claim.folder, some_of(nan_in, 3), self._last_good())
-        self._run.tidy(attempt.claim.folder, written)
+        self._run.tidy(attempt.place, attempt.claim.folder, written)
         return Done(self._options.reference_to(attempt.claim.folder), written, reused)
 
     def _remedy(self, error: OSError) -> _Step:

@@ -6,10 +6,12 @@ from math import prod
 from numbers import Real
 
 from shardckpt.errors import UsageError
-from shardckpt.format import limits
+from shardckpt.format import limits, names
 from shardckpt.format.manifest import Metrics
+from shardckpt.run.folders import path_below
 from shardckpt.run.pins import DEFAULT_PIN, pin_file
 from shardckpt.run.retention import Retention
+from shardckpt.run.trainer_output import OutputDir
 from shardckpt.saving.messages import FolderRef
 from shardckpt.storage.location import Location
 from shardckpt.stream.workers import ProgressCallback
@@ -29,6 +31,7 @@ class WriteOptions:
     check_space: bool = True
     wait_for_space: float = 0
     progress: ProgressCallback | None = None
+    output: OutputDir | None = None  # where `dir` and `fallback` are a Trainer's output folders
 
     def __post_init__(self) -> None:
         if self.pin_label:
@@ -46,10 +49,13 @@ class WriteOptions:
     def places(self) -> tuple[Location | None, ...]:
         return self.dir, self.fallback, self.reuse_from
 
+    def home_in(self, place: Location, step: int | None) -> Location:
+        """Where the new checkpoint's folder is made."""
+        return place / names.trainer_folder(step) if self.output else place
+
     def reference_to(self, folder: Location) -> FolderRef:
-        if folder.parent in self.places:
-            return FolderRef(self.places.index(folder.parent), folder.name)
-        return FolderRef(self.places.index(folder), "")
+        place = next(above for above in (folder.parent, folder, folder.parent.parent) if above in self.places)
+        return FolderRef(self.places.index(place), path_below(place, folder))
 
     def located(self, reference: FolderRef) -> Location:
         place = self.places[reference.place]

@@ -74,7 +74,9 @@ class OneAtATime:
         """Waits for the pending save if it goes to one of these runs, or to the run of one of these checkpoints."""
         if (pending := self.pending) and not self._is_in_callback:
             places = [location.physical for location in locations if location]
-            if any(run.physical in (place, place.parent) for run in pending.runs for place in places):
+            if any(
+                run.physical in (place, place.parent, place.parent.parent) for run in pending.runs for place in places
+            ):
                 pending.wait()
 
     def __enter__(self) -> None:

@@ -10,7 +10,9 @@ from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
 from shardckpt.run.pins import move_pin
 from shardckpt.run.pruning import Pruning
+from shardckpt.run.retention import Retention
 from shardckpt.run.scanning import RememberingScanner
+from shardckpt.run.trainer_output import TrainerOutput
 from shardckpt.saving.draft import Identity
 from shardckpt.saving.options import WriteOptions
 from shardckpt.storage.location import Location
@@ -68,6 +70,11 @@ class RunView:
         return run
 
     def _list(self, location: Location, fallback: Location | None = None, run_id: str | None = None) -> Run:
+        if output := self._options.output:
+            return TrainerOutput(location, fallback, run_id, output.check_stock, self._step)
+        return self._list_run(location, fallback, run_id)
+
+    def _list_run(self, location: Location, fallback: Location | None = None, run_id: str | None = None) -> Run:
         scanner = self._history.scanner
         new_places = {location, fallback or location} - self._visited
         for place in new_places:
@@ -98,7 +105,7 @@ class RunView:
         if not (location := self._options.reuse_from):
             return []
         try:
-            if found := _newest(self._list(location)):
+            if found := _newest(self._list_run(location)):
                 return found
             log.warning("reuse_from=%s holds no checkpoint, so nothing is reused from it.", location)
         except OSError as error:
@@ -111,14 +118,17 @@ class RunView:
     def _pruning(self, run: Run) -> Pruning:
         return Pruning(run, self._options.retention, self._workspace, self._step)
 
-    def tidy(self, saved: Location, written: int) -> None:
+    def tidy(self, place: Location, saved: Location, written: int) -> None:
         """Moves the pin and prunes. The checkpoint is safe by now, so nothing here may fail the save."""
-        place, label = saved.parent, self._options.pin_label
+        label = self._options.pin_label
         try:
             run = self.scan(place)
             mine = next((folder for folder in run.committed if folder.location == saved), None)
             if mine and label:
                 run.look_afresh(move_pin(run, label, mine))
+            if self._options.output and sum(folder.step == self._step for folder in run.committed) > 1:
+                self._delete_superseded(run)
+                run = self.scan(place)
             pruning = self._pruning(run)
             surplus = pruning.surplus()
             pruning.delete_debris(pruning.debris())
@@ -129,13 +139,19 @@ class RunView:
         except (OSError, ShardckptError) as error:
             log.warning("The checkpoint is saved, but pruning %s failed: %s", self._options.dir, error)
 
+    def _delete_superseded(self, output: Run) -> None:
+        """A Trainer has one checkpoint for each step, whatever its limit."""
+        output.leave_out(folder for folder in output.folders if folder.step != self._step)
+        pruning = Pruning(output, Retention(keep=1), self._workspace)
+        pruning.delete_surplus(pruning.surplus())
+
     def _warn_of(self, run: Run, spared: Committed | None) -> None:
         options = self._options
         if spared:
             fallback = f" --fallback {quote(options.fallback.path)}" if options.fallback else ""
             self._history.warn_once(
                 f"{spared.location} is kept, since its step is above those being saved. Was the job started again "
-                f"without resume()? To remove it: shardckpt prune {quote(str(options.dir))} "
+                f"without resuming? To remove it: shardckpt prune {quote(str(options.dir))} "
                 f"{options.retention.flags()}{fallback}"
             )
         for best, _ in options.retention.keep_best:
@@ -150,4 +166,4 @@ def _newest(run: Run) -> list[Committed]:
 
 
 def _next_identity(run: Run) -> Identity:
-    return Identity(run.next_sequence, run.committed[0].summary.run if run.committed else os.urandom(16).hex())
+    return Identity(run.next_sequence, run.run_id or os.urandom(16).hex())

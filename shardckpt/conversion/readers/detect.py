@@ -1,6 +1,7 @@
 """Opens whatever a path holds, judged by its content."""
 
 import json
+from dataclasses import replace
 
 from shardckpt.api.session import current_session
 from shardckpt.conversion import peft_adapter
@@ -15,8 +16,9 @@ from shardckpt.errors import DamagedError, NotFoundError
 from shardckpt.format.values import OMITTED, Tagged, leaves, lookup, tensors_in
 from shardckpt.loading.selection import whole_tree
 from shardckpt.run.folders import Committed
-from shardckpt.run.listing import Run
 from shardckpt.run.selectors import Selector, one_checkpoint
+from shardckpt.run.stock import Stock
+from shardckpt.run.trainer_output import run_at
 from shardckpt.storage.location import Location
 from shardckpt.text import log, some_of
 
@@ -30,12 +32,14 @@ def open_source(location: Location, step: Selector = None, picked: list[Committe
         raise NotFoundError(f"{location} does not exist. Check the path.")
     if not entry.is_folder:
         return _read_lone_file(location)
-    run = Run(location)
+    run = run_at(location)
     if not run.folders:
         return _read_folder(location, sorted(run.names))
     folder = one_checkpoint(run, step)
     if picked is not None:
         picked.append(folder)
+    if isinstance(folder, Stock):
+        return replace(open_source(folder.location), step=folder.step)
     if folder.summary.nan:
         log.warning("%s was saved with NaN in its weights.", folder.location)
     checkpoint = folder.open(current_session().workspace)

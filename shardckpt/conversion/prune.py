@@ -1,0 +1,51 @@
+"""prune, which is in this layer because it proves the stock Trainer's checkpoints by reading them as convert does."""
+
+from pathlib import Path
+
+from shardckpt.api.session import session_after_saves_to
+from shardckpt.conversion.verify import check_stock
+from shardckpt.errors import UsageError
+from shardckpt.run import claims
+from shardckpt.run.pruning import Pruning
+from shardckpt.run.retention import KeepBest, Retention
+from shardckpt.run.trainer_output import run_at
+from shardckpt.storage.explain import explaining
+from shardckpt.storage.location import PathLike, locate
+
+
+def prune(
+    dir: PathLike,
+    *,
+    keep: int | None = None,
+    keep_every: int | None = None,
+    keep_best: KeepBest = None,
+    damaged: bool = False,
+    dry_run: bool = False,
+    fallback: PathLike | None = None,
+) -> list[Path | str]:
+    """Deletes debris and the checkpoints that `keep`, `keep_every` and `keep_best` do not cover. Returns their folders.
+
+    The newest checkpoint is verified first. Damaged ones go only with `damaged=True`.
+    """
+    retention, location = Retention.checked(keep, keep_every, keep_best), locate(dir)
+    spare = locate(fallback) if fallback else None
+    workspace = session_after_saves_to(location, spare).workspace
+    with explaining(f"prune {location}"):
+        run = run_at(location, spare, check_stock)
+        if run.is_one_checkpoint:
+            raise UsageError(f"{location} is one checkpoint. Prune the run folder that holds it.")
+        if not run.folders:
+            raise run.not_found()
+        for best, _ in retention.keep_best:
+            if not best.ranked(run.committed):  # a misspelt name would cost the best ones
+                raise best.not_found(run)
+        pruning = Pruning(run, retention, workspace)
+        broken = pruning.confirm_damage(everywhere=damaged)
+        debris, surplus = list(filter(claims.is_abandoned, pruning.debris())), pruning.surplus(prove=True)
+        broken = [folder for folder in broken if damaged and not folder.pins]
+        if dry_run:
+            return [folder.location.public for folder in (*debris, *surplus, *broken)]
+        gone = pruning.delete_debris(debris) + pruning.delete_surplus(surplus) + pruning.delete(broken, "it is damaged")
+        if pruning.failures:
+            raise pruning.failures[0]
+        return [folder.location.public for folder in gone]

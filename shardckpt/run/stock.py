@@ -1,0 +1,93 @@
+"""The stock Trainer's checkpoints, as far as the names of their files tell."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NoReturn
+
+from shardckpt.errors import UnsupportedError
+from shardckpt.format import names
+from shardckpt.format.manifest import Summary
+from shardckpt.run.folders import Checkpoint, Committed, Folder, examine, noted_damage
+from shardckpt.storage.interface import Entry
+from shardckpt.storage.location import Location
+from shardckpt.stream.workers import ProgressCallback
+
+STATE_FILE = "trainer_state.json"
+ARGUMENTS_FILE = "training_args.bin"
+_TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|distcp)")
+_SMALL_TENSOR_FILE = re.compile(rf"{ARGUMENTS_FILE}|rng_state.*")
+
+
+class Stock(Committed):
+    """It has a place in the order of an output folder, and is pruned like the others. Only `convert` reads it."""
+
+    def __init__(self, location: Location, entries: dict[str, Entry], size: int) -> None:
+        Folder.__init__(self, location, entries, noted_damage(location, entries))
+        self.step, self.sequence, state = names.parse_trainer_folder(location.name), 0, entries[STATE_FILE]
+        identity = f"{location.path} {state.size} {state.modified}".encode(errors="replace")
+        self.summary = Summary(identity, "", 0, self.step, None, state.modified, size=size)
+
+    def manifest_bytes(self) -> NoReturn:
+        raise UnsupportedError(
+            f"{self.location} was written by the stock Trainer. Run `shardckpt convert` on it, or choose another step."
+        )
+
+    def files(self) -> dict[str, int]:
+        return {self.location.path: self.summary.size}
+
+    def afresh(self) -> Folder:
+        return examine_stock(self.location)
+
+    def describe(self) -> Checkpoint:
+        return replace(super().describe(), status="damaged" if self.problem else "stock")
+
+
+StockCheck = Callable[[Location, ProgressCallback | None], dict[str, tuple[str, ...]]]  # gives the tensors by problem
+
+
+def examine_stock(location: Location) -> Folder:
+    """A `checkpoint-N` without our checkpoints. The Trainer writes its state last, so that shows a finished save."""
+    entries = location.list()
+    sizes = [entry.size for _, entry in tensor_files(location, entries)]
+    if not entries and location.is_link and not location.stat():
+        return examine(location)
+    if sizes and _has_whole_state(location, entries):
+        return Stock(location, entries, sum(sizes))
+    if sizes:
+        folder = Folder(location, entries, f"{location} has no whole {STATE_FILE}, so its save never finished.")
+    elif entries and (STATE_FILE in entries or ARGUMENTS_FILE not in entries):
+        folder = Folder(location, entries, f"{location} holds no weights.")
+    else:  # only the small files that are written before a save begins
+        folder = Folder(location, {})
+    folder.step = names.parse_trainer_folder(location.name)
+    return folder
+
+
+def tensor_files(folder: Location, entries: dict[str, Entry], depth: int = 2) -> Iterator[tuple[Location, Entry]]:
+    """The files that may hold weights or optimizer state, but for those of our checkpoints."""
+    for name, entry in entries.items():
+        if not entry.is_folder and _TENSOR_FILE.fullmatch(name) and not _SMALL_TENSOR_FILE.fullmatch(name):
+            yield folder / name, entry
+        elif entry.is_folder and depth and not names.parse_folder(name):
+            yield from tensor_files(folder / name, (folder / name).list(), depth - 1)
+
+
+def _has_whole_state(location: Location, entries: dict[str, Entry]) -> bool:
+    """Judged by its end, since it grows with every log line and each save looks at each folder."""
+    state = entries.get(STATE_FILE)
+    if state is None or state.is_folder:
+        return False
+    return (location / STATE_FILE).read(16, max(0, state.size - 16)).rstrip().endswith(b"}")
+
+
+def remove_tree(location: Location) -> None:
+    """It follows no link."""
+    if location.is_link:
+        return location.remove()
+    for name, entry in location.list().items():
+        if entry.is_folder:
+            remove_tree(location / name)
+        else:
+            (location / name).remove()
+    location.remove_folder_if_empty()

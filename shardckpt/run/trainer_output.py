@@ -1,0 +1,160 @@
+"""A Trainer's output folder, seen as one run: the checkpoints in all its `checkpoint-N` folders, ordered by N."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from shardckpt.format import names
+from shardckpt.run import claims
+from shardckpt.run.folders import Committed, Folder
+from shardckpt.run.listing import Run
+from shardckpt.run.scanning import RESCANS
+from shardckpt.run.stock import STATE_FILE, Stock, StockCheck, examine_stock, remove_tree
+from shardckpt.storage.location import Location
+
+
+@dataclass(frozen=True)
+class OutputDir:
+    """Given to `save` as its folder, it puts the checkpoint into `checkpoint-N`, and applies `keep` to all of those."""
+
+    path: str
+    check_stock: StockCheck
+    best: int | None = None  # the step of the Trainer's best model
+    former_best: int | None = None  # which stays until the new best is committed
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
+class TrainerOutput(Run):
+    """`saving` is the step of the save that is looking. Higher ones are an earlier job's, so they count as older."""
+
+    def __init__(
+        self,
+        location: Location,
+        fallback: Location | None = None,
+        run_id: str | None = None,
+        check_stock: StockCheck | None = None,
+        saving: int | None = None,
+    ) -> None:
+        self._saving = saving
+        super().__init__(location, fallback, None, run_id)
+        self.check_stock = check_stock
+
+    def _folders_in(self, place: Location, listed: set[str]) -> list[Folder]:
+        for _ in range(RESCANS):  # the Trainer may add one folder and delete another meanwhile
+            numbered = _numbered(listed)
+            found = [folder for name in numbered for folder in self._folders_of(place / name)]
+            if _numbered(listed := place.names()) == numbered:
+                break
+        return found
+
+    def _folders_of(self, outer: Location) -> list[Folder]:
+        with suppress(NotADirectoryError):
+            ours = self._scanner.folders_in(outer, outer.names())
+            if not all(folder.is_debris for folder in ours):
+                return ours
+            stock = examine_stock(outer)
+            return [*ours, stock] if isinstance(stock, Stock) or not ours else ours
+        return []
+
+    def _own_run_ids(self, primary: list[Folder], spare: list[Folder]) -> set[str]:
+        """One output folder can hold several, since 1.0.0 gave each `checkpoint-N` an id of its own."""
+        homes = {str(self.location), str(self.location.physical)}
+        at_home = {f.summary.run for f in primary if isinstance(f, Committed) and not isinstance(f, Stock)}
+        return at_home | {f.summary.run for f in spare if isinstance(f, Committed) and f.summary.home in homes}
+
+    def _arrange(self, folders: list[Folder]) -> None:
+        committed = sorted((folder for folder in folders if isinstance(folder, Committed)), key=self._order)
+        for position, folder in enumerate(committed, 1):
+            folder.sequence = position
+        for each in folders:
+            each.place = outer_of(each).parent
+        super()._arrange(folders)
+
+    def _order(self, folder: Committed) -> tuple[bool, int, int]:
+        number = number_of(folder)
+        return self._saving is None or number <= self._saving, number, folder.summary.sequence
+
+    def ambiguity(self) -> None:
+        return None
+
+    def rivals(self, folder: Committed, among: list[Committed]) -> None:
+        return None
+
+    @property
+    def next_sequence(self) -> int:
+        return max((folder.summary.sequence for folder in self.committed), default=0) + 1
+
+    @property
+    def run_id(self) -> str | None:
+        """That of the newest. Where N is saved again, it is that of its `checkpoint-N`, which thus stays one run."""
+        ours = [folder for folder in self.committed if not isinstance(folder, Stock)]
+        return ours[0].summary.run if ours else None
+
+    def delete(self, folder: Folder, quiet_limit: float) -> bool:
+        """The rest of a `checkpoint-N` goes with its last checkpoint."""
+        outer = outer_of(folder)
+        if outer.is_link:  # what it leads to belongs to another job
+            return not folder.is_debris and _removed(outer)
+        if folder.location == outer:
+            return self._delete_stock(folder)
+        is_last = not folder.is_debris and _inner_names(outer) == {folder.location.name}
+        if is_last:
+            (outer / STATE_FILE).remove()  # first, or a kill would leave what looks like the stock Trainer's
+        if not claims.delete(folder, quiet_limit):
+            return False
+        if (
+            not _inner_names(outer)
+            and not (rest := examine_stock(outer)).pins
+            and (is_last or self._is_left_over(rest))
+        ):
+            remove_tree(outer)
+        return True
+
+    def _delete_stock(self, seen: Folder) -> bool:
+        outer, now = seen.location, examine_stock(seen.location)
+        if _inner_names(outer) or now.pins != seen.pins:
+            return False
+        if isinstance(seen, Stock):
+            return seen.is_same_as(now) and _removed(outer)
+        # Any other with weights may be the work of a program that is no Trainer.
+        return self._is_left_over(now) and _removed(outer)
+
+    def _is_left_over(self, folder: Folder) -> bool:
+        """The small files of a save that failed. Those of a save that went to the fallback are still needed."""
+        number, numbers = number_of(folder), set(map(number_of, self.committed))
+        is_past = number not in numbers and number != self._saving and number < max(numbers, default=0)
+        return folder.is_debris and is_past
+
+
+def run_at(location: Location, fallback: Location | None = None, check_stock: StockCheck | None = None) -> Run:
+    """What a reader finds there: a run, one checkpoint, or a Trainer's output folder."""
+    run = Run(location, fallback)
+    if run.folders or not _numbered(run.names | (fallback.names() if fallback else set())):
+        return run
+    output = TrainerOutput(location, fallback, check_stock=check_stock)
+    return output if any(isinstance(f, Stock) or f.location != outer_of(f) for f in output.folders) else run
+
+
+def outer_of(folder: Folder) -> Location:
+    """The `checkpoint-N` that is, or holds, this folder."""
+    return folder.location.parent if names.parse_folder(folder.location.name) else folder.location
+
+
+def number_of(folder: Folder) -> int:
+    return names.parse_trainer_folder(outer_of(folder).name) or 0
+
+
+def _numbered(listed: set[str]) -> list[str]:
+    return sorted(name for name in listed if names.parse_trainer_folder(name) is not None)
+
+
+def _inner_names(outer: Location) -> set[str]:
+    return set(filter(names.parse_folder, outer.names()))
+
+
+def _removed(outer: Location) -> bool:
+    if not outer.is_link:
+        (outer / STATE_FILE).remove()  # first, so that a half-deleted folder does not pass for a whole one
+    remove_tree(outer)
+    return True

@@ -1,0 +1,137 @@
+"""A Trainer's output folder as one run. The stock folders here are made with the stock Trainer's file names."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support.files import flip, names, shards
+
+import shardckpt
+from shardckpt.cli.inspect import describe
+from shardckpt.conversion.verify import check_stock
+from shardckpt.run.trainer_output import OutputDir
+from shardckpt.storage.location import locate
+
+
+def state(step):
+    return {"model": {"w": torch.full((300,), float(step))}}
+
+
+def stock(output, step):
+    folder = output / f"checkpoint-{step}"
+    folder.mkdir(parents=True)
+    save_file(state(step)["model"], folder / "model.safetensors")
+    torch.save({"state": {0: {"m": torch.ones(3000)}}, "param_groups": [{"params": [0]}]}, folder / "optimizer.pt")
+    (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}, indent=2) + "\n")
+    return folder
+
+
+def as_in_1_0(output, step):
+    return shardckpt.save(state(step), output / f"checkpoint-{step}", step=step, keep=1).path
+
+
+def save(output, step, best=None, tree=None, **options):
+    return shardckpt.save(tree or state(step), OutputDir(str(output), check_stock, best), step=step, **options).path
+
+
+def numbers(output):
+    return sorted(int(name.removeprefix("checkpoint-")) for name in names(output))
+
+
+@pytest.fixture
+def mixed(run):
+    save(run, 100), stock(run, 9), as_in_1_0(run, 20), stock(run, 30)  # the order is that of N, not of time or text
+    return run
+
+
+def test_every_command_takes_it(mixed, tmp_path):
+    listed = [(each.step, each.status) for each in shardckpt.checkpoints(mixed)]
+    assert listed == [(9, "stock"), (20, "committed"), (30, "stock"), (100, "committed")]
+    assert len((result := shardckpt.verify(mixed)).checked) == 4 and result.ok
+    assert shardckpt.read(mixed)["model"]["w"][0] == 100
+    assert shardckpt.resume(target := state(0), mixed, step=20) == 20 == target["model"]["w"][0]
+    for step in (20, 30):
+        assert describe(locate(mixed), step)["step"] == step
+        assert shardckpt.convert(mixed, tmp_path / f"{step}.pt", step=step).step == step
+        assert torch.load(tmp_path / f"{step}.pt")["model"]["w"][0] == step
+    assert not shardckpt.diff(mixed, shardckpt.copy(mixed, tmp_path / "copy").path)
+    shardckpt.pin(mixed, step=9, label="first")
+    assert shardckpt.convert(mixed, tmp_path / "first.pt", step="first").step == 9
+    shardckpt.prune(mixed, keep=2)
+    assert numbers(mixed) == [9, 30, 100]
+    shardckpt.unpin(mixed, step=9)
+    shardckpt.prune(mixed, keep=1)
+    assert numbers(mixed) == [100]
+
+
+def test_a_load_does_not_pass_over_a_newer_stock_checkpoint(run):
+    save(run, 1), stock(run, 2)
+    with pytest.raises(shardckpt.UnsupportedError, match="checkpoint-2 was written by the stock Trainer"):
+        shardckpt.load(state(0), run)
+
+
+def test_a_load_falls_back_to_the_number_before(run):
+    as_in_1_0(run, 1)
+    flip(shards(save(run, 2))[0])
+    assert shardckpt.resume(state(0), run) == 1
+
+
+def test_prune_proves_a_stock_checkpoint_before_it_relies_on_it(run):
+    stock(run, 1), stock(run, 2)
+    flip(file := stock(run, 3) / "optimizer.pt", file.stat().st_size // 2)
+    shardckpt.prune(run, keep=1)
+    assert [(each.step, each.status) for each in shardckpt.checkpoints(run)] == [(2, "stock"), (3, "damaged")]
+    assert [finding.path for finding in shardckpt.verify(run).findings] == [run / "checkpoint-3"]
+
+
+def test_rotation_spares_the_highest_step_and_the_last_without_nan(mixed, caplog):
+    save(mixed, 1, keep=1)
+    assert numbers(mixed) == [1, 100] and "its step is above those being saved" in caplog.text
+    for step in (101, 102, 103):
+        layer = torch.nn.Linear(1, 1)
+        layer.weight.data.fill_(1 if step == 101 else torch.nan)
+        save(mixed, step, tree={"model": layer}, keep=1)
+    assert numbers(mixed) == [101, 103]
+
+
+@pytest.mark.parametrize("keep, left", [(1, [2, 6]), (2, [2, 6]), (3, [2, 5, 6])])
+def test_the_best_counts_as_one_of_those_kept(run, keep, left):
+    for step in range(1, 7):
+        save(run, step, best=min(step, 2), keep=keep)
+    assert numbers(run) == left
+
+
+def test_a_step_that_is_saved_again_stays_one_run_of_one_checkpoint(run):
+    as_in_1_0(run, 1), as_in_1_0(run, 2)
+    save(run, 1, tree=state(7))
+    assert len(shardckpt.checkpoints(run / "checkpoint-1")) == 1 and numbers(run) == [1, 2]
+    assert shardckpt.read(run / "checkpoint-1")["model"]["w"][0] == 7
+
+
+def test_only_what_a_trainer_left_is_deleted(run, tmp_path):
+    (stock(run, 1) / "trainer_state.json").unlink()  # or another program's weights
+    (stock(run, 2) / "trainer_state.json").write_text('{"global_st')
+    for step, file in ((3, "notes.txt"), (4, "training_args.bin")):
+        (run / f"checkpoint-{step}").mkdir()
+        (run / f"checkpoint-{step}" / file).touch()
+    (run / "checkpoint-5").symlink_to(stock(tmp_path / "other", 5))
+    (run / "checkpoint-6").symlink_to(save(tmp_path / "other", 6).parent)
+    save(run, 7, keep=1)
+    shardckpt.prune(run, keep=1, damaged=True)
+    assert numbers(run) == [1, 2, 3, 7]
+    assert len((result := shardckpt.verify(tmp_path / "other")).checked) == 2 and result.ok
+
+
+def test_an_ordinary_save_beside_them_prunes_none_of_them(mixed):
+    for step in (1, 2):
+        shardckpt.save(state(step), mixed, step=step, keep=1)
+    assert len(list(mixed.glob("checkpoint-*"))) == 4
+    assert [each.step for each in shardckpt.checkpoints(mixed)] == [2]
+
+
+def test_another_jobs_checkpoints_in_the_fallback_are_left_alone(run, tmp_path):
+    save(other := tmp_path / "other", 1), stock(other, 2)
+    save(run, 3, keep=1, fallback=other)
+    assert numbers(other) == [1, 2]
+    assert [each.step for each in shardckpt.checkpoints(run, fallback=other)] == [3]
