@@ -1,0 +1,70 @@
+"""What Lightning's plugin and strategies share. Each .ckpt is a folder: a run that keeps one checkpoint."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from shardckpt.errors import UsageError
+from shardckpt.format.digests import digest
+from shardckpt.state.frameworks import omegaconf
+from shardckpt.storage.explain import explaining
+from shardckpt.storage.location import PathLike, locate
+
+_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
+_THEIR_CLASSES = ("hparams_type", "datamodule_hparams_type")
+
+
+class Saves:
+    """The options of one trainer's saves. Each links what is unchanged from the one before."""
+
+    def __init__(self, save_options: Mapping[str, Any] | None) -> None:
+        self._options = dict(save_options or {})
+        if "fallback" in self._options:
+            raise UsageError("Lightning finds checkpoints by their paths, so it cannot use fallback=.")
+        self.previous: PathLike | None = None
+
+    def options_for(self, checkpoint: Mapping[str, Any], storage_options: Any) -> dict[str, Any]:
+        step = checkpoint.get("global_step")
+        usual = {"step": step if type(step) is int else None, "keep": 1, "reuse_from": self.previous}
+        return {**usual, **self._options, **(storage_options or {})}
+
+    def forget(self, path: PathLike) -> None:
+        if path == self.previous:
+            self.previous = None
+
+
+def staging_for(path: PathLike, is_replaced: bool = False) -> str | None:
+    """Lightning resumes from whatever has the name, so a new folder is written here, and gets it once it is whole."""
+    location = locate(path)
+    if location.is_remote or (os.path.isdir(path) and not os.path.islink(path) and not is_replaced):
+        return None
+    return (location.parent / f".saving-{digest(os.fsencode(location.name)).hex()}").path
+
+
+def move_into_place(staged: str, path: PathLike) -> None:
+    location = locate(path)
+    with explaining(f"move {staged} to {location}"):
+        location.remove()
+        location.storage.rename(staged, location.path)
+        location.parent.sync()
+
+
+def is_folder(path: PathLike) -> bool:
+    with explaining(f"look at {path}"):
+        entry = locate(path).stat()
+    return bool(entry and entry.is_folder)
+
+
+def with_plain_hyperparameters(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: _plain(value) if key in _HYPERPARAMETERS else value
+        for key, value in checkpoint.items()
+        if key not in _THEIR_CLASSES
+    }
+
+
+def _plain(value: Any) -> Any:
+    """Hydra's configs and Lightning's attribute dicts as the dicts that they stand for."""
+    if omegaconf.is_config(value):
+        return omegaconf.contents(value, enum_to_str=True)
+    return {key: _plain(item) for key, item in value.items()} if isinstance(value, Mapping) else value
