@@ -123,7 +123,7 @@ def convert(
     ] = None,
     dtype: Dtype = None,
     merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Fold the LoRA adapter into the weights.")] = False,
-    base: Annotated[str | None, typer.Option(help="The base model to merge into, where the source has none.")] = None,
+    base: Annotated[str | None, typer.Option(help="The folder or Hub name of the base model to merge into.")] = None,
     adapter: Annotated[str | None, typer.Option(help="Which adapter to export or merge.")] = None,
     config: Config = None,
     salvage: Annotated[bool, typer.Option("--salvage", help="Recover the whole tensors of a damaged file.")] = False,
@@ -185,7 +185,7 @@ def average(
 def _show_conversion(result: "shardckpt.ConvertResult") -> None:
     say(f"Wrote {result.path} ({_sizes(result.bytes_written, result.bytes_reused)}) from a {result.source}.")
     if result.left_out:
-        say(f"Left out, as the output holds only weights: {some_of(result.left_out)}.")
+        say(f"Left out: {some_of(result.left_out, 20)}.")
     for heading, names in (("Kept as inert data", result.objects), ("PARTIAL RESULT. Lost", result.lost)):
         if names:
             say(f"{heading}:")

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 from shardckpt.api.session import session_after_saves_to
@@ -40,11 +39,10 @@ def average(
 
     def average_once(picked: list[Committed]) -> ConvertResult:
         destination.check_is_free(*origins)
-        mean, left_out = averaged([(origin, open_intact(origin, picked)) for origin in origins], cast_to)
+        mean = averaged([(origin, open_intact(origin, picked)) for origin in origins], cast_to)
         if config is not None:
             add_config(mean, locate(config))
-        result = destination.write(mean, dtype=cast_to)
-        return replace(result, left_out=(*left_out, *result.left_out))
+        return destination.write(mean, dtype=cast_to)
 
     session_after_saves_to(*origins, destination.location)
     with explaining(f"average into {destination.location}"):

@@ -7,19 +7,21 @@ from typing import Any
 from shardckpt.api.session import session_after_saves_to
 from shardckpt.conversion import peft_adapter
 from shardckpt.conversion.destination import ConvertResult, Destination
-from shardckpt.conversion.edits import lora_merge
-from shardckpt.conversion.edits.weights import cast_weights, weights_of
+from shardckpt.conversion.edits.casting import take_masters
+from shardckpt.conversion.edits.lora import merge_adapters
+from shardckpt.conversion.edits.weights import model_path, open_pickled_modules
 from shardckpt.conversion.readers.detect import open_source
+from shardckpt.conversion.readers.hub import folder_or_download
 from shardckpt.conversion.readers.small_files import read_json
-from shardckpt.conversion.source import Source
+from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source
 from shardckpt.errors import UsageError
-from shardckpt.format.manifest import SALVAGED, TRAINABLE_ONLY
 from shardckpt.loading.selection import Key, select
 from shardckpt.run.folders import Committed
 from shardckpt.run.numbers import step_number
 from shardckpt.run.selectors import again_if_pruned, selector
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate
+from shardckpt.stream.tensors import float_name
 from shardckpt.stream.workers import ProgressCallback
 
 
@@ -46,20 +48,23 @@ def convert(
     destination = Destination.of(dst, to, compress, force, progress, check_space)
     _check_options(destination.format, merge_lora, base, adapter)
     keys = None if only is None else [only] if isinstance(only, str) else list(only)
+    cast_to = None if dtype is None else float_name(dtype, "--dtype")
 
     def convert_one(picked: list[Committed]) -> ConvertResult:
         destination.check_is_free(origin)
         source = open_source(origin, step, picked)
         if not picked and step is not None:
             source.step = step_number(step)
+        if merge_lora or not destination.holds_any_tree:
+            open_pickled_modules(source)
         if config is not None:
             add_config(source, locate(config))
-        cast_to = None
-        if dtype is not None:
-            cast_to = cast_weights(source, dtype)
+        if cast_to:
+            take_masters(source, cast_to)
         if merge_lora:
-            _merge(source, adapter, None if base is None else locate(base), cast_to)
-        source.tree = select(source.tree, keys, origin)
+            merge_adapters(source, adapter, None if base is None else open_source(folder_or_download(base)), cast_to)
+        if keys is not None:
+            source.tree, source.generators, source.own_to_ranks = select(source.tree, keys, origin), None, []
         return destination.write(source, is_selection=only is not None, salvage=salvage, adapter=adapter, dtype=cast_to)
 
     session_after_saves_to(origin, destination.location)
@@ -81,29 +86,8 @@ def _check_options(to: str, merge_lora: bool, base: object, adapter: object) -> 
 
 
 def add_config(source: Source, file: Location) -> None:
-    config, details = read_json(file), source.details(weights_of(source)[0])
+    config, details = read_json(file), source.details(model_path(source.tree))
     if "peft_type" in config:
         details["adapters"] = {peft_adapter.DEFAULT: json.dumps(config)}
     else:
-        details["config"] = json.dumps(config)
-
-
-def _merge(source: Source, adapter: str | None, base_location: Location | None, dtype: str | None) -> None:
-    path, weights = weights_of(source)
-    details, base_weights = source.details(path), None
-    if base_location:
-        base = open_source(base_location)
-        base_path, base_weights = weights_of(base)
-        lora_merge.check_base(source, base_weights)
-        if dtype:
-            cast_weights(base, dtype)
-            base_weights = weights_of(base)[1]
-        details.update({**base.details(base_path), **details})
-    elif source.partial == TRAINABLE_ONLY:
-        raise UsageError("The source holds the adapter without its base model. Pass the base's folder with --base.")
-    # The optimizer's state is the adapter's, which is gone.
-    source.tree = {"model": lora_merge.merged(weights, details, adapter, base_weights)}
-    source.roles, source.partial = {}, source.partial if source.partial == SALVAGED else None
-    source.details(("model",)).update(
-        {key: details[key] for key in ("config", "generation_config", "untied") if key in details}
-    )
+        details.update({"config": json.dumps(config), CONFIG_IS_GIVEN: True})

@@ -6,18 +6,33 @@ from pathlib import Path as FilePath
 from typing import Any
 
 from shardckpt.api.session import current_session
-from shardckpt.conversion.edits.weights import named_weights
+from shardckpt.conversion.edits.casting import cast_weights
+from shardckpt.conversion.edits.lora import keep_adapted_model
+from shardckpt.conversion.edits.pretrained import as_pretrained, require_whole
+from shardckpt.conversion.edits.weights import named_weights, state_dict_of
+from shardckpt.conversion.omissions import omissions
 from shardckpt.conversion.readers.damage import damage_in
-from shardckpt.conversion.source import Source
+from shardckpt.conversion.source import METADATA, Source
 from shardckpt.conversion.writers.huggingface import model_files
 from shardckpt.conversion.writers.output import Files, Output, publish
-from shardckpt.conversion.writers.peft import adapter_files
-from shardckpt.conversion.writers.pt import write_pt
+from shardckpt.conversion.writers.peft import adapter_files, not_exported
+from shardckpt.conversion.writers.pt import refuse_module_hyperparameters, write_pt
 from shardckpt.conversion.writers.safetensors import safetensors_file
 from shardckpt.errors import DamagedError, UsageError
 from shardckpt.format.boxes import whole
 from shardckpt.format.manifest import REPLICA, SALVAGED
-from shardckpt.format.values import ABSENT, Path, Tagged, TensorLeaf, leaves, lookup, map_leaves, tensors_in, without
+from shardckpt.format.values import (
+    ABSENT,
+    OMITTED,
+    Path,
+    Tagged,
+    TensorLeaf,
+    leaves,
+    lookup,
+    map_leaves,
+    tensors_in,
+    without,
+)
 from shardckpt.run.listing import Run
 from shardckpt.saving.description import RankState
 from shardckpt.saving.options import WriteOptions
@@ -30,7 +45,7 @@ from shardckpt.stream.workers import ProgressCallback
 from shardckpt.text import dotted, log, some_of
 
 FORMATS = ("run", "pt", "state-dict", "safetensors", "hf", "peft")
-_BY_SUFFIX = {".pt": "pt", ".pth": "pt", ".bin": "pt", ".ckpt": "pt", ".safetensors": "safetensors"}
+_BY_SUFFIX = {**dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".tar"), "pt"), ".safetensors": "safetensors"}
 
 
 @dataclass(frozen=True)
@@ -75,6 +90,10 @@ class Destination:
             raise UsageError("--compress applies only to a run.")
         return cls(location, to, compress, force, progress, check_space)
 
+    @property
+    def holds_any_tree(self) -> bool:
+        return self.format in ("run", "pt")
+
     def check_is_free(self, *origins: Location) -> None:
         destination, to, force = self.location, self.format, self.force
         entry = destination.stat()
@@ -97,8 +116,8 @@ class Destination:
         dtype: str | None = None,
     ) -> ConvertResult:
         to, progress = self.format, self.progress
-        is_selection &= to not in ("hf", "peft")  # a model's folder never holds more than the model
-        left_out = [] if to in ("run", "pt") else _keep_only_weights(source, is_selection)
+        omitted = omissions(source, to)
+        _fit_to_format(source, to, is_selection, adapter, dtype)
         lost = _check(source, salvage, progress)
         if to == "run":
             options = WriteOptions(
@@ -111,22 +130,32 @@ class Destination:
             result = _write_run(source, options)
             path, written, reused = result.path, result.bytes_written, result.bytes_reused
         else:
-            folder, files = _files(source, self.location, to, adapter, dtype)
+            folder, files = _files(source, self.location, to, adapter)
             path, written, reused = self.location.public, publish(folder, files, self.force, progress), 0
         objects = [f"{dotted(at)}: {lookup(x.value, ('type_name',))}" for at, x in leaves(source.tree) if _is_object(x)]
-        return ConvertResult(
-            path, source.kind, to, source.step, written, reused, tuple(objects), tuple(lost), tuple(left_out)
-        )
+        left_out = tuple(dict.fromkeys((*source.left_out, *omitted)))
+        return ConvertResult(path, source.kind, to, source.step, written, reused, tuple(objects), tuple(lost), left_out)
 
 
 def _is_object(leaf: Any) -> bool:
     return type(leaf) is Tagged and leaf.kind == "object"
 
 
-def _keep_only_weights(source: Source, picked: bool) -> list[str]:
-    path, weights, left_out = named_weights(source, picked)
-    source.tree, source.roles = weights, {(): source.roles[path]} if path in source.roles else {}
-    return left_out
+def _fit_to_format(source: Source, to: str, is_selection: bool, adapter: str | None, dtype: str | None) -> None:
+    """Casts the weights, and takes out of the source what the format cannot hold."""
+    if to == "hf":
+        return as_pretrained(source, dtype, is_selection)
+    if dtype:
+        source.tree = cast_weights(source.tree, dtype)
+    if to == "pt":
+        refuse_module_hyperparameters(source)
+    elif to == "peft":
+        keep_adapted_model(source)
+        source.left_out += not_exported(source.tree, source.details(()), adapter)
+    elif to in ("safetensors", "state-dict"):
+        path, source.tree, left_out = (named_weights if to == "safetensors" else state_dict_of)(source, is_selection)
+        source.roles = {(): source.roles[path]} if path in source.roles else {}
+        source.left_out += left_out
 
 
 def _check(source: Source, salvage: bool, progress: ProgressCallback | None) -> list[str]:
@@ -163,7 +192,11 @@ def _write_run(source: Source, options: WriteOptions) -> SaveResult:
         for path, role in source.roles.items()
         if role.kind != REPLICA and lookup(source.tree, path) is not ABSENT
     }
-    state = RankState(map_leaves(source.tree, hold), roles, source.partial, {}, None)
+    tree = map_leaves(source.tree, hold)
+    for path, digest in source.base_digests.items():
+        if isinstance(module := lookup(tree, path[:-1]), dict):
+            module[path[-1]] = Tagged(OMITTED, digest)
+    state = RankState(tree, roles, source.partial, {}, source.generators)
     with current_session().transaction_aside(source.step, options) as transaction:
         planning = Planning(
             transaction.team, source.step, options.compress, Binder(transaction.workspace, may_skip=False)
@@ -171,18 +204,13 @@ def _write_run(source: Source, options: WriteOptions) -> SaveResult:
         return transaction.run(planning.draft_once(state))
 
 
-def _files(
-    source: Source, destination: Location, to: str, adapter: str | None, dtype: str | None
-) -> tuple[Location, Files]:
+def _files(source: Source, destination: Location, to: str, adapter: str | None) -> tuple[Location, Files]:
     if to == "hf":
-        if source.partial:
-            raise UsageError(
-                f"The source is only part of a model ({source.partial}). Use --to peft, --merge-lora or a .pt."
-            )
-        return destination, model_files(source.tree, source.details(()), dtype)
+        require_whole(source)  # a salvage may have lost some since
+        return destination, model_files(source.tree, source.details(()))
     if to == "peft":
         return destination, adapter_files(source.tree, source.details(()), adapter)
     if to == "safetensors":
-        return destination.parent, {destination.name: safetensors_file(source.tree)}
+        return destination.parent, {destination.name: safetensors_file(source.tree, source.details(()).get(METADATA))}
     size = sum(tensor.nbytes for tensor in {id(tensor): tensor for _, tensor in tensors_in(source.tree)}.values())
     return destination.parent, {destination.name: Output(size, partial(write_pt, source))}

@@ -1,6 +1,7 @@
 """diff: which tensors and values differ between two checkpoints, and by how much."""
 
 from shardckpt.api.session import session_after_saves_to
+from shardckpt.conversion.readers.arrays import arrays_as_tensors
 from shardckpt.conversion.readers.detect import open_intact
 from shardckpt.loading.differences import Difference, differences
 from shardckpt.run.folders import Committed
@@ -16,7 +17,7 @@ def diff(a: PathLike, b: PathLike, *, progress: ProgressCallback | None = None) 
     workspace = session_after_saves_to(*sides).workspace
 
     def compare(picked: list[Committed]) -> list[Difference]:
-        first, second = (open_intact(side, picked).tree for side in sides)
+        first, second = (arrays_as_tensors(open_intact(side, picked).tree) for side in sides)
         return differences(first, second, workspace.slots, progress)
 
     with explaining(f"compare {sides[0]} with {sides[1]}"):

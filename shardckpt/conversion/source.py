@@ -1,13 +1,18 @@
 """What every reader gives, and every writer takes."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardckpt.errors import DamagedError
 from shardckpt.format import limits
 from shardckpt.format.manifest import MODULE, Metrics, Role
-from shardckpt.format.values import Path, lookup
+from shardckpt.format.values import Path, children, lookup
+from shardckpt.text import dotted
+
+METADATA = "metadata"  # the detail that has a safetensors header's own entries
+CONFIG_IS_GIVEN = "config_given"  # the detail of a module whose config was not saved with it
 
 
 @dataclass
@@ -20,12 +25,29 @@ class Source:
     step: int | None = None
     partial: str | None = None
     problem: str | None = None  # damage to the file as a whole
-    base_digests: dict[str, Any] = field(default_factory=dict)  # of what trainable_only left out, by name
+    base_digests: dict[Path, Any] = field(default_factory=dict)  # of what trainable_only left out
     metrics: Metrics = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)  # what its reader and the edits have dropped so far
+    files: list[str] = field(default_factory=list)  # of its folder, those that were read but hold no tensor
+    generators: Any = None  # the random generators of a checkpoint that one process saved
+    own_to_ranks: list[str] = field(default_factory=list)  # what only the ranks that saved it can resume from
 
     def details(self, path: Path) -> dict[str, Any]:
         """What is known of the module at `path`, such as its config."""
         return self.roles.setdefault(path, Role(MODULE, {})).details
+
+
+def beside(tree: Any, kept: Iterable[Path]) -> list[str]:
+    """The names of the largest subtrees that hold none of these paths."""
+    kept = set(kept)
+    above = {path[:end] for path in kept for end in range(len(path))}
+
+    def visit(node: Any, path: Path) -> list[str]:
+        if path not in above:
+            return [] if path in kept else [dotted(path)]
+        return [name for key, child in children(node) for name in visit(child, (*path, key))]
+
+    return visit(tree, ())
 
 
 def step_in(tree: Any, key: str) -> int | None:

@@ -10,6 +10,7 @@ from shardckpt.conversion.regions import Region
 from shardckpt.format.boxes import Box, Shape, checked_shape, cut, flat_boxes, intersect, tiles, whole
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.values import TensorLeaf
+from shardckpt.stream.joint import Joint
 from shardckpt.stream.lazy import Computed, read_box
 from shardckpt.stream.tensors import DTYPE_NAMES, allocate, as_bits, bytes_of
 
@@ -139,4 +140,7 @@ def file_tensors(tensor: TensorLeaf) -> Iterator[FileTensor]:
         yield from (part for _, part in tensor.parts)
     elif isinstance(tensor, Derived):
         for each in tensor.inputs:
+            yield from file_tensors(each)
+    elif isinstance(tensor, Joint):
+        for each in tensor.group.values():
             yield from file_tensors(each)

@@ -11,8 +11,6 @@ from shardckpt.storage.location import Location, PathLike, locate
 from shardckpt.stream.workers import ProgressCallback
 from shardckpt.text import dotted
 
-_WITH_CHECKSUMS = ("torch file", "DeepSpeed checkpoint", "DCP checkpoint")
-
 
 def is_run(location: Location) -> bool:
     entry = location.stat()
@@ -38,16 +36,19 @@ def check_stock(folder: Location, progress: ProgressCallback | None = None) -> d
 
 
 def _verify_foreign(location: Location, progress: ProgressCallback | None) -> VerifyResult:
-    from shardckpt.conversion.readers.damage import damage_in  # these import torch
-    from shardckpt.conversion.readers.detect import open_source  # these import torch
+    # These import torch.
+    from shardckpt.conversion.readers.damage import damage_in, has_checksums, refusals_of_safetensors
+    from shardckpt.conversion.readers.detect import open_source
 
     checked = (location.public,)
     try:
         source = open_source(location)
     except DamagedError as error:
         return VerifyResult(checked, (Finding(location.public, str(error)),), False)
-    damage = damage_in(list(tensors_in(source.tree)), progress)
+    tensors = list(tensors_in(source.tree))
+    damage = damage_in(tensors, progress)
     if source.problem:
         damage.setdefault(source.problem, [])
+    damage = damage or {refusal: [] for refusal in refusals_of_safetensors(tensors)}
     findings = (Finding(location.public, problem, tuple(map(dotted, lost))) for problem, lost in damage.items())
-    return VerifyResult(checked, tuple(findings), source.kind in _WITH_CHECKSUMS)
+    return VerifyResult(checked, tuple(findings), has_checksums(tensors) if tensors else source.kind == "torch file")

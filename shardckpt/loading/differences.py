@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
-from shardckpt.format.boxes import whole
+from shardckpt.format.boxes import cut, whole
 from shardckpt.format.values import ABSENT, Path, Tagged, TensorLeaf, leaves
 from shardckpt.stream.buffers import SlotPool
-from shardckpt.stream.lazy import in_slabs
+from shardckpt.stream.lazy import in_slabs, read_box
 from shardckpt.stream.workers import Progress, ProgressCallback
 from shardckpt.text import dotted
+
+_SLAB_ELEMENTS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,14 @@ def differences(a: Any, b: Any, slots: SlotPool, progress: ProgressCallback | No
             found[path] = Difference(dotted(path), f"{_text(x):.60} -> {_text(y):.60}")
     found.update(_compare(pairs, slots, progress))
     return [difference for difference in found.values() if difference]
+
+
+def is_equal(a: TensorLeaf, b: TensorLeaf) -> bool:
+    """Bit for bit. It stops at the first slab that differs."""
+    if a is b or (a.dtype, a.shape) != (b.dtype, b.shape):
+        return a is b
+    slabs = cut(whole(a.shape), _SLAB_ELEMENTS)
+    return all(torch.equal(*(_bits(read_box(side, slab).view(-1)) for side in (a, b))) for slab in slabs)
 
 
 def _flat(tree: Any, path: Path = ()) -> dict[Path, Any]:

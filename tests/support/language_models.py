@@ -31,6 +31,12 @@ def with_lora(model, seed=0, **options):
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **settings))
 
 
+def saved_weights(folder):
+    from safetensors.torch import load_file
+
+    return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
 def logits(model):
     model.eval()
     with torch.no_grad():

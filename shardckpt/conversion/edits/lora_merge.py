@@ -2,21 +2,21 @@
 
 import math
 import re
-from collections import Counter, OrderedDict
+from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
-from shardckpt.conversion.peft_adapter import DEFAULT, PREFIX, adapter_part, adapters_of
-from shardckpt.conversion.source import Source, json_object
+from shardckpt.conversion.peft_adapter import PREFIX, adapter_part
+from shardckpt.conversion.source import json_object
 from shardckpt.conversion.tensors import Derived
-from shardckpt.errors import MismatchError, UnsupportedError, UsageError
-from shardckpt.format.boxes import Box, cut, whole
+from shardckpt.errors import MismatchError, UnsupportedError
+from shardckpt.format.boxes import Box, whole
 from shardckpt.format.envelope import parsing
-from shardckpt.format.values import TensorLeaf, lookup
-from shardckpt.state import fingerprint
+from shardckpt.format.values import TensorLeaf
+from shardckpt.stream.joint import Weights
 from shardckpt.stream.lazy import read_box
-from shardckpt.stream.tensors import Form, Held, Pace, Sharing
 from shardckpt.text import some_of
 
 # Any other setting that is switched on may change what the adapter computes.
@@ -31,9 +31,11 @@ _PAIRS = {"lora_A": "lora_B", "lora_embedding_A": "lora_embedding_B"}
 
 
 class _Merged(Derived):
-    def __init__(self, base: TensorLeaf, a: TensorLeaf, b: TensorLeaf, scale: float, transposed: bool) -> None:
+    def __init__(
+        self, base: TensorLeaf, a: TensorLeaf, b: TensorLeaf, scale: float, transposed: bool, is_linear: bool
+    ) -> None:
         super().__init__(base.dtype, base, a, b)
-        self._scale, self._transposed = scale, transposed
+        self._scale, self._transposed, self._is_linear = scale, transposed, is_linear
 
     def compute(self, box: Box) -> torch.Tensor:
         base, a, b = self.inputs
@@ -41,53 +43,57 @@ class _Merged(Derived):
         rows, *rest = box.slices_in(whole(self.shape))
         delta = (up @ down[:, rows]).T if self._transposed else up[rows] @ down
         delta = (delta * self._scale).reshape(-1, *self.shape[1:])[(slice(None), *rest)]
-        return read_box(base, box).add_(delta.to(getattr(torch, a.dtype)))
+        delta = delta.to(getattr(torch, a.dtype))
+        # PEFT adds a linear layer's delta as it is, and rounds any other first.
+        return read_box(base, box).add_(delta if self._is_linear else delta.to(getattr(torch, base.dtype)))
 
 
 def plain_name(key: str) -> str:
     return key.removeprefix(PREFIX).replace(".base_layer.", ".").replace(".original_module.", ".")
 
 
-def merged(
-    weights: dict[str, TensorLeaf], details: dict[str, Any], adapter: str | None, base: dict[str, TensorLeaf] | None
-) -> dict[str, TensorLeaf]:
-    """The weights under the base model's own names. `base` supplies those that the source left out."""
-    adapters = adapters_of(details, adapter)
-    if len(adapters) > 1 and DEFAULT not in adapters:
-        raise UsageError(f"The source has the adapters {some_of(adapters)}. Choose one with --adapter.")
-    name = DEFAULT if DEFAULT in adapters else next(iter(adapters))
-    config = adapters[name]
-    _require_mergeable(config, base is not None)
-    result = OrderedDict(base or {})
-    result.update((plain_name(key), tensor) for key, tensor in weights.items() if not adapter_part(key))
-    uses = Counter(map(id, result.values()))
-    parts = {part: tensor for key, tensor in weights.items() if (part := adapter_part(key)) and part[2] == name}
-    if not parts:
-        raise MismatchError(f"The source holds no weights of the adapter {name}.")
-    for (module, slot, _, rest), tensor in parts.items():
-        module_name = module.removeprefix(PREFIX)
-        if slot == "modules_to_save":
-            details["untied"] = details.get("untied") or any(
-                word in module_name for word in ("lm_head", "embed", "wte")
-            )
-            result[module_name + rest] = tensor
-        elif slot in _PAIRS:
+def adapted_names(weights: Weights, adapters: Collection[str]) -> set[str]:
+    """The base model's weights that these adapters add to."""
+    parts = filter(None, map(adapter_part, weights))
+    return {f"{plain_name(module)}.weight" for module, slot, name, _ in parts if slot in _PAIRS and name in adapters}
+
+
+def merge_into(
+    model: Weights,
+    weights: Weights,
+    adapters: dict[str, dict[str, Any]],
+    details: dict[str, Any],
+    of_files: dict[str, Any] | None,
+) -> bool:
+    """Changes `model` by the adapters' parts in `weights`. Returns whether a head or an embedding got its own copy.
+
+    `of_files` has the details of a base whose ties are not known, as its files hold each tensor once.
+    """
+    uses, is_untied = Counter(map(id, model.values())), False
+    for name, config in adapters.items():
+        parts = {part: tensor for key, tensor in weights.items() if (part := adapter_part(key)) and part[2] == name}
+        if not parts:
+            raise MismatchError(f"The source holds no weights of the adapter {name}.")
+        for (module, slot, _, rest), tensor in parts.items():
+            module_name = module.removeprefix(PREFIX)
             key = f"{module_name}.weight"
-            if key not in result:
-                raise MismatchError(
-                    f"The base model has no {key}. Pass the model that the adapter was trained on with --base."
-                )
-            if uses[id(result[key])] > 1 or (
-                base is not None and slot != "lora_A" and _may_be_tied(key, result, details)
-            ):
-                raise UnsupportedError(f"{key} is tied to another weight, which merging would change too.")
-            with parsing(f"The adapter of {module_name}"):
-                result[key] = _merge_layer(
-                    result[key], tensor, parts[module, _PAIRS[slot], name, rest], key, slot, config
-                )
-        elif slot not in _PAIRS.values():
-            raise UnsupportedError(f"Cannot merge an adapter that has {slot}.")
-    return result
+            if slot == "modules_to_save":
+                is_untied |= any(word in module_name for word in ("lm_head", "embed", "wte"))
+                model[module_name + rest] = tensor
+            elif slot not in (*_PAIRS, *_PAIRS.values()):
+                raise UnsupportedError(f"Cannot merge an adapter that has {slot}.")
+            elif slot in _PAIRS and name not in details.get("merged", ()):
+                if key not in model:
+                    raise MismatchError(
+                        f"The base model has no {key}. Pass the model that the adapter was trained on with --base."
+                    )
+                may_be_tied = of_files is not None and slot != "lora_A" and _may_be_tied(key, model, of_files)
+                if uses[id(model[key])] > 1 or may_be_tied:
+                    raise UnsupportedError(f"{key} is tied to another weight, which merging would change too.")
+                with parsing(f"The adapter of {module_name}"):
+                    up = parts[module, _PAIRS[slot], name, rest]
+                    model[key] = _merge_layer(model[key], tensor, up, key, slot, config)
+    return is_untied
 
 
 def _may_be_tied(embedding: str, weights: dict[str, TensorLeaf], details: dict[str, Any]) -> bool:
@@ -96,7 +102,7 @@ def _may_be_tied(embedding: str, weights: dict[str, TensorLeaf], details: dict[s
     return "lm_head.weight" not in weights and vocabulary in (None, *weights[embedding].shape[:1])
 
 
-def _require_mergeable(config: dict[str, Any], onto_other_base: bool) -> None:
+def require_mergeable(config: dict[str, Any], onto_other_base: bool) -> None:
     odd = [key for key, value in config.items() if value and key not in _PLAIN_SETTINGS]
     if config.get("peft_type") != "LORA":
         odd = [f"peft_type {config.get('peft_type')}"]
@@ -127,29 +133,5 @@ def _merge_layer(
         )
     if base.dtype not in ("float16", "bfloat16", "float32", "float64"):
         raise UnsupportedError(f"{key} is quantized ({base.dtype}). Pass the unquantized model with --base.")
-    return _Merged(base, a, b, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank), bool(transposed))
-
-
-def check_base(source: Source, base: dict[str, TensorLeaf]) -> None:
-    """Compares a base model with the digests that trainable_only recorded, in the dtype that it was trained in."""
-    present = {lookup(saved, ("digest",)) for key, saved in source.base_digests.items() if plain_name(key) in base}
-    wrong = []
-    for key, saved in source.base_digests.items():
-        tensor = base.get(plain_name(key))
-        with parsing(f"The digest of {key}"):
-            if tensor is None:
-                fits = saved["digest"] in present  # tied, and stored under its other name
-            else:
-                fits = tensor.shape == saved["shape"] and _digest(tensor, saved["dtype"]) == saved["digest"]
-        if not fits:
-            wrong.append(plain_name(key))
-    if wrong:
-        raise MismatchError(f"Wrong base model: {some_of(wrong, 3)} are not what the adapter was trained on.")
-
-
-def _digest(tensor: TensorLeaf, dtype: str) -> int:
-    sums = []
-    for box in cut(whole(tensor.shape), 4 << 20):
-        part = Held(Form(dtype, tensor.shape, (box,), Sharing.SHARDED, Pace.FROZEN), (read_box(tensor, box, dtype),))
-        sums += fingerprint.part_sums(part)
-    return fingerprint.combined(sums)
+    scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    return _Merged(base, a, b, scale, bool(transposed), slot == "lora_A" and len(shape) == 2)

@@ -1,57 +1,89 @@
-"""Finds, names and casts the model's weights in a source."""
+"""Finds and names the model's weights in a source."""
 
 from collections import OrderedDict
 from typing import Any
 
-from shardckpt.conversion.source import Source
-from shardckpt.conversion.tensors import cast
+from shardckpt.conversion.source import Source, beside
 from shardckpt.errors import UsageError
-from shardckpt.format.values import CONTAINERS, Path, TensorLeaf, children, leaves, lookup, rebuilt
-from shardckpt.state.saved_trees import is_optimizer_state, masters_by_weight, weights_path
-from shardckpt.stream.tensors import FLOATS, float_name
-from shardckpt.text import dotted
+from shardckpt.format.manifest import MODULE
+from shardckpt.format.values import Path, Tagged, TensorLeaf, children, leaves, lookup, replaced, tensors_in
+from shardckpt.state.saved_trees import is_optimizer_state, kind_of, unpickled_weights, weights_path
+from shardckpt.stream.joint import Weights
+from shardckpt.text import dotted, some_of
 
 
-def named_weights(source: Source, picked: bool) -> tuple[Path, dict[str, TensorLeaf], list[str]]:
+def model_path(tree: Any, picked: bool = False) -> Path:
+    """With `picked`, everything in the tree is wanted, and only a key that stands alone is passed."""
+    lone = [(key,) for key, child in children(tree) if isinstance(child, dict) and len(tree) == 1]
+    return lone[0] if lone else () if picked else weights_path(tree)
+
+
+def named_weights(source: Source, picked: bool) -> tuple[Path, Weights, list[str]]:
     """For formats that hold only tensors by name: where they were found, they themselves, and what is left out.
 
     They are the model's, or with `picked` all that were picked.
     """
-    tree = source.tree
-    lone = [(key,) for key, child in children(tree) if isinstance(child, dict) and len(tree) == 1]
-    path: Path = ()
-    if lone:
-        path = lone[0]
-    elif not picked:
-        path = weights_path(tree)
-    weights: dict[str, TensorLeaf] = OrderedDict()
-    left_out = [str(key) for key, _ in children(tree) if path and (key,) != path]
-    for at, leaf in leaves(lookup(tree, path)):
-        if not isinstance(leaf, TensorLeaf):
-            left_out.append(dotted((*path, *at)))
-        elif weights.setdefault(dotted(at) or "tensor", leaf) is not leaf:
-            raise UsageError(f"Two tensors would both be named {dotted(at)}. Pick one with --only, or convert to .pt.")
-    if not weights:
-        raise UsageError("The source holds no plain tensors to export. Convert it to .pt or to a run.")
-    return path, weights, left_out
+    path = model_path(source.tree, picked)
+    found = [(at, leaf) for at, leaf in leaves(lookup(source.tree, path), path) if isinstance(leaf, TensorLeaf)]
+    found = found if picked else _without_optimizers(found, source.tree)
+    if not found:
+        raise no_plain_tensors(source.tree)
+    return path, _by_name(found, path), beside(source.tree, (at for at, _ in found))
 
 
-def weights_of(source: Source) -> tuple[Path, dict[str, TensorLeaf]]:
+def state_dict_of(source: Source, picked: bool) -> tuple[Path, dict[str, Any], list[str]]:
+    """Like `named_weights`, with the entries that a .pt has room for: quantized tensors, and a module's extra state."""
+    path = model_path(source.tree, picked)
+    modules = {at for at, role in source.roles.items() if role.kind == MODULE and "versions" in role.details}
+    found: list[tuple[Path, Any]] = []
+
+    def visit(node: Any, at: Path) -> None:
+        is_entry = at != path and at[:-1] in modules
+        if is_entry or isinstance(node, TensorLeaf) or (type(node) is Tagged and node.kind in ("quantized", "sparse")):
+            found.append((at, node))
+        else:
+            for key, child in children(node):
+                visit(child, (*at, key))
+
+    visit(lookup(source.tree, path), path)
+    found = found if picked else _without_optimizers(found, source.tree)
+    if not any(any(tensors_in(node)) for _, node in found):
+        raise no_plain_tensors(source.tree)
+    return path, _by_name(found, path), beside(source.tree, (at for at, _ in found))
+
+
+def _without_optimizers(found: list[tuple[Path, Any]], tree: Any) -> list[tuple[Path, Any]]:
+    """Unless there is nothing else. Megatron and torchtitan flatten an optimizer's state into dotted names."""
+    prefixes = ("optimizer.state.", *(dotted((*path, "")) for path in optimizer_paths(tree)))
+    return [(at, node) for at, node in found if not dotted(at).startswith(prefixes)] or found
+
+
+def _by_name(found: list[tuple[Path, Any]], home: Path) -> dict[str, Any]:
+    named: dict[str, Any] = OrderedDict()
+    for at, node in found:
+        name = dotted(at[len(home) :]) or "tensor"
+        if named.setdefault(name, node) is not node:
+            raise UsageError(f"Two tensors would both be named {name}. Pick one with --only, or convert to .pt.")
+    return named
+
+
+def no_plain_tensors(tree: Any) -> UsageError:
+    kinds = dict.fromkeys(kind_of(leaf) for _, leaf in leaves(tree) if type(leaf) is Tagged and any(tensors_in(leaf)))
+    others = f", only some inside {some_of(kinds, 3)}" if kinds else ""
+    return UsageError(f"The source holds no plain tensors to export{others}. Convert it to .pt or to a run.")
+
+
+def weights_of(source: Source) -> tuple[Path, Weights]:
     return named_weights(source, picked=False)[:2]
 
 
-def cast_weights(source: Source, dtype: object) -> str:
-    """Casts floating-point tensors outside optimizer state, from the fp32 master where there is one."""
-    name = float_name(dtype, "--dtype")
-    masters = masters_by_weight(source.tree, source.roles)
-    done: dict[int, TensorLeaf] = {}
+def open_pickled_modules(source: Source) -> None:
+    """Puts its weights in the place of each module that was pickled whole."""
+    opened = {at: weights for at, leaf in leaves(source.tree) if (weights := unpickled_weights(leaf)) is not leaf}
+    source.tree = replaced(source.tree, opened)
 
-    def visit(node: Any) -> Any:
-        if isinstance(node, TensorLeaf) and node.dtype in FLOATS and node.dtype != name:
-            return done.setdefault(id(node), cast(masters.get(id(node), node), name))
-        if type(node) in CONTAINERS and not is_optimizer_state(node):
-            return rebuilt(node, [(key, visit(child)) for key, child in children(node)])
-        return node
 
-    source.tree = visit(source.tree)
-    return name
+def optimizer_paths(node: Any, path: Path = ()) -> list[Path]:
+    if is_optimizer_state(node):
+        return [path]
+    return [at for key, child in children(node) for at in optimizer_paths(child, (*path, key))]

@@ -1,28 +1,25 @@
 """Opens whatever a path holds, judged by its content."""
 
-import json
 from dataclasses import replace
 
 from shardckpt.api.session import current_session
 from shardckpt.conversion import peft_adapter
-from shardckpt.conversion.readers import dcp, huggingface, peft, zero
+from shardckpt.conversion.readers import companions, dcp, huggingface, peft, rank_files, zero
+from shardckpt.conversion.readers.checkpoint import read_checkpoint
 from shardckpt.conversion.readers.damage import damage_in
 from shardckpt.conversion.readers.placeholders import refuse_placeholders
-from shardckpt.conversion.readers.single_file import read_file, read_whole_file
-from shardckpt.conversion.readers.small_files import named_file, read_json, read_small
+from shardckpt.conversion.readers.single_file import read_file
+from shardckpt.conversion.readers.small_files import named_file, read_small
 from shardckpt.conversion.regions import Region
 from shardckpt.conversion.source import Source, step_in
 from shardckpt.errors import DamagedError, NotFoundError
-from shardckpt.format.values import OMITTED, Tagged, leaves, lookup, tensors_in
-from shardckpt.loading.selection import whole_tree
+from shardckpt.format.values import lookup, tensors_in
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import Selector, one_checkpoint
 from shardckpt.run.stock import Stock
 from shardckpt.run.trainer_output import run_at
 from shardckpt.storage.location import Location
 from shardckpt.text import log, some_of
-
-CHECKPOINT = "shardckpt checkpoint"
 
 
 def open_source(location: Location, step: Selector = None, picked: list[Committed] | None = None) -> Source:
@@ -42,13 +39,7 @@ def open_source(location: Location, step: Selector = None, picked: list[Committe
         return replace(open_source(folder.location), step=folder.step)
     if folder.summary.nan:
         log.warning("%s was saved with NaN in its weights.", folder.location)
-    checkpoint = folder.open(current_session().workspace)
-    digests = {
-        str(at[-1]): x.value for at, x in leaves(checkpoint.tree) if at and type(x) is Tagged and x.kind == OMITTED
-    }
-    manifest = checkpoint.manifest
-    tree, roles = whole_tree(checkpoint), checkpoint.roles
-    return Source(CHECKPOINT, tree, roles, manifest.step, manifest.partial, None, digests, manifest.metrics)
+    return read_checkpoint(folder.open(current_session().workspace))
 
 
 def open_intact(location: Location, picked: list[Committed]) -> Source:
@@ -62,6 +53,7 @@ def open_intact(location: Location, picked: list[Committed]) -> Source:
 def _read_lone_file(file: Location) -> Source:
     source = read_file(Region.whole(file))
     refuse_placeholders(source.tree, file)
+    rank_files.warn_of_parts(source.tree, file)
     for writer, key in (("ds_version", "global_steps"), ("pytorch-lightning_version", "global_step")):
         if isinstance(lookup(source.tree, (writer,)), str):
             source.step = step_in(source.tree, key)
@@ -81,33 +73,23 @@ def _read_folder(folder: Location, names: list[str]) -> Source:
             raise DamagedError(f"{folder / 'latest'} names {tag.name}, which is missing. Pass one tag's folder.")
         source = zero.read_zero(tag)
     elif zero.is_tag_folder(names):
-        return zero.read_zero(folder)
+        return companions.list_unread(zero.read_zero(folder), folder, names)
     elif len(tags) == 1:
         source = zero.read_zero(folder / tags[0])
     elif dcp.METADATA in names:
-        return dcp.read_dcp(folder)
+        return companions.add_dcp_files(dcp.read_dcp(folder), folder, names)
     elif weights:
         source = huggingface.read_model(folder, weights)
     elif adapters := peft.adapter_folders(folder):
         source = peft.read_adapters(adapters)
+    elif any(map(rank_files.MODEL_FILE.fullmatch, names)):
+        return rank_files.read_rank_files(folder, names)
     elif any(name.endswith(".distcp") for name in names):
         raise DamagedError(f"{folder / dcp.METADATA} is missing: the save that made this folder never finished.")
     else:
         raise NotFoundError(
-            f"{folder} is no run, and no DeepSpeed, DCP, Hugging Face or PEFT folder. "
+            f"{folder} is no run, and no DeepSpeed, DCP, verl, Hugging Face or PEFT folder. "
             + (f"It holds {some_of(sorted(names), 5)}: pass the checkpoint among these." if names else "It is empty.")
         )
-    _add_trainer_files(source, folder, names)
+    companions.add_trainer_files(source, folder, names)
     return source
-
-
-def _add_trainer_files(source: Source, folder: Location, names: list[str]) -> None:
-    details = source.details(("model",))
-    huggingface.read_configs(folder, names, details)
-    if peft_adapter.CONFIG in names and "adapters" not in details:
-        details["adapters"] = {peft_adapter.DEFAULT: json.dumps(read_json(folder / peft_adapter.CONFIG))}
-    for key in ("optimizer", "scheduler", "scaler"):
-        if f"{key}.pt" in names and key not in source.tree:
-            source.tree[key] = read_whole_file(Region.whole(folder / f"{key}.pt")).tree
-    if source.step is None and "trainer_state.json" in names:
-        source.step = step_in(read_json(folder / "trainer_state.json"), "global_step")

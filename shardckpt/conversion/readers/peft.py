@@ -45,7 +45,7 @@ def read_adapters(folders: dict[str, Location]) -> Source:
         file = next((folder / file for file in WEIGHT_FILES if (folder / file).stat()), None)
         if file is None:
             raise DamagedError(f"{folder / WEIGHT_FILES[0]} is missing.")
-        for key, tensor in read_weights(file).items():
+        for key, tensor in read_weights(file, details).items():
             live = _live_key(key, name, config)
             weights[live] = tensor
             if not adapter_part(live):

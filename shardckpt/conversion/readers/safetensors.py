@@ -6,7 +6,7 @@ from collections import OrderedDict
 from shardckpt.conversion.dtype_names import SAFETENSORS_CODES
 from shardckpt.conversion.readers.placeholders import REBUILD_FROM_ZERO
 from shardckpt.conversion.regions import Region
-from shardckpt.conversion.source import Source
+from shardckpt.conversion.source import METADATA, Source
 from shardckpt.conversion.tensors import FileTensor
 from shardckpt.errors import DamagedError, UnsupportedError
 from shardckpt.format import limits
@@ -27,7 +27,7 @@ def read_safetensors(file: Region) -> Source:
     with parsing(file.file):
         limits.enforce("The size of its header in bytes", size, _HEADER_BYTES)
         header = json.loads(file.read(size, 8))
-        header.pop(METADATA_KEY, None)
+        metadata = dict(header.pop(METADATA_KEY, None) or {})
         limits.enforce("Its number of tensors", len(header), limits.TENSORS)
         end = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
@@ -42,4 +42,11 @@ def read_safetensors(file: Region) -> Source:
             raise ValueError("it goes on after its last tensor")
     if not tree:
         raise DamagedError(f"{file.file} holds no tensors at all ({file.length} bytes). {REBUILD_FROM_ZERO}")
-    return Source("safetensors file", tree)
+    source = Source("safetensors file", tree)
+    if own := {key: str(value) for key, value in metadata.items() if (key, value) != ("format", "pt")}:
+        source.details(())[METADATA] = own
+    return source
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[8:9] == b"{" and head[4:8] == bytes(4)

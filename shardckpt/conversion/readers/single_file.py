@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from shardckpt.conversion.readers import pt
 from shardckpt.conversion.readers.pickle_graph import read_pickle
-from shardckpt.conversion.readers.safetensors import read_safetensors
+from shardckpt.conversion.readers.safetensors import is_safetensors, read_safetensors
 from shardckpt.conversion.regions import Region
 from shardckpt.conversion.source import Source
 from shardckpt.errors import DamagedError, UnsupportedError
@@ -22,17 +22,17 @@ _OTHER_FORMATS = {
     b"SHRDCKP": "part of a checkpoint. Pass the folder that holds it",
     b"GGUF": "a GGUF file, which is not supported",
     b"{": "a JSON file. Pass the folder that holds it",
-    b"\x80": "a pickle that torch.save did not write, which is not supported",
+    b"\x80": "a pickle that torch.save did not write. If you trust it, unpickle it and use torch.save",
 }
 
 
 def read_file(file: Region) -> Source:
-    head = file.read(256)
+    head = file.read(512)
     if not head:
         raise DamagedError(f"{file.file} is empty: the save or download that made it wrote nothing. Use another copy.")
     if head.startswith(pt.ZIP_MAGIC):
         return pt.read_zip(file)
-    if head[8:9] == b"{" and head[4:8] == bytes(4):
+    if is_safetensors(head):
         return read_safetensors(file)
     with suppress(ValueError, LookupError, AttributeError, TypeError):
         if read_pickle(io.BytesIO(head)) == pt.LEGACY_MAGIC:
@@ -41,6 +41,10 @@ def read_file(file: Region) -> Source:
     for start, what in _NO_CHECKPOINT.items():
         if text.startswith(start):
             raise DamagedError(f"{file.file} holds {what}.")
+    if head[257:262] == b"ustar":
+        raise UnsupportedError(
+            f"{file.file} is a tar archive. Unpack it. If an early torch wrote it, load and save it with torch."
+        )
     what = next(
         (what for start, what in _OTHER_FORMATS.items() if head.startswith(start)),
         "neither a torch file nor safetensors",

@@ -12,7 +12,7 @@ from shardckpt.storage.location import Location
 from shardckpt.stream.workers import Progress, ProgressCallback
 
 _COPY_BYTES = 16 << 20
-_MODEL_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_MODEL_WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 Append = Callable[[bytes | memoryview], None]
 
 

@@ -13,6 +13,7 @@ from shardckpt.conversion.peft_adapter import (
     adapters_of,
     require_known_kind,
 )
+from shardckpt.conversion.source import METADATA
 from shardckpt.conversion.writers.output import Files, json_file
 from shardckpt.conversion.writers.safetensors import safetensors_file
 from shardckpt.errors import NotFoundError, UsageError
@@ -28,10 +29,18 @@ def adapter_files(weights: dict[str, TensorLeaf], details: dict[str, Any], wante
             raise UsageError(f"The adapter name {name!r} cannot be a folder's. Export it alone, with --adapter.")
         folder = "" if name == DEFAULT or len(adapters) == 1 else f"{name}/"
         files[folder + WEIGHT_FILES[0]] = safetensors_file(
-            _adapter_weights(weights, name, config, details.get("resized"))
+            _adapter_weights(weights, name, config, details.get("resized")), details.get(METADATA)
         )
         files[folder + CONFIG] = json_file({**config, "inference_mode": True})
     return files
+
+
+def not_exported(weights: dict[str, TensorLeaf], details: dict[str, Any], wanted: str | None) -> list[str]:
+    adapters = adapters_of(details, wanted)
+    own = (_adapter_weights(weights, name, config, details.get("resized")) for name, config in adapters.items())
+    kept = {id(tensor) for each in own for tensor in each.values()}
+    parts = (adapter_part(key) for key, tensor in weights.items() if id(tensor) not in kept)
+    return [f"the adapter {part[2]}" if part else "the base model's weights" for part in parts]
 
 
 def _adapter_weights(

@@ -14,15 +14,17 @@ from shardckpt.api.session import current_session
 from shardckpt.conversion.dtype_names import STORAGE_DTYPES
 from shardckpt.conversion.source import Source
 from shardckpt.conversion.tensors import InMemory, row_major
+from shardckpt.errors import UnsupportedError
 from shardckpt.format.boxes import whole
-from shardckpt.format.manifest import OPTIMIZER
-from shardckpt.format.values import Path, Tagged, TensorLeaf, lookup, map_leaves, replaced
+from shardckpt.format.manifest import MODULE, OPTIMIZER
+from shardckpt.format.values import ABSENT, Path, Tagged, TensorLeaf, lookup, map_leaves, replaced
 from shardckpt.state.frameworks import pytorch
 from shardckpt.state.leaves import untag
 from shardckpt.state.saved_trees import attach_module_versions, is_optimizer_state, unowned_state
 from shardckpt.stream.lazy import in_slabs, read_box
 from shardckpt.stream.tensors import bytes_of, torch_dtype
 from shardckpt.stream.workers import Progress
+from shardckpt.text import shown
 
 _STORAGE_CLASSES = {dtype: f"{name}Storage" for name, dtype in STORAGE_DTYPES.items()}
 _RECORD_ALIGNMENT = 64  # lets torch.load(mmap=True) use the bytes where they lie
@@ -79,6 +81,18 @@ class _Appending(io.RawIOBase):
         self._append(data)
         self.written += len(data)
         return len(data)
+
+
+def refuse_module_hyperparameters(source: Source) -> None:
+    """Lightning would build its module with a state dict where that expects, say, a loss function."""
+    for path, role in source.roles.items():
+        if role.kind == MODULE and path[:1] == ("hyper_parameters",) and lookup(source.tree, path) is not ABSENT:
+            if "pytorch-lightning_version" in source.tree and source.kind != "torch file":
+                raise UnsupportedError(
+                    f"{shown(path)} was a module, and only its state was saved, so load_from_checkpoint could not "
+                    "build the model from this file. Use --to state-dict, or pick the other keys with --only. "
+                    "save_hyperparameters(ignore=...) keeps it out of later checkpoints."
+                )
 
 
 def write_pt(source: Source, append: Callable[[bytes | memoryview], None], progress: Progress) -> None:

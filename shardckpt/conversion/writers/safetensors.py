@@ -20,18 +20,23 @@ _LIBRARY_STYLE = HeaderStyle(SAFETENSORS_CODES, 8, (",", ":"))
 
 
 def write_safetensors(
-    tensors: dict[str, TensorLeaf], append: Callable[[bytes | memoryview], None], progress: Progress
+    tensors: dict[str, TensorLeaf],
+    metadata: dict[str, str],
+    append: Callable[[bytes | memoryview], None],
+    progress: Progress,
 ) -> None:
     ordered = sorted(tensors.items(), key=lambda item: -ITEMSIZE[item[1].dtype])
     for name, tensor in ordered:
         if tensor.dtype not in SAFETENSORS_CODES or name == METADATA_KEY:
             raise UnsupportedError(f"safetensors cannot hold {name} ({tensor.dtype}). Convert to .pt, or use --only.")
     entries = [(name, tensor.dtype, tensor.shape, tensor.nbytes) for name, tensor in ordered]
-    append(header_bytes(entries, {"format": "pt"}, _LIBRARY_STYLE))
+    append(header_bytes(entries, {"format": "pt", **metadata}, _LIBRARY_STYLE))
     for slab in in_slabs((tensor for _, tensor in ordered), current_session().workspace.slots):
         append(bytes_of(slab.out))
         progress.advance(slab.out.nbytes)
 
 
-def safetensors_file(tensors: dict[str, TensorLeaf]) -> Output:
-    return Output(sum(tensor.nbytes for tensor in tensors.values()), partial(write_safetensors, tensors))
+def safetensors_file(tensors: dict[str, TensorLeaf], metadata: object = None) -> Output:
+    """`metadata` is what the source's own header held."""
+    texts = {str(key): str(value) for key, value in metadata.items()} if isinstance(metadata, dict) else {}
+    return Output(sum(tensor.nbytes for tensor in tensors.values()), partial(write_safetensors, tensors, texts))

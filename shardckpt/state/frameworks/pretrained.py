@@ -1,7 +1,6 @@
 """A transformers model on the meta device, which knows its weights' names and forms in memory and in files."""
 
 import importlib
-import inspect
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -67,7 +66,7 @@ def _built(name: str, config: dict[str, Any], dtype: str) -> Any:
     library, modeling = _library(), _library(".modeling_utils")
     with _asking(f"build {name}"):
         kind: Any = getattr(library, name, None)
-        if not inspect.isclass(kind) or not issubclass(kind, modeling.PreTrainedModel):
+        if modeling.PreTrainedModel not in getattr(kind, "__mro__", ()):
             raise NoAnswer(printable(f"transformers {library.__version__} has no model class {name:.100}"))
         shipped = _library(".models.auto.configuration_auto").CONFIG_MAPPING_NAMES.get(config.get("model_type"))
         settings = (getattr(library, shipped) if shipped else kind.config_class).from_dict(_harmless(config))

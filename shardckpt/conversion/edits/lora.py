@@ -1,0 +1,122 @@
+"""--merge-lora: leaves in a source only its model, with the adapters that were active folded in."""
+
+import json
+from types import SimpleNamespace
+from typing import Any
+
+from shardckpt.conversion.edits.casting import cast_weights, quantized_names
+from shardckpt.conversion.edits.lora_base import Base
+from shardckpt.conversion.edits.lora_merge import adapted_names, merge_into, plain_name, require_mergeable
+from shardckpt.conversion.edits.recorded_models import recorded_model
+from shardckpt.conversion.edits.weights import model_path, named_weights
+from shardckpt.conversion.peft_adapter import DEFAULT, PREFIX, adapter_part, adapters_of
+from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source, beside, json_object
+from shardckpt.errors import UnsupportedError, UsageError
+from shardckpt.format.manifest import MODULE, SALVAGED, TRAINABLE_ONLY, Role
+from shardckpt.format.values import TensorLeaf, leaves, lookup
+from shardckpt.state.frameworks.pytorch import WRAPPER_NAMES
+from shardckpt.state.pretrained_weights import AS_IN_FILES
+from shardckpt.state.target import MODEL
+from shardckpt.stream.joint import Weights
+from shardckpt.text import dotted, log, some_of
+
+_DETAILS_OF_THE_MODEL = ("config", "generation_config", "conversions", CONFIG_IS_GIVEN, AS_IN_FILES)
+
+
+def keep_adapted_model(source: Source) -> None:
+    """Leaves in the source only the PEFT model, wherever it is. Its tree is then the weights by name."""
+    recorded = recorded_model(source, "adapters")
+    details = recorded.details if recorded else {}
+    scope = recorded.prefix if recorded and recorded.prefix is not None else dotted((*model_path(source.tree), ""))
+    paths = {dotted(at): at for at, leaf in leaves(source.tree) if isinstance(leaf, TensorLeaf)}
+    homes = {name.partition(PREFIX)[0] for name in paths if name.startswith(scope) and PREFIX in name}
+    prefix = homes.pop() if len(homes) == 1 else scope
+
+    def inner(name: str) -> str:
+        parts = name.removeprefix(prefix).split(".")
+        return ".".join(part for part in parts if part == "module" or part not in WRAPPER_NAMES)
+
+    kept = {inner(name): at for name, at in paths.items() if name.startswith(prefix)}
+    source.left_out += beside(source.tree, kept.values())
+    digests = source.base_digests.items()
+    source.base_digests = {(inner(dotted(at)),): saved for at, saved in digests if dotted(at).startswith(prefix)}
+    source.tree = {name: lookup(source.tree, at) for name, at in kept.items()}
+    source.roles = {(): Role(MODULE, details)}
+
+
+def merge_adapters(source: Source, adapter: str | None, base_source: Source | None, dtype: str | None) -> None:
+    """Narrow dtypes are left to the cast that follows, so that the sum is rounded once."""
+    if base_source is None and source.partial == TRAINABLE_ONLY:
+        raise UsageError(
+            "The source holds the adapter without its base model. Pass its folder or Hub name with --base."
+        )
+    keep_adapted_model(source)
+    details, is_wide = source.details(()), dtype in ("float32", "float64")
+    weights = cast_weights(source.tree, dtype) if dtype and is_wide else source.tree
+    adapters = _chosen(details, adapter, source.partial)
+    for config in adapters.values():
+        require_mergeable(config, base_source is not None)
+    own = {plain_name(key): leaf for key, leaf in weights.items() if not adapter_part(key)}
+    kept = {key: details[key] for key in _DETAILS_OF_THE_MODEL if key in details}
+    base = None
+    if base_source is not None:
+        base = _base(source, base_source, own, kept, adapters)
+        own = {**(cast_weights(base.weights, dtype) if dtype and is_wide else base.weights), **own}
+        kept = base.details
+    elif quantized_names(own):
+        raise UnsupportedError("The base model is quantized. Pass the unquantized model with --base.")
+    are_ties_known = base is None or base.blueprint is not None
+    kept["untied"] = merge_into(own, weights, adapters, details, None if are_ties_known else kept)
+    if base and "config" in kept and "config" not in details:
+        kept["config"], kept[CONFIG_IS_GIVEN] = base.config_for(own), True
+    source.left_out += [f"the adapter {name}" for name in details["adapters"] if name not in adapters]
+    source.tree, source.roles = {MODEL: own}, {(MODEL,): Role(MODULE, kept)}
+    source.partial = source.partial if source.partial == SALVAGED else None
+    source.base_digests, source.generators, source.own_to_ranks = {}, None, []
+
+
+def _chosen(details: dict[str, Any], wanted: str | None, partial: str | None) -> dict[str, dict[str, Any]]:
+    adapters = adapters_of(details, wanted)
+    if wanted is None and (active := [name for name in details.get("active", ()) if name in adapters]):
+        adapters = {name: adapters[name] for name in active}
+    elif len(adapters) > 1:
+        if DEFAULT not in adapters:
+            raise UsageError(f"The source has the adapters {some_of(adapters)}. Choose one with --adapter.")
+        log.warning("The source does not record which of %s was active, so %s is merged.", some_of(adapters), DEFAULT)
+        adapters = {DEFAULT: adapters[DEFAULT]}
+    if irregular := adapters.keys() & set(details.get("irregular", ())):
+        raise UnsupportedError(
+            f"The adapter {some_of(irregular)} was rescaled, or was merged or active in only some layers. Load the "
+            "model, and call PEFT's merge_and_unload."
+        )
+    if details.get("merged") and partial == TRAINABLE_ONLY:
+        raise UnsupportedError(
+            "The adapter was saved while merge_adapter() had changed its base, so that base cannot be recognised. "
+            "Use --to peft, and merge that folder."
+        )
+    return adapters
+
+
+def _base(source: Source, base: Source, own: Weights, kept: dict[str, Any], adapters: dict[str, Any]) -> Base:
+    """It also takes the parts of quantized layers out of `own`, and their config out of `kept`."""
+    path, weights, _ = named_weights(base, picked=False)
+    if quantized_names(weights):
+        raise UnsupportedError("The base model is quantized. Pass the unquantized model with --base.")
+    digests = {plain_name(str(at[-1])): saved for at, saved in source.base_digests.items()}
+    # A digest has the dtype of its tensor, which is all that is asked of it here.
+    omitted = {name: SimpleNamespace(dtype=str(lookup(saved, ("dtype",)))) for name, saved in digests.items()}
+    if quantized := quantized_names(omitted | own):
+        log.warning("The adapter was trained on quantized weights, which cannot be compared with those of the base.")
+        source.left_out.append("the quantized weights")
+        for name in quantized:
+            own.pop(name, None)
+            digests.pop(name, None)
+        if "config" in kept:
+            config = json_object(kept["config"], "The recorded config")
+            kept["config"] = json.dumps({key: x for key, x in config.items() if key != "quantization_config"})
+    theirs = {key: value for key, value in base.details(path).items() if key in _DETAILS_OF_THE_MODEL}
+    wanted = adapted_names(source.tree, adapters) | digests.keys()
+    result = Base(weights, theirs | kept, wanted, next(iter(adapters.values())).get("task_type"))
+    result.check(digests)
+    source.left_out += [f"{name} of the base" for name in (*base.left_out, *result.left_out)]
+    return result

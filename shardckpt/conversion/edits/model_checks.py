@@ -1,0 +1,51 @@
+"""Checks that from_pretrained will find every weight of a model, and ties those that it ties."""
+
+from typing import Any
+
+from shardckpt.conversion.edits import model_config
+from shardckpt.conversion.tensors import Derived
+from shardckpt.errors import MismatchError
+from shardckpt.loading.differences import is_equal
+from shardckpt.state.frameworks.pretrained import Blueprint
+from shardckpt.state.pretrained_weights import Fitted
+from shardckpt.stream.joint import Weights
+from shardckpt.text import log, some_of
+
+
+def check_fit(fit: Fitted, config: dict[str, Any], is_trusted: bool) -> None:
+    """Weights that were saved with their config are trusted: save_pretrained would write them as they are, too."""
+    blueprint, missing, misshapen = fit.blueprint, fit.missing, fit.misshapen
+    if config.get("quantization_config"):  # a quantized layer has names and shapes of its own
+        layers = {".".join(parts[:end]) for parts in (x.split(".") for x in fit.weights) for end in range(len(parts))}
+        missing, misshapen = [name for name in missing if name.rpartition(".")[0] not in layers], []
+    problems = []
+    if missing:
+        instead = f" It has {some_of(fit.extra, 3)}." if fit.extra else ""
+        problems.append(f"The source lacks {some_of(missing, 3)}, which from_pretrained would fill at random.{instead}")
+    if misshapen:
+        shapes = (f"{name} is {fit.weights[name].shape} and not {blueprint.shapes[name]}" for name in misshapen)
+        problems.append(f"The shapes differ: {some_of(shapes, 2)}.")
+    if not problems:
+        return
+    text = f"The weights do not fit the config's {blueprint.name}. {' '.join(problems)}"
+    if not is_trusted or 2 * len(missing) > len(blueprint.shapes):
+        raise MismatchError(f"{text} Pass the right config.json with --config, or use --to safetensors.")
+    log.warning("%s", text)
+
+
+def with_ties(weights: Weights, blueprint: Blueprint, config: dict[str, Any], may_untie: bool) -> Weights:
+    """Some formats store tied weights once, and some as copies. With `may_untie`, it changes the config if need be."""
+    tied = dict(weights)
+    for names in blueprint.ties:
+        present = [name for name in names if name in weights]
+        if not present:
+            continue
+        first = weights[present[0]]
+        if all(is_equal(weights[name], first) for name in present[1:]):
+            tied.update(dict.fromkeys(names, first))
+        elif may_untie:
+            model_config.untie(config)
+            tied.update((name, Derived(first.dtype, first)) for name in names if weights.get(name, first) is first)
+        else:
+            log.warning("The config ties %s, but they differ. Set tie_word_embeddings to false.", some_of(present))
+    return tied

@@ -1,0 +1,30 @@
+"""What a format has no place for, beside the parts of the tree that it leaves out."""
+
+from shardckpt.conversion.edits.recorded_models import recorded_models
+from shardckpt.conversion.source import METADATA, Source
+
+_DETAILS = {
+    "config": "the model's config",
+    "generation_config": "the generation config",
+    "adapters": "the adapter's config",
+    METADATA: "the safetensors header's metadata",
+}
+_KEPT_DETAILS = {
+    "run": _DETAILS.keys(),
+    "hf": ("config", "generation_config", METADATA),
+    "peft": ("adapters", METADATA),
+    "safetensors": (METADATA,),
+}
+
+
+def omissions(source: Source, to: str) -> list[str]:
+    """A file of weights is never resumed from, so what only a resume needs is listed for whole trees alone."""
+    recorded = {key for _, details in recorded_models(source) for key in details}
+    found = [text for key, text in _DETAILS.items() if key in recorded and key not in _KEPT_DETAILS.get(to, ())]
+    if to in ("run", "pt"):
+        found += source.own_to_ranks
+    if to == "pt" and source.generators is not None:
+        found.append("the random generators")
+    if to != "run":
+        found += ["the metrics"] * bool(source.metrics) + ["the base model's digests"] * bool(source.base_digests)
+    return found
