@@ -18,11 +18,11 @@ from shardckpt.run.trainer_output import OutputDir
 from shardckpt.saving import background
 from shardckpt.saving.draft import Draft
 from shardckpt.saving.messages import Order
+from shardckpt.saving.model_parts import capture_of
 from shardckpt.saving.options import WriteOptions, checked_metrics
 from shardckpt.saving.planning import Planning
 from shardckpt.saving.transaction import SaveResult, Transaction
 from shardckpt.state import base_model
-from shardckpt.state.capture import Capture
 from shardckpt.state.target import Target
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
@@ -124,7 +124,7 @@ def _prepare(
     write_options, target = checked_options(session, options, dir), Target(given)
     step, compress = step_number(target.step if step is None else step), bool(write_options.compress)
     team.call = f"save(step={step}, compress={compress})"
-    capture = Capture(target)
+    capture = capture_of(target, team)
     base = base_model.frozen_base(capture) if options.get("trainable_only") else {}
     transaction = stack.enter_context(session.transaction(team, step, write_options))
     begin = transaction.coordinator.begin if begin_at_once else None

@@ -9,8 +9,9 @@ from shardckpt.format.values import Path, lookup
 from shardckpt.loading.optimizers import step_for
 from shardckpt.loading.pairing import Pairing, in_place_of
 from shardckpt.loading.plan import LoadPlan
-from shardckpt.state.capture import MASTER
-from shardckpt.state.frameworks.neutral import FlatOptimizer, Master
+from shardckpt.loading.steps import with_steps_for
+from shardckpt.state.flat_state import MASTER
+from shardckpt.state.frameworks.neutral import FlatOptimizer, Master, Stretch
 from shardckpt.state.placement import hold_stretch
 from shardckpt.stream.lazy import fill
 from shardckpt.stream.stored import StoredTensor
@@ -34,6 +35,8 @@ def plan_masters(plan: LoadPlan, optimizer: FlatOptimizer) -> None:
 
 
 def plan_flat_optimizer(plan: LoadPlan, optimizer: FlatOptimizer, saved: dict[str, Any], path: Path) -> None:
+    if optimizer.masters:
+        saved = with_steps_for(optimizer.masters[0].stepped_by, saved, is_flat=True)
     pairing = Pairing(plan, optimizer.parameters_by_group(), saved, path)
     states = {id(s.parameter): pairing.state_of(s.parameter) for master in optimizer.masters for s in master.stretches}
     pairing.warn_of_another_kind(optimizer.kind, optimizer.param_groups)
@@ -70,17 +73,15 @@ def _plan_state(
     pairing: Pairing,
     path: Path,
 ) -> None:
-    current = master.stepped_by.state.get(master.tensor, {})
-    saved = [(stretch, states[id(stretch.parameter)]) for stretch in master.stretches]
-    keys = [pairing.key_of.get(id(stretch.parameter), "a new parameter") for stretch in master.stretches]
+    saved = [states[id(stretch.parameter)] for stretch in master.stretches]
     state: dict[str, Any] = {}
-    for name in dict.fromkeys(name for _, fields in saved for name in fields):
-        values = [fields[name] for _, fields in saved if name in fields]
-        if not isinstance(values[0], StoredTensor):
+    for name in dict.fromkeys((*(name for fields in saved for name in fields), *master.own_layouts)):
+        values = [fields[name] for fields in saved if name in fields]
+        if values and not isinstance(values[0], StoredTensor):
             state[name] = max(values, key=float) if name == "step" else values[0]
             odd = [
-                key
-                for key, (stretch, fields) in zip(keys, saved, strict=True)
+                _key_of(pairing, stretch)
+                for stretch, fields in zip(master.stretches, saved, strict=True)
                 if fields.get(name) != state[name] and id(stretch.parameter) not in pairing.skipped
             ]
             if odd:
@@ -88,26 +89,23 @@ def _plan_state(
                     f"{shown(path)}: ZeRO keeps one {name!r} for a whole group, and that of {some_of(odd, 3)} differs"
                 )
             continue
-        flat = current.get(name)
-        if not isinstance(flat, torch.Tensor) or flat.shape != master.tensor.shape:
-            in_fp32 = getattr(master.stepped_by, "fp32_optimizer_states", False)
-            flat = torch.zeros_like(master.tensor, dtype=torch.float32 if in_fp32 else None, requires_grad=False)
-        state[name] = flat
-        for key, (stretch, fields) in zip(keys, saved, strict=True):
-            held = hold_stretch(flat, stretch, master.sharded)
+        state[name] = flat = master.room_for(name)
+        for stretch in master.layout_of(name).stretches:
+            held, fields = hold_stretch(flat, stretch, master.sharded), states[id(stretch.parameter)]
             if name in fields:
-                plan.read_into(
-                    held, fields[name], (*path, "state", key, name), plan.may_resize(stretch.parameter), clear=True
-                )
+                at = (*path, "state", _key_of(pairing, stretch), name)
+                plan.read_into(held, fields[name], at, plan.may_resize(stretch.parameter), clear=True)
             else:
                 plan.to_clear += held.data
 
     def install() -> None:
         if "step" in state:
-            step = step_for(master.stepped_by, group, master.tensor, state["step"])
-            state["step"] = in_place_of(current.get("step"), step.clone()) if isinstance(step, torch.Tensor) else step
-        master.stepped_by.state.pop(master.tensor, None)
-        if state:
-            master.stepped_by.state[master.tensor] = state
+            step, current = step_for(master.stepped_by, group, master.tensor, state["step"]), master.state().get("step")
+            state["step"] = in_place_of(current, step.clone()) if isinstance(step, torch.Tensor) else step
+        master.set_state(state)
 
     plan.steps.append(install)
+
+
+def _key_of(pairing: Pairing, stretch: Stretch) -> str | int:
+    return pairing.key_of.get(id(stretch.parameter), "a new parameter")

@@ -142,6 +142,8 @@ class _ModuleLoad:
             return lambda: copy
         if placement.is_split(like) or plan.may_resize(live):
             copy = like.detach().clone()
+            if plan.target.engines and isinstance(saved, StoredTensor) and isinstance(live, nn.Parameter):
+                plan.note_source(live, saved)
             plan.read_into(placement.hold(copy, path, like=like), saved, path, plan.may_resize(live))
             return lambda: copy
         if isinstance(saved, StoredTensor) and isinstance(live, nn.Parameter) and saved.shape == entry.shape:

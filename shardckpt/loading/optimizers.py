@@ -9,6 +9,7 @@ from shardckpt.format.values import ABSENT, Path, children, lookup
 from shardckpt.loading.optimizer_state import StatePlanner
 from shardckpt.loading.pairing import Pairing, in_place_of
 from shardckpt.loading.plan import LoadPlan, Value
+from shardckpt.loading.steps import with_steps_for
 from shardckpt.state import placement
 from shardckpt.state.capture import MASTER
 from shardckpt.state.frameworks import pytorch, questions
@@ -20,7 +21,7 @@ from shardckpt.text import shown
 
 def step_for(optimizer: torch.optim.Optimizer, group: dict[str, Any], parameter: torch.Tensor, step: Any) -> Any:
     """DeepSpeed's and Apex's optimizers count in ints, and torch's in tensors."""
-    homes = [kind.__module__ for kind in type(optimizer).__mro__[:-2]]
+    homes = [kind.__module__ for kind in type(questions.step_counter(optimizer)).__mro__[:-2]]
     if any(home.startswith(("deepspeed.", "apex.")) for home in homes):
         return int(step)
     if not isinstance(step, torch.Tensor):
@@ -31,7 +32,7 @@ def step_for(optimizer: torch.optim.Optimizer, group: dict[str, Any], parameter:
 
 
 def plan_optimizer(plan: LoadPlan, optimizer: torch.optim.Optimizer, saved: dict[str, Any], path: Path) -> None:
-    libraries = libraries_of(optimizer)
+    libraries, saved = libraries_of(optimizer), with_steps_for(optimizer, saved)
     pairing = Pairing(plan, [group["params"] for group in optimizer.param_groups], saved, path, libraries)
     pairing.warn_of_another_kind(questions.kind_of_optimizer(optimizer), optimizer.param_groups)
     made: dict[int, torch.Tensor] = {}

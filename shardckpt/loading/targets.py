@@ -11,14 +11,17 @@ from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.values import ABSENT, SCALARS, Path, Tagged, Tree, children, leaves, lookup, rebuilt
 from shardckpt.loading.containers import DataPlanner
 from shardckpt.loading.flat_optimizers import plan_flat_optimizer, plan_masters
+from shardckpt.loading.model_parts import arranged, without_layout
 from shardckpt.loading.modules import plan_module
 from shardckpt.loading.optimizers import plan_optimizer
+from shardckpt.loading.partitions import plan_partition
 from shardckpt.loading.plan import LoadPlan, Value
 from shardckpt.loading.renaming import Renaming
 from shardckpt.loading.stateful import plan_stateful
 from shardckpt.state import placement
 from shardckpt.state.frameworks import pytorch
 from shardckpt.state.frameworks.neutral import Engine, FlatOptimizer
+from shardckpt.state.part_names import PARTITIONS
 from shardckpt.state.saved_trees import is_optimizer_state, kind_of, unpickled_weights, weights_path
 from shardckpt.state.target import MODEL, is_container, plain_loader_problem, stateful
 from shardckpt.stream.stored import StoredTensor
@@ -31,12 +34,13 @@ def plan_load(plan: LoadPlan) -> None:
         plan.problems.append(f"the checkpoint holds a {kind_of(saved)}, not a dict; use read()")
         return
     walk = _Walk(plan)
-    walk.container(target.root, target.given, _as_the_target_names_it(plan, saved), ())
-    for optimizer in target.optimizers.values():
-        if isinstance(optimizer, FlatOptimizer):
-            plan_masters(plan, optimizer)
-    for plan_entry in walk.optimizers + walk.objects:
-        plan_entry()
+    with arranged(plan, _as_the_target_names_it(plan, saved)) as own:
+        walk.container(target.root, target.given, own, ())
+        for optimizer in target.optimizers.values():
+            if isinstance(optimizer, FlatOptimizer):
+                plan_masters(plan, optimizer)
+        for plan_entry in walk.optimizers + walk.objects:
+            plan_entry()
     plan.steps += walk.assignments + [engine.refresh for engine in target.engines]
     if plan.unused_skips:
         for path, _ in leaves(saved):
@@ -114,8 +118,7 @@ class _Walk:
         elif path in plan.target.modules:
             plan_module(plan, plan.target.modules[path], saved, path)
         elif path in plan.target.optimizers and is_optimizer_state(saved):
-            plan_entry = plan_flat_optimizer if isinstance(item, FlatOptimizer) else plan_optimizer
-            self.optimizers.append(partial(plan_entry, plan, item, saved, path))
+            self.optimizers.append(partial(_plan_optimizer, plan, item, saved, path))
         elif isinstance(item, FlatOptimizer):
             plan.problems.append(f"{shown(path)}: the checkpoint holds no optimizer state here")
         else:
@@ -141,6 +144,13 @@ class _Walk:
             self._warn_of_a_state_dict(item, path)
             return self._data.value(item, saved, path)
         return None
+
+
+def _plan_optimizer(plan: LoadPlan, optimizer: Any, saved: dict[str, Any], path: Path) -> None:
+    if PARTITIONS in saved and plan_partition(plan, optimizer, saved, path):
+        return
+    plan_entry = plan_flat_optimizer if isinstance(optimizer, FlatOptimizer) else plan_optimizer
+    plan_entry(plan, optimizer, without_layout(saved), path)
 
 
 def _is_module_state(node: Any) -> bool:

@@ -69,7 +69,7 @@ def _merge_distinct(outlines: list[Any]) -> Merged:
             at: {tuple(group["params"]): group for group in lookup(other, at)} for at in _group_paths(other_roles)
         }
         tree = _union(tree, replaced(other, groups), ())
-        roles = other_roles | roles
+        roles = other_roles | {at: _with_versions(role, other_roles.get(at)) for at, role in roles.items()}
     tree = replaced(tree, {at: list(lookup(tree, at).values()) for at in _group_paths(roles)})
     numbering: Numbering[_Slot] = Numbering()
     packed = pack(encode(tree, lambda slot, path: numbering.number_of(slot.final(), path)))
@@ -77,6 +77,14 @@ def _merge_distinct(outlines: list[Any]) -> Merged:
     if any(len(set(own)) < len(own) for own in numbers):
         raise RankError("The ranks disagree about which tensors are tied. Tie them on every rank that has both.")
     return Merged(packed, pack(encode(roles, numbering.number_of)), [slot.kind for slot in numbering.tensors], numbers)
+
+
+def _with_versions(role: Any, other: Any) -> Any:
+    """Pipeline stages and experts each know the versions of their own submodules."""
+    kind, details = role
+    if other is None or "versions" not in details or "versions" not in other[1]:
+        return role
+    return kind, {**details, "versions": {**details["versions"], **other[1]["versions"]}}
 
 
 def _group_paths(roles: dict[Path, Any]) -> list[Path]:

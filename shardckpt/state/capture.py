@@ -10,17 +10,17 @@ from shardckpt.errors import UnsupportedError
 from shardckpt.format.boxes import Shape
 from shardckpt.format.manifest import MODULE, OPTIMIZER, Role
 from shardckpt.format.values import SCALARS, Path, Tagged, TensorLeaf, check_depth, children, rebuilt, tensors_in
-from shardckpt.state import generators, leaves, objects
+from shardckpt.state import flat_state, generators, leaves, objects
 from shardckpt.state.frameworks import huggingface, pytorch, questions, torchdata
 from shardckpt.state.frameworks.neutral import FlatOptimizer
 from shardckpt.state.holding import Holder, Ties
 from shardckpt.state.module_view import ModuleView
-from shardckpt.state.placement import hold_stretch
+from shardckpt.state.part_names import PARTITIONS
 from shardckpt.state.target import Target, is_container, plain_loader_problem, stateful
 from shardckpt.stream.tensors import Pace, Sharing
 from shardckpt.text import shown
 
-MASTER = "master"
+MASTER = flat_state.MASTER
 
 
 class Capture:
@@ -170,27 +170,33 @@ class Capture:
         groups = optimizer.parameters_by_group()
         keys = self.target.parameter_keys(groups)
         key_of = {id(p): key for pair in zip(groups, keys, strict=True) for p, key in zip(*pair, strict=True)}
+        states = [master.state() for master in optimizer.masters]
+        is_per_element = all(map(flat_state.is_per_element, optimizer.masters, states))
         state: dict[str | int, dict[str, Any]] = {}
-        for master in optimizer.masters:
-            fields = {MASTER: master.tensor, **master.stepped_by.state.get(master.tensor, {})}
-            for stretch in master.stretches:
+        for master, fields in zip(optimizer.masters, states, strict=True):
+            entries = flat_state.by_parameter(master, fields if is_per_element else {})
+            for stretch, entry in zip(master.stretches, entries, strict=True):
                 key = key_of[id(stretch.parameter)]
-                state[key] = entry = {}
-                for name, value in fields.items():
-                    if not isinstance(value, torch.Tensor):
-                        entry[name] = self.walk(value, (*path, "state", key, name))
-                    elif name != "step" and value.shape == master.tensor.shape:
-                        entry[name] = hold_stretch(value, stretch, master.sharded)
-                    elif value.numel() == 1:
-                        entry[name] = self._state(value.clone(), (*path, "state", key, name))
-                    else:
-                        raise UnsupportedError(
-                            f"The optimizer's {name!r} is not per element, so ZeRO cannot reshard it."
-                        )
                 if stretch.is_the_weight:
-                    entry[MASTER] = self._tensor(stretch.parameter, path)
+                    entry[MASTER] = stretch.parameter
+                at = (*path, "state", key)
+                # A scalar other than the step may differ between partitions, as other values may.
+                state[key] = {
+                    name: self._state(value, (*at, name)) if name == "step" else self.walk(value, (*at, name))
+                    for name, value in entry.items()
+                }
         self.roles[path] = Role(OPTIMIZER, {"masters": True, "type": optimizer.kind})
-        return {"state": state, "param_groups": self._groups(optimizer.param_groups, keys, path)}
+        tree = {"state": state, "param_groups": self._groups(optimizer.param_groups, keys, path)}
+        if is_per_element:
+            return tree
+        self._libraries = objects.libraries_of(optimizer.masters[0].stepped_by)
+        masters = [
+            {"extent": flat_state.extent_of(master), "state": fields}
+            for master, fields in zip(optimizer.masters, states, strict=True)
+        ]
+        own = {"masters": self.walk(masters, (*path, PARTITIONS), len(path)), "param_groups": tree["param_groups"]}
+        self._libraries = frozenset()
+        return {"state": state, "param_groups": [], PARTITIONS: {flat_state.own_partition_name(): own}}
 
 
 _OPTIMIZER_KEYS = ("state", "param_groups")

@@ -1,5 +1,7 @@
 """A module's state under names that are free of wrappers."""
 
+from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import torch
@@ -10,6 +12,8 @@ from shardckpt.state.frameworks import pytorch
 
 class ModuleView:
     """A name is ours, without wrappers. A key is what the module's own state dict has in its place."""
+
+    _renaming: "tuple[ModuleView, Callable[[str], str]] | None" = None
 
     def __init__(self, module: nn.Module) -> None:
         while child := pytorch.wrapped_child(module):
@@ -46,6 +50,21 @@ class ModuleView:
             elif name not in pytorch.WRAPPER_NAMES:
                 self._walk(child, f"{prefix}{name}.", f"{key_prefix}{name}.")
 
+    @property
+    def original(self) -> "ModuleView":
+        return self._renaming[0] if self._renaming else self
+
+    def renamed(self, rename: Callable[[str], str]) -> "ModuleView":
+        """The same module under other names. `rename` is also given the names and prefixes of submodules."""
+        view = copy(self)
+        view.tensors, view.keys, view._key_prefixes = (
+            {rename(name): value for name, value in by_name.items()}  # type: ignore[attr-defined]
+            for by_name in (self.tensors, self.keys, self._key_prefixes)
+        )
+        view.parts = [(rename(prefix), part) for prefix, part in self.parts]
+        view._renaming, view._has_wrappers = (self, rename), True
+        return view
+
     def key_for(self, name: str) -> str:
         """Also for a name that the module does not have now."""
         if name in self.keys:
@@ -69,6 +88,9 @@ class ModuleView:
     def plain_name(self, key: str) -> str:
         if not self._has_wrappers:
             return key
+        if self._renaming:
+            original, rename = self._renaming
+            return rename(original.plain_name(key))
         kept = []
         module: Any = self.module
         for part in key.split("."):

@@ -11,6 +11,7 @@ from shardckpt.format.boxes import Box, Shape, whole
 from shardckpt.format.values import Path
 from shardckpt.state.frameworks import questions
 from shardckpt.state.frameworks.neutral import Placement, Stretch
+from shardckpt.state.frameworks.splits import Split
 from shardckpt.stream.tensors import DTYPE_NAMES, Form, Held, Pace, Sharing
 from shardckpt.text import shown
 
@@ -62,22 +63,42 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
     if isinstance(tensor, torch.nn.Parameter):
         pace = Pace.OPTIMIZER_STEP if tensor.requires_grad else Pace.FROZEN
     if layout := questions.layout_of(tensor):
-        held = hold_placed(layout.placement(tensor, path), Sharing.SHARDED, pace, pace is Pace.OPTIMIZER_STEP)
+        placed = _in_whole(layout.placement(tensor, path), split_of(tensor))
+        held = hold_placed(placed, Sharing.SHARDED, pace, pace is Pace.OPTIMIZER_STEP)
         held.wrapper = tensor if questions.is_facade(tensor) else None
     else:
         shape: Shape = tuple(tensor.shape)
-        box = whole(shape)
+        box, split = whole(shape), None
         declared = getattr(like if like is not None and like.shape == shape else tensor, DECLARATION, None)
         if declared == _PER_RANK or getattr(like, DECLARATION, None) == _PER_RANK:
             sharing = Sharing.PER_RANK
+        elif type(declared) is Split:
+            split, sharing = declared, Sharing.SHARDED
         elif declared:
             shape, box, sharing = declared[0], Box(declared[1], shape), Sharing.SHARDED
         data = tensor.detach() if tensor.requires_grad or pace is Pace.FROZEN else tensor
         parts = [(box, data)] if 0 not in box.size else []
-        held = hold_placed(Placement(shape, parts, tensor), sharing, pace, pace is Pace.OPTIMIZER_STEP)
+        placed = _in_whole(Placement(shape, parts, tensor), split)
+        held = hold_placed(placed, sharing, pace, pace is Pace.OPTIMIZER_STEP)
     if len(held.shape) > limits.DIMENSIONS:
         limits.enforce(f"The number of dimensions of {shown(path)}", len(held.shape), limits.DIMENSIONS)
     return held
+
+
+def split_of(tensor: torch.Tensor) -> Split | None:
+    """What an engine's arrangement has declared for the time of a capture or a load's plan."""
+    declared = getattr(tensor, DECLARATION, None)
+    return declared if type(declared) is Split else None
+
+
+def _in_whole(placement: Placement, split: Split | None) -> Placement:
+    """From the coordinates of a slice to those of the tensor that it is a slice of."""
+    if split is None:
+        return placement
+    parts = [
+        (outer, data[inner.slices_in(box)]) for box, data in placement.parts for inner, outer in split.boxes_of(box)
+    ]
+    return Placement(split.shape, parts, placement.local)
 
 
 def whole_shape(tensor: torch.Tensor, like: Any = None) -> Shape:
@@ -94,8 +115,9 @@ def hold_placed(placement: Placement, sharing: Sharing, pace: Pace, is_trainable
 
 def hold_stretch(flat: torch.Tensor, stretch: Stretch, sharded: bool) -> Held:
     """A parameter's share of a master, or of state that is laid out like it."""
-    sharing = Sharing.SHARDED if sharded else Sharing.REPLICATED
-    return hold_placed(stretch.placement_in(flat), sharing, Pace.OPTIMIZER_STEP)
+    split = split_of(stretch.parameter)
+    sharing = Sharing.SHARDED if sharded or split else Sharing.REPLICATED
+    return hold_placed(_in_whole(stretch.placement_in(flat), split), sharing, Pace.OPTIMIZER_STEP)
 
 
 class MemoryIdentity(NamedTuple):

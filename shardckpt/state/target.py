@@ -78,6 +78,12 @@ class Target:
             return entries
         return node
 
+    def show(self, path: Path, view: ModuleView) -> None:
+        """Puts another view of the same module in the place of the one at `path`."""
+        self.modules[path] = view
+        for derived in ("named_tensors", "parameter_paths"):
+            vars(self).pop(derived, None)
+
     @property
     def step(self) -> int | None:
         return self.engines[0].step if self.engines else None

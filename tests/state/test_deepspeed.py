@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.ranks import on_ranks
-from support.setups import DeepSpeed, Model, build, tokens
+from support.setups import Model, build, tokens
 from support.trees import assert_same
 
 import shardckpt
@@ -150,43 +150,6 @@ def mid_accumulation(run):
 @pytest.mark.slow
 def test_a_save_in_the_middle_of_accumulation_says_that_it_is_not_exact(run):
     assert len(on_ranks(1, mid_accumulation, run)[0]) == 2
-
-
-def unsupported(name):
-    import deepspeed
-    from torch.distributed.fsdp import FullyShardedDataParallel
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    def engine(model, **options):
-        config = {"train_micro_batch_size_per_gpu": 2}
-        return deepspeed.initialize(
-            model=model, optimizer=torch.optim.SGD(model.parameters()), config=config, **options
-        )[0]
-
-    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-    if name == "MoE":
-        return engine(torch.nn.Sequential(deepspeed.moe.layer.MoE(4, torch.nn.Linear(4, 4), num_experts=2, ep_size=2)))
-    if name == "pipeline":
-        return engine(deepspeed.PipelineModule([torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)], num_stages=2))
-    if name == "ZeRO++":
-        return DeepSpeed("zero3", 0, zero={"zero_hpz_partition_size": 2}).engine
-    if name == "FSDP1":
-        return FullyShardedDataParallel(torch.nn.Linear(4, 4), device_id=torch.device("cpu"))
-    return {"optimizer": ZeroRedundancyOptimizer(Model().parameters(), torch.optim.SGD)}
-
-
-def refusal(name, run):
-    target = unsupported(name)
-    with pytest.raises(shardckpt.UnsupportedError) as raised:
-        shardckpt.save(target, run)
-    return str(raised.value)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["MoE", "pipeline", "ZeRO++", "FSDP1", "ZeroRedundancyOptimizer"])
-def test_unsupported_setups_are_refused_by_name_before_any_write(run, name):
-    assert all(name in message for message in on_ranks(2, refusal, name, run))
-    assert not run.exists()
 
 
 def stage3_alone(run):

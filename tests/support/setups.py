@@ -169,6 +169,11 @@ OPTIONS = {
     "robin": ("zero", {"round_robin_gradients": True}),
     "subgroups": ("zero", {"sub_group_size": 20}),
     "init": ("top", {}),
+    "hpz": ("zero", {"zero_hpz_partition_size": 2, "stage3_param_persistence_threshold": 0}),
+    "muon": ("top", {"optimizer": {"type": "Muon", "params": {"lr": 0.01, "torch_adam": True}}}),
+    "allreduce": ("zero", {"reduce_scatter": False}),
+    "in_memory": ("zero", {"save_muon_momentum_buffer_in_memory": True}),
+    "data_first": ("top", {"use_data_before_expert_parallelism": True}),
 }
 
 

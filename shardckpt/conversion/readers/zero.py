@@ -17,7 +17,7 @@ from shardckpt.format.envelope import natural, parsing
 from shardckpt.format.manifest import OPTIMIZER, TRAINABLE_ONLY, Role
 from shardckpt.format.values import TensorLeaf
 from shardckpt.state.capture import MASTER
-from shardckpt.state.frameworks.deepspeed import COUNTERS, LOSS_SCALE_FIELDS
+from shardckpt.state.frameworks.deepspeed.engine_state import COUNTERS, HYSTERESIS, LOSS_SCALE_FIELDS
 from shardckpt.storage.location import Location
 from shardckpt.text import some_of
 
@@ -63,7 +63,8 @@ def read_zero(folder: Location) -> Source:
                 _join_frozen(source, saved, [model_files[rank] for rank in range(1, ranks)])
             _join_optimizer(source, saved, states)
             if states[0].get("dynamic_loss_scale"):
-                engine["loss_scale"] = {name: fields_of(states[0]["loss_scaler"])[name] for name in LOSS_SCALE_FIELDS}
+                scaler = fields_of(states[0]["loss_scaler"])
+                engine["loss_scale"] = {name: scaler[name] for name in (*LOSS_SCALE_FIELDS, HYSTERESIS)}
         elif saved.get("optimizer"):
             source.tree["optimizer"] = saved["optimizer"]
         if saved.get("lr_scheduler") is not None:

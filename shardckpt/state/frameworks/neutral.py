@@ -1,12 +1,13 @@
 """The terms in which every framework describes its state."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from shardckpt.format.boxes import Box, Shape, flat_boxes, whole
+from shardckpt.state.frameworks.splits import ModelPart
 
 Parts = list[tuple[Box, torch.Tensor]]
 
@@ -40,11 +41,22 @@ class Stretch(NamedTuple):
 
     def placement_in(self, flat: torch.Tensor) -> Placement:
         """Where this parameter's share lies in the master, or in any state that is laid out like it."""
+        if flat.dim() > 1:  # a master of one parameter, which has its shape and its strides
+            return Placement(self.shape, [(whole(self.shape), flat.detach())] if flat.numel() else [], flat)
         share = flat.detach().view(-1)[self.offset :]
         return Placement(self.shape, flat_parts(self.shape, self.start, self.stop, share), flat)
 
 
-class Master(NamedTuple):
+class StateLayout(NamedTuple):
+    """Where the parameters lie in one flat tensor of optimizer state."""
+
+    stretches: list[Stretch]
+    size: int
+    dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class Master:
     """This rank's flat fp32 copy of some parameters, which is what the optimizer steps."""
 
     tensor: torch.Tensor
@@ -52,6 +64,31 @@ class Master(NamedTuple):
     group: int
     sharded: bool
     stretches: list[Stretch]
+    own_layouts: dict[str, StateLayout] = field(default_factory=dict)  # of state that the engine itself updates
+
+    def layout_of(self, name: str) -> StateLayout:
+        dtype = torch.float32 if getattr(self.stepped_by, "fp32_optimizer_states", False) else self.tensor.dtype
+        return self.own_layouts.get(name) or StateLayout(self.stretches, self.tensor.numel(), dtype)
+
+    def state(self) -> dict[str, Any]:
+        return self.stepped_by.state.get(self.tensor, {})
+
+    def room_for(self, name: str) -> torch.Tensor:
+        """The tensor of that name in the state, or a new one of zeros for `set_state`."""
+        current = self.state().get(name)
+        fits = isinstance(current, torch.Tensor) and current.numel() == self.layout_of(name).size
+        return current if fits else self._new_state(name)  # type: ignore[return-value]
+
+    def _new_state(self, name: str) -> torch.Tensor:
+        _, size, dtype = self.layout_of(name)
+        if size == self.tensor.numel():
+            return torch.zeros_like(self.tensor, dtype=dtype, requires_grad=False)
+        return self.tensor.new_zeros(size, dtype=dtype)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self.stepped_by.state.pop(self.tensor, None)
+        if state:
+            self.stepped_by.state[self.tensor] = state
 
 
 @dataclass(eq=False)
@@ -81,6 +118,14 @@ class Engine(ABC):
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def model_part(self) -> ModelPart | None:
+        """None where every rank has the same model."""
+        return None
+
+    def partition_names(self) -> list[str]:
+        """The names that this rank's optimizer state has in a conversion of the framework's own files."""
+        return []
 
     @abstractmethod
     def start_at(self, step: int | None) -> None:

@@ -70,6 +70,16 @@ def has_hidden_master(parameter: torch.Tensor) -> bool:
     return deepspeed.has_hidden_master(parameter)
 
 
+def needs_engine(parameter: torch.Tensor) -> bool:
+    """Whether it would pass for a whole tensor, and only its engine can say of what it is a slice."""
+    return deepspeed.needs_engine(parameter)
+
+
+def layout_settings(group: dict[str, Any]) -> tuple[str, ...]:
+    """The keys of an optimizer's group that say how it is spread over the ranks, as for DeepSpeed's experts."""
+    return tuple(key for key in ("moe", "name") if key in group) if group.get("moe") is True else ()
+
+
 def homes_in(modules: Iterable[torch.nn.Module]) -> dict[int, torch.device]:
     """By id, the devices that a framework wants particular tensors of these modules on."""
     return {key: device for module in modules for key, device in fsdp.homes(module).items()}
@@ -86,6 +96,11 @@ def kind_of_optimizer(optimizer: Any) -> str:
     while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer) and inner is not optimizer:
         optimizer = inner
     return type(optimizer).__name__
+
+
+def step_counter(optimizer: Any) -> Any:
+    """The optimizer that counts the steps in this one's state. DeepSpeed's Muon leaves that to an Adam."""
+    return getattr(optimizer, "aux_optimizer", None) or optimizer
 
 
 def bare_optimizer(optimizer: Any, path: Path) -> Any:

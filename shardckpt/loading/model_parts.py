@@ -1,0 +1,87 @@
+"""Finds, for a rank's part of a parallel model, which saved names are its own."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from shardckpt.format.values import ABSENT, Path, Tree, lookup, replaced, without
+from shardckpt.loading.plan import LoadPlan
+from shardckpt.state.arrangement import Arrangement, arrangements
+from shardckpt.state.frameworks import questions
+from shardckpt.state.frameworks.splits import Place
+from shardckpt.state.part_names import COPY, SLICE, PartName
+from shardckpt.stream.stored import StoredTensor
+from shardckpt.text import shown, some_of
+
+
+@contextmanager
+def arranged(plan: LoadPlan, saved: Tree) -> Iterator[Tree]:
+    """Shows the target under the names that the checkpoint has, and gives the tree without other parts' entries."""
+    by_path = {each.path: each for each in arrangements(plan.target)}
+    gone: list[Path] = []
+    taken: set[tuple[str, Place]] = set()
+    with ExitStack() as stack:
+        for path in plan.target.modules:
+            entries = found if isinstance(found := lookup(saved, path), dict) else {}
+            places = {SLICE: Place(0, 1), COPY: Place(0, 1)}
+            if arrangement := by_path.get(path):
+                names = {name: _saved_name(plan, arrangement, name, entries) for name in arrangement.view.keys}
+                stack.enter_context(arrangement.applied(names))
+                places = {SLICE: arrangement.part.slice, COPY: arrangement.part.place}
+                gone += [(*path, name) for name in _spare_ties(arrangement, entries, set(names.values()))]
+            gone += [(*path, name) for name in _of_other_parts(plan, path, entries, places)]
+            taken.update(places.items())
+        for path in plan.target.optimizers if gone else ():
+            state = found if isinstance(found := lookup(saved, (*path, "state")), dict) else {}
+            names_apart = filter(None, map(PartName.parse, state))
+            gone += [(*path, "state", str(name)) for name in names_apart if (name.kind, name.place) not in taken]
+        yield replaced(saved, dict.fromkeys(gone, ABSENT))
+
+
+def without_layout(optimizer: dict[str, Any]) -> dict[str, Any]:
+    """A saved optimizer without the settings that have to stay as the target has them."""
+    groups = enumerate(optimizer["param_groups"])
+    return without(optimizer, [("param_groups", at, key) for at, g in groups for key in questions.layout_settings(g)])
+
+
+def _saved_name(plan: LoadPlan, arrangement: Arrangement, name: str, entries: dict[Any, Tree]) -> str:
+    names = [name]
+    for prefix, others in arrangement.part.other_prefixes.items():
+        names += [other + name.removeprefix(prefix) for other in others if name.startswith(prefix)]
+    forms = (arrangement.copy_name, arrangement.slice_name, arrangement.whole_name)
+    usual = arrangement.usual_name(name)
+    found = next((form(each) for each in names for form in forms if form(each) in entries), usual)
+    stored, path = entries.get(found), (*arrangement.path, found)
+    if PartName.parse(usual) and not PartName.parse(found) and isinstance(stored, StoredTensor):
+        if stored.shape != questions.whole_shape(arrangement.view.tensors[name]) and not plan.is_skipped(path):
+            plan.problems.append(
+                f"{shown(path)}: the target has a slice of it, and nothing says which. Give the parameter a "
+                "partition_dim, or declare it with shardckpt.sharded()"
+            )
+    return found
+
+
+def _spare_ties(arrangement: Arrangement, entries: dict[Any, Tree], taken: set[str]) -> list[str]:
+    prefixes = tuple(other for others in arrangement.part.other_prefixes.values() for other in others)
+    return [name for name in entries if type(name) is str and name.startswith(prefixes) and name not in taken]
+
+
+def _of_other_parts(plan: LoadPlan, path: Path, entries: dict[Any, Tree], places: dict[str, Place]) -> list[str]:
+    """The names that belong to other parts. Those of another layout are noted."""
+    others = [name for name in filter(None, map(PartName.parse, entries)) if name.place != places[name.kind]]
+    strange = [
+        name
+        for name in others
+        if name.place.total != places[name.kind].total and not plan.is_skipped((*path, name.name))
+    ]
+    if slices := {shown((*path, name.name)): name.place.total for name in strange if name.kind == SLICE}:
+        plan.problems.append(
+            f"{some_of(slices, 3)}: saved as {max(slices.values())} tensor-parallel slices, and nothing says how they "
+            f"join, so they load only into as many. The target has {places[SLICE].total}"
+        )
+    if copies := dict.fromkeys(shown((*path, name.name)) for name in strange if name.kind == COPY):
+        plan.warnings.append(
+            f"{some_of(copies, 3)} differed between the stages or slices that saved {plan.checkpoint.folder}. "
+            "The first one's copy is taken."
+        )
+    return list(map(str, others))

@@ -1,0 +1,105 @@
+"""Plans the load of optimizer state that only the rank which had it can use."""
+
+from typing import Any
+
+import torch
+
+from shardckpt.format.boxes import whole
+from shardckpt.format.values import Path, Tree, lookup, without
+from shardckpt.loading.optimizers import step_for
+from shardckpt.loading.plan import LoadPlan
+from shardckpt.state.flat_state import MASTER, extent_of, own_partition_name
+from shardckpt.state.frameworks.neutral import FlatOptimizer, Master
+from shardckpt.state.objects import libraries_of
+from shardckpt.state.part_names import PARTITIONS
+from shardckpt.stream.stored import StoredTensor
+from shardckpt.stream.tensors import Request
+from shardckpt.text import dotted, shown, some_of
+
+_GROUPS = ("param_groups",)
+
+
+def plan_partition(plan: LoadPlan, optimizer: Any, saved: dict[str, Any], path: Path) -> bool:
+    """False where this rank's state was saved by parameter instead."""
+    partitions = saved[PARTITIONS]
+    if not isinstance(partitions, dict) or not all(
+        isinstance(lookup(each, _GROUPS), list) for each in partitions.values()
+    ):
+        return False  # an entry of some optimizer's own
+    names = [name for engine in plan.target.engines for name in (own_partition_name(), *engine.partition_names())]
+    own = next((partitions[name] for name in names if name in partitions), None)
+    if own is None and saved["param_groups"]:
+        return False
+    plan.matched = True
+    plan.overwritten.add(path)
+    if own is None or not _fits(optimizer, own):
+        plan.problems.append(
+            f"{shown(path)}: saved for each rank by itself ({some_of(map(str, partitions), 2)}), so it loads only into "
+            f"an engine of the same layout. To go on without it, pass skip=[{dotted(path)!r}]"
+        )
+    elif isinstance(optimizer, FlatOptimizer):
+        _plan_flat(plan, optimizer, own, path)
+    else:
+        state = plan.stage(own, path, libraries=libraries_of(optimizer))
+        plan.steps.append(lambda: optimizer.load_state_dict(state()))
+    return True
+
+
+def _fits(optimizer: Any, own: Tree) -> bool:
+    groups = own["param_groups"]
+    if not isinstance(optimizer, FlatOptimizer):
+        counts = [len(group["params"]) for group in optimizer.param_groups]
+        return [len(group["params"]) for group in groups] == counts and "masters" not in own
+    masters = optimizer.masters
+    if len(groups) != len(optimizer.param_groups) or len(own.get("masters", ())) != len(masters):
+        return False
+    return all(_fits_master(master, saved) for master, saved in zip(masters, own["masters"], strict=True))
+
+
+def _fits_master(master: Master, saved: dict[str, Any]) -> bool:
+    if "extent" in saved:
+        return saved["extent"] == extent_of(master)
+    # DeepSpeed's files leave out the padding at the end of a master.
+    needed = max((stretch.offset + stretch.stop - stretch.start for stretch in master.stretches), default=0)
+    stored = saved[MASTER]
+    is_flat = len(stored.shape) == master.tensor.dim() == 1
+    return needed <= stored.shape[0] <= len(master.tensor) if is_flat else stored.shape == master.tensor.shape
+
+
+def _plan_flat(plan: LoadPlan, optimizer: FlatOptimizer, own: Tree, path: Path) -> None:
+    libraries = libraries_of(optimizer.masters[0].stepped_by) if optimizer.masters else ()
+    groups = without(own["param_groups"], [(at, "params") for at in range(len(own["param_groups"]))])
+    settings = plan.stage(groups, path, optimizer.param_groups, libraries)
+    states = plan.stage([saved["state"] for saved in own["masters"]], path, libraries=libraries)
+    _read_masters(plan, optimizer.masters, own["masters"])
+
+    def install() -> None:
+        for group, saved in zip(optimizer.param_groups, settings(), strict=True):
+            group.update(saved)
+        for master, state in zip(optimizer.masters, states(), strict=True):
+            group = optimizer.param_groups[master.group]
+            master.set_state({name: _placed(master, group, name, value) for name, value in state.items()})
+
+    plan.steps.append(install)
+
+
+def _read_masters(plan: LoadPlan, masters: list[Master], saved: list[dict[str, Any]]) -> None:
+    """Where they were saved as they are, they take the place of what the weights would have put there."""
+    requests = []
+    for master, fields in zip(masters, saved, strict=True):
+        if isinstance(stored := lookup(fields, (MASTER,)), StoredTensor):
+            box = whole(stored.shape)
+            requests.append(Request(stored, box, master.tensor.detach()[box.slices_in(box)]))
+    filled = {request.out.untyped_storage().data_ptr() for request in requests}
+    plan.requests[:] = [each for each in plan.requests if each.out.untyped_storage().data_ptr() not in filled]
+    plan.requests += requests
+
+
+def _placed(master: Master, group: dict[str, Any], name: str, value: Any) -> Any:
+    if name == "step":
+        return step_for(master.stepped_by, group, master.tensor, value)
+    if not isinstance(value, torch.Tensor):
+        return value
+    if (value.shape, value.dtype) == (master.tensor.shape, master.tensor.dtype):
+        return master.room_for(name).copy_(value)
+    return value.to(master.tensor.device)

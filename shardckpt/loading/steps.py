@@ -1,0 +1,41 @@
+"""Moves the count of steps between optimizers that keep it in different places.
+
+torch's Adam counts for each parameter, and Apex's fused optimizers for each group. DeepSpeed's FusedAdam has both
+fields, but counts only on the last parameter of a group.
+"""
+
+from typing import Any
+
+import torch
+
+from shardckpt.format.values import ABSENT, TensorLeaf, lookup
+from shardckpt.state.frameworks import questions
+from shardckpt.stream.lazy import read_box
+
+
+def with_steps_for(optimizer: torch.optim.Optimizer, saved: dict[str, Any], is_flat: bool = False) -> dict[str, Any]:
+    """The saved state, with each group's count where this optimizer will look for it."""
+    homes = {kind.__module__.partition(".")[0] for kind in type(questions.step_counter(optimizer)).__mro__[:-2]}
+    is_apex = "apex" in homes and any("bias_correction" in group for group in optimizer.param_groups)
+    if not is_apex and homes.isdisjoint(("torch", "deepspeed")):
+        return saved
+    state, groups = dict(saved["state"]), []
+    for group in saved["param_groups"]:
+        keys = [key for key in group["params"] if state.get(key)]
+        is_fused = "step" in group and "bias_correction" in group
+        if is_apex and keys:
+            group = {**group, "step": _count(group, [state[key] for key in keys])}
+        elif is_fused and keys:
+            takes_it_as_it_is = "deepspeed" in homes and not is_flat and all("step" in state[key] for key in keys)
+            if not takes_it_as_it_is:
+                count = _count(group, [state[key] for key in keys])
+                state.update((key, {**state[key], "step": count}) for key in keys)
+            if "deepspeed" not in homes:
+                group = {name: value for name, value in group.items() if name != "step"}
+        groups.append(group)
+    return {**saved, "state": state, "param_groups": groups}
+
+
+def _count(group: dict[str, Any], states: list[dict[str, Any]]) -> int:
+    steps = [step for each in (group, *states) if (step := lookup(each, ("step",))) is not ABSENT]
+    return max((int(read_box(step) if isinstance(step, TensorLeaf) else step) for step in steps), default=0)

@@ -1,0 +1,90 @@
+"""Shows one rank's part of a parallel model under the names and shapes that it has in the whole model."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+from shardckpt.format.boxes import Box, whole
+from shardckpt.format.values import Path, lookup
+from shardckpt.state.frameworks import questions
+from shardckpt.state.frameworks.splits import ModelPart, Split, Spread
+from shardckpt.state.part_names import COPY, SLICE, PartName
+from shardckpt.state.placement import DECLARATION
+from shardckpt.state.target import Target
+
+
+def arrangements(target: Target) -> list["Arrangement"]:
+    parts = [part for engine in target.engines if (part := engine.model_part())]
+    return [
+        Arrangement(target, path, part)
+        for part in parts
+        for path in target.modules
+        if lookup(target.root, path) is part.module
+    ]
+
+
+class Arrangement:
+    """Its methods take the names that the module has on this rank."""
+
+    def __init__(self, target: Target, path: Path, part: ModelPart) -> None:
+        self.path, self.part, self._target = path, part, target
+        self.view = view = target.modules[path].original
+        self.spreads = {name: self._spread_of(name, tensor) for name, tensor in view.tensors.items()}
+        self._prefixes = {
+            prefix: f"{prefix[: prefix.rfind('.', 0, -1) + 1]}{part.numbers[id(module)]}."
+            for prefix, module in view.parts
+            if id(module) in part.numbers
+        }
+
+    def _spread_of(self, name: str, tensor: torch.Tensor) -> Spread:
+        spread, declared = self.part.spread_of(name, tensor), getattr(tensor, DECLARATION, None)
+        if declared is None or self.part.slice.total == 1:
+            return spread
+        is_repeated = spread.is_repeated and name.startswith(tuple(self.part.other_prefixes))
+        if not isinstance(declared, tuple):  # marked per_rank
+            return Spread(None, True, is_repeated)
+        local = questions.whole_shape(tensor)
+        return Spread(Split(declared[0], ((whole(local), Box(declared[1], local)),)), True, is_repeated)
+
+    def whole_name(self, name: str) -> str:
+        """Also for a submodule's name or prefix."""
+        end = 0
+        while self._prefixes and (end := f"{name}.".find(".", end) + 1):
+            if (prefix := f"{name[: end - 1]}.") in self._prefixes:
+                return self._prefixes[prefix][:-1] + name[end - 1 :]
+        return name
+
+    def slice_name(self, name: str) -> str:
+        return str(PartName(self.whole_name(name), SLICE, self.part.slice))
+
+    def copy_name(self, name: str) -> str:
+        return str(PartName(self.whole_name(name), COPY, self.part.place))
+
+    def usual_name(self, name: str) -> str:
+        spread = self.spreads.get(name, Spread())
+        return self.slice_name(name) if spread.is_slice and not spread.split else self.whole_name(name)
+
+    @contextmanager
+    def applied(self, names: Mapping[str, str]) -> Iterator[None]:
+        """Gives the target these names for good. Within the block, slices under plain names are parts of the whole."""
+        self._target.show(self.path, self.view.renamed(lambda name: names.get(name) or self.whole_name(name)))
+        marks = {}
+        for name, tensor in self.view.tensors.items():
+            is_apart = PartName.parse(names.get(name)) is not None
+            if is_apart or self.spreads[name].split:
+                marks[id(tensor)] = (tensor, None if is_apart else self.spreads[name].split)
+        before = [(tensor, vars(tensor).get(DECLARATION)) for tensor, _ in marks.values()]
+        try:
+            for tensor, split in marks.values():
+                _declare(tensor, split)
+            yield
+        finally:
+            for tensor, declared in before:
+                _declare(tensor, declared)
+
+
+def _declare(tensor: torch.Tensor, declared: object) -> None:
+    vars(tensor).pop(DECLARATION, None)
+    if declared is not None:
+        setattr(tensor, DECLARATION, declared)

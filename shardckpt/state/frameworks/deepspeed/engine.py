@@ -1,0 +1,61 @@
+"""An engine as the entries of a target."""
+
+from typing import Any
+
+import torch
+
+from shardckpt.errors import UnsupportedError
+from shardckpt.state.frameworks.deepspeed.engine_state import EngineState
+from shardckpt.state.frameworks.deepspeed.masters import FINDERS
+from shardckpt.state.frameworks.deepspeed.versions import USE_STOCK, internals
+from shardckpt.state.frameworks.neutral import FlatOptimizer
+from shardckpt.state.frameworks.pytorch import is_instance
+
+_NO_OPTIMIZER = ("NoneType", "DeepSpeedZeRoOffload")
+
+
+def is_engine(value: object) -> bool:
+    return is_instance(value, "deepspeed.runtime.engine", "DeepSpeedEngine")
+
+
+@internals()
+def entries(engine: Any) -> dict[str, Any]:
+    """The engine as `model`, `optimizer`, `scheduler` and `engine`."""
+    _refuse_untested(engine)
+    found = {"model": engine.module}
+    if (basic := _basic_optimizer(engine)) is not None:
+        find_masters = FINDERS.get(type(engine.optimizer).__name__)
+        found["optimizer"] = (
+            FlatOptimizer(list(find_masters(engine.optimizer)), basic.param_groups, type(basic).__name__)
+            if find_masters
+            else basic
+        )
+    if engine.lr_scheduler is not None:
+        found["scheduler"] = engine.lr_scheduler
+    return {**found, "engine": EngineState(engine)}
+
+
+def aliases(engine: Any) -> list[Any]:
+    """Objects that a caller may hold, and that the entries cover in another form."""
+    return [engine.optimizer, engine.basic_optimizer]
+
+
+def _refuse_untested(engine: Any) -> None:
+    zero, wrapper = engine._config.zero_config, type(engine.optimizer).__name__
+    quantized = (zero.zero_quantized_weights, zero.zero_quantized_nontrainable_weights, zero.zero_quantized_gradients)
+    features = {
+        "ZeRO++ quantization": any(quantized),
+        "DeepCompile": hasattr(type(engine), "is_deepcompile_enabled") and engine.is_deepcompile_enabled(),
+        wrapper: engine.optimizer is not engine.basic_optimizer and wrapper not in (*FINDERS, *_NO_OPTIMIZER),
+    }
+    if used := [name for name, is_used in features.items() if is_used]:
+        raise UnsupportedError(
+            f"DeepSpeed's {' and '.join(used)} is not supported, as part of its state could be left out. {USE_STOCK}"
+        )
+
+
+def _basic_optimizer(engine: Any) -> Any:
+    """The torch optimizer under DeepSpeed's wrapper, or None."""
+    wrapper = engine.optimizer
+    basic = wrapper.optimizer if type(wrapper).__name__ in FINDERS else getattr(wrapper, "optimizer", wrapper)
+    return basic if isinstance(basic, torch.optim.Optimizer) and type(basic).__name__ != "DummyOptim" else None

@@ -1,0 +1,56 @@
+"""The parameters of ZeRO-3, which are empty between steps."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from shardckpt.errors import UnsupportedError
+from shardckpt.format.boxes import Shape
+from shardckpt.format.values import Path
+from shardckpt.state.frameworks.deepspeed import nvme
+from shardckpt.state.frameworks.deepspeed.versions import USE_STOCK, internals
+from shardckpt.state.frameworks.neutral import Placement, flat_parts
+
+MARKS = ("ds_tensor",)
+
+
+class Partition(NamedTuple):
+    """Elements start..stop of a parameter, which lie at the beginning of `flat`."""
+
+    start: int
+    stop: int
+    flat: torch.Tensor
+
+
+def has_hidden_master(parameter: torch.Tensor) -> bool:
+    """Whether a ZeRO optimizer will overwrite this parameter from its own copy."""
+    return hasattr(parameter, "_hp_mapping") or hasattr(parameter, "_z3_optimizer")
+
+
+def splits(tensor: object) -> bool:
+    """Whether this is a parameter of ZeRO-3, which is empty and has its data elsewhere."""
+    return getattr(tensor, "ds_tensor", None) is not None
+
+
+def shape_of(parameter: Any) -> Shape:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def placement(parameter: Any, path: Path) -> Placement:
+    shape, (start, stop, flat) = shape_of(parameter), partition_of(parameter)
+    return Placement(shape, flat_parts(shape, start, stop, flat), flat)
+
+
+def partition_of(parameter: Any) -> Partition:
+    with internals():
+        flat, size = parameter.ds_tensor, parameter.ds_tensor.ds_numel
+        if hasattr(flat, "ds_quant_scale"):
+            raise UnsupportedError(f"Parameters that ZeRO++ keeps quantized are not supported. {USE_STOCK}")
+        start = min(torch.distributed.get_rank(partition_group(parameter)) * size, parameter.ds_numel)
+        data = nvme.parameter_data(parameter) if nvme.is_swapped(parameter) else flat
+        return Partition(start, min(start + size, parameter.ds_numel), data)
+
+
+def partition_group(parameter: Any) -> Any:
+    """MiCS splits a parameter over a part of the data-parallel group."""
+    return parameter.comm.param_shard_group if hasattr(parameter, "comm") else parameter.ds_process_group
