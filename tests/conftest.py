@@ -1,23 +1,31 @@
 import os
 
 # Before torch is imported: many test processes share a few cores.
-os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 
 import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support.offline import go_offline
+
+go_offline()
+
 from hypothesis import HealthCheck, settings
+from support.s3_server import S3Server
+from support.servers import AzureServer, GcsServer, SftpServer
 
 import shardckpt
 from shardckpt.api.session import current_session, reset_session
 from shardckpt.storage import location
 
-pytest.register_assert_rewrite("support")
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 
 
-SYSTEM_FIXTURES = {"s3_server", "disk", "mount"}
+SYSTEM_FIXTURES = {"s3_server", "gcs_server", "azure_server", "sftp_server", "gluster", "disk", "mount"}
 EXPECTED_SKIPS = ("needs a GPU",)
 
 
@@ -82,17 +90,33 @@ def one_writer(monkeypatch):
     monkeypatch.setattr("shardckpt.stream.host.threads", lambda in_background=False: 1)
 
 
-@pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    from support import s3_server
-
-    pytest.importorskip("s3fs")
-    if not s3_server.is_installed():
-        pytest.skip("needs SeaweedFS's `weed` on the PATH")
-    server = s3_server.S3Server(tmp_path_factory.mktemp("s3"))
+def serving(kind, tmp_path_factory):
+    if missing := kind.missing():
+        pytest.skip(f"needs {missing}")
+    server = kind(tmp_path_factory.mktemp(kind.__name__))
     server.start()
     with pytest.MonkeyPatch.context() as patch:
         for name, value in server.environment.items():
             patch.setenv(name, value)
         yield server
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    yield from serving(S3Server, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def gcs_server(tmp_path_factory):
+    yield from serving(GcsServer, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def azure_server(tmp_path_factory):
+    yield from serving(AzureServer, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def sftp_server(tmp_path_factory):
+    yield from serving(SftpServer, tmp_path_factory)

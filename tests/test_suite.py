@@ -14,5 +14,6 @@ def test_in_ci_only_an_expected_skip_passes(tmp_path):
         "import pytest\ndef test_gpu(): pytest.skip('needs a GPU')\ndef test_root(): pytest.skip('needs root')\n"
     )
     command = [sys.executable, "-m", "pytest", "--strict-skips", "--continue-on-collection-errors"]
+    command += ["-o", f"pythonpath={ROOT / 'tests'}"]
     printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     assert "1 failed, 1 skipped, 1 error" in printed

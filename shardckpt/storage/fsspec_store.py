@@ -1,121 +1,147 @@
-"""Stores that fsspec reaches by URL. They have no folders, and a file that is written is durable."""
+"""Any other filesystem that fsspec reaches by URL, such as SFTP or HDFS."""
 
 import errno
 import os
 import posixpath
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from shardckpt.storage.interface import Entry
+from shardckpt.storage.remote import RemoteStorage, Upload
 
-_NUMBERS = {FileNotFoundError: errno.ENOENT, FileExistsError: errno.EEXIST, PermissionError: errno.EACCES}
-
-
-class RemoteFile:
-    def __init__(self, fetch: Callable[[int, int], bytes]) -> None:
-        self._fetch = fetch
-
-    def read_into(self, view: memoryview, position: int) -> int:
-        data = self._fetch(position, position + len(view)) if view else b""
-        view[: len(data)] = data
-        return len(data)
-
-    def is_cached(self, position: int, length: int) -> bool:
-        return False
-
-    def bypass_cache(self) -> None:
-        pass
+_NUMBERS = {
+    FileNotFoundError: errno.ENOENT,
+    FileExistsError: errno.EEXIST,
+    PermissionError: errno.EACCES,
+    NotADirectoryError: errno.ENOTDIR,
+    NotImplementedError: errno.ENOTSUP,
+}
+_SOUND_REPLIES = (*_NUMBERS.values(), errno.ENOTEMPTY)  # they show that the connection works
 
 
-class FsspecStorage:
-    def __init__(self, filesystem: Any) -> None:
-        self.fs = filesystem
+class FsspecStorage(RemoteStorage):
+    """Each call has a connection to itself, since those of SFTP and FTP cannot be shared by threads."""
+
+    def __init__(self, filesystem: Any, options: dict[str, Any]) -> None:
+        self._filesystem, self._options = filesystem, options
+        self._idle: list[Any] = []
 
     @contextmanager
-    def translated(self, path: str) -> Iterator[None]:
+    def translated(self, path: str, otherwise: int = errno.EIO) -> Iterator[None]:
+        """Only an error's number and class are shown, since its text may quote a password."""
         try:
             yield
-        except OSError as error:
-            number = error.errno or _NUMBERS.get(type(error), errno.EIO)
-            raise OSError(number, os.strerror(number), path) from error
-
-    def list(self, folder: str) -> dict[str, Entry]:
-        with self.translated(folder):
-            infos = self.fs.ls(folder, detail=True)
-            if len(infos) == 1 and not self.stat(folder).is_folder:
-                raise OSError(errno.ENOTDIR, "")
-        return {posixpath.basename(info["name"].rstrip("/")): self._entry(info) for info in infos}
-
-    def names(self, folder: str) -> Collection[str]:
-        return self.list(folder).keys()
-
-    def is_link(self, path: str) -> bool:
-        return False
-
-    def stat(self, path: str) -> Entry:
-        with self.translated(path):
-            return self._entry(self.fs.info(path))
-
-    def _entry(self, info: dict[str, Any]) -> Entry:
-        stamp = next((info[key] for key in ("mtime", "last_modified", "created") if info.get(key)), 0.0)
-        modified = stamp.timestamp() if hasattr(stamp, "timestamp") else stamp if isinstance(stamp, float) else 0.0
-        return Entry(info["type"] == "directory", info["size"] or 0, modified, modified)
-
-    def open(self, path: str) -> Any:
-        def fetch(start: int, stop: int) -> bytes:
-            with self.translated(path):
-                return self.fs.cat_file(path, start=start, end=stop)
-
-        return nullcontext(RemoteFile(fetch))
-
-    def make_folder(self, folder: str) -> None:
-        with self.translated(folder):
-            self.fs.makedirs(folder, exist_ok=True)
-
-    def write(self, path: str, data: bytes | memoryview) -> None:
-        with self.translated(path):
-            self.fs.pipe_file(path, bytes(data), mode="create")
+        except Exception as error:
+            known = next((number for kind, number in _NUMBERS.items() if isinstance(error, kind)), None)
+            if known is None and isinstance(error, OSError):
+                known = error.errno if error.errno in errno.errorcode else errno.EIO
+            text = type(error).__name__ if known in (None, errno.EIO) else os.strerror(known)
+            raise OSError(known or otherwise, text, path) from None
 
     @contextmanager
-    def stream(self, path: str) -> Iterator[Callable[[bytes | memoryview], None]]:
-        with self.translated(path):
-            file = self.fs.open(path, "wb", autocommit=False)
+    def _connection(self, path: str) -> Iterator[Any]:
         try:
-            yield self._translating(file.write, path)
-            self._translating(file.close, path)()
-            self._translating(file.commit, path)()
-        except BaseException:
-            with suppress(Exception):
-                file.discard()
+            fs = self._idle.pop()
+        except IndexError:
+            # A login that is refused must not be tried again and again.
+            with self.translated(path, otherwise=errno.EACCES):
+                fs = self._filesystem(skip_instance_cache=True, **self._options)
+        fs.invalidate_cache()
+        try:
+            yield fs
+        except OSError as error:
+            if error.errno in _SOUND_REPLIES:
+                self._idle.append(fs)
             raise
+        self._idle.append(fs)
 
-    def _translating(self, call: Callable[..., object], path: str) -> Callable[..., None]:
-        def translated(*arguments: object) -> None:
+    @contextmanager
+    def _at(self, url: str) -> Iterator[tuple[Any, str]]:
+        with self._connection(url) as fs, self.translated(url):
+            yield fs, self._path(url)
+
+    def _path(self, url: str) -> str:
+        return self._filesystem._strip_protocol(url) or "/"
+
+    def list(self, folder: str) -> dict[str, Entry]:
+        try:
+            with self._at(folder) as (fs, path):
+                infos = fs.ls(path, detail=True)
+        except OSError:
+            self._require_folder(folder)  # servers differ in how they refuse to list a file
+            raise
+        if len(infos) == 1:
+            self._require_folder(folder)
+        return {posixpath.basename(info["name"].rstrip("/")): _entry(info) for info in infos}
+
+    def _require_folder(self, folder: str) -> None:
+        if not self.stat(folder).is_folder:
+            raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), folder)
+
+    def stat(self, path: str) -> Entry:
+        with self._at(path) as (fs, inner):
+            return _entry(fs.info(inner))
+
+    def fetch(self, path: str, start: int, stop: int) -> bytes:
+        with self._at(path) as (fs, inner):
+            return fs.cat_file(inner, start=start, end=stop)
+
+    def make_folder(self, folder: str) -> None:
+        with self._at(folder) as (fs, path):
+            fs.makedirs(path, exist_ok=True)
+
+    def write(self, path: str, data: bytes | memoryview) -> None:
+        with self._at(path) as (fs, inner):
+            fs.pipe_file(inner, bytes(data), mode="create")
+
+    @contextmanager
+    def upload(self, path: str) -> Iterator[Upload]:
+        self.make_folder(posixpath.dirname(path))
+        with self._connection(path) as fs:
             with self.translated(path):
-                call(*arguments)
-
-        return translated
-
-    def rename(self, source: str, path: str) -> None:
-        raise OSError(errno.ENOTSUP, "An object store cannot rename", source)
+                inner = self._path(path)
+                file = _Staged(fs, inner) if "mv" in vars(type(fs)) else fs.open(inner, "wb", autocommit=False)
+            yield file
 
     def link(self, source: str, path: str) -> None:
-        with self.translated(path):
-            self.fs.cp_file(source, path)
-
-    def sync(self, path: str) -> None:
-        pass
+        with self._at(path) as (fs, inner):
+            fs.cp_file(self._path(source), inner)
 
     def remove(self, path: str) -> None:
-        with self.translated(path):
-            self.fs.rm_file(path)
+        with self._at(path) as (fs, inner):
+            fs.rm_file(inner)
 
     def remove_folder(self, folder: str) -> None:
-        with self.translated(folder):
-            if self.list(folder):
-                raise OSError(errno.ENOTEMPTY, "")
-            self.fs.rmdir(folder)
+        if self.list(folder):
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), folder)
+        with self._at(folder) as (fs, path):
+            fs.rmdir(path)
 
-    def space(self, folder: str) -> None:
-        return None
+
+class _Staged:
+    """For a filesystem with a rename of its own. fsspec would stage in the server's /tmp, or not at all."""
+
+    def __init__(self, fs: Any, path: str) -> None:
+        self._fs, self._path = fs, path
+        self._staging = posixpath.join(posixpath.dirname(path), f".shardckpt-{os.urandom(6).hex()}.tmp")
+        self._file = fs.open(self._staging, "wb")
+
+    def write(self, data: bytes | memoryview) -> None:
+        self._file.write(bytes(data))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def commit(self) -> None:
+        self._fs.mv(self._staging, self._path)
+
+    def discard(self) -> None:
+        self.close()
+        self._fs.rm_file(self._staging)
+
+
+def _entry(info: dict[str, Any]) -> Entry:
+    stamp = next((info[key] for key in ("mtime", "last_modified", "created") if info.get(key)), 0.0)
+    modified = stamp.timestamp() if hasattr(stamp, "timestamp") else stamp if isinstance(stamp, float) else 0.0
+    return Entry(info["type"] == "directory", info["size"] or 0, modified, modified)

@@ -5,6 +5,10 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 
+class Passing(OSError):
+    """A failure that is worth another try, though its errno alone would not say so."""
+
+
 class Entry(NamedTuple):
     is_folder: bool
     size: int

@@ -86,12 +86,3 @@ def pid_namespace() -> str:
     with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
         return boot.read() + os.readlink("/proc/self/ns/pid")
     return ""
-
-
-def host_memory() -> int:
-    """The machine's memory, or the container's limit where that is lower."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if hasattr(os, "sysconf") else 16 << 30]
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError), open(limit) as file:
-            sizes.append(int(file.read()))
-    return min(sizes)

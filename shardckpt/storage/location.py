@@ -3,16 +3,19 @@
 import errno
 import os
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from shardckpt.errors import UsageError
+from shardckpt.storage.buckets import BucketStorage
 from shardckpt.storage.cancellation import pause
-from shardckpt.storage.interface import Entry, File, Space, Storage
+from shardckpt.storage.interface import Entry, File, Passing, Space, Storage
 from shardckpt.storage.local import LocalStorage
+from shardckpt.storage.urls import remote_storage
 from shardckpt.text import log, printable
 
 PathLike = str | os.PathLike[str]
@@ -30,11 +33,10 @@ def locate(path: "PathLike | Location") -> "Location":
     if isinstance(path, Location):
         return path
     if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
-        raise UsageError(f"Expected a path or URL, and got {path!r:.80}.")
+        given = "a malformed URL" if "://" in repr(path) else f"{path!r:.80}"
+        raise UsageError(f"Expected a path or URL, and got {given}.")
     if "://" in text.removeprefix("file://"):
-        from shardckpt.storage.urls import remote_storage
-
-        return Location(remote_storage(text), text.rstrip("/"))
+        return Location(*remote_storage(text))
     try:
         # Absolute, so that a background save is not moved by a later chdir.
         return Location(_LOCAL, os.path.abspath(_local_path(text)))
@@ -69,6 +71,11 @@ class Location:
         return "://" in self.path
 
     @property
+    def is_in_a_bucket(self) -> bool:
+        """Where a file appears whole or not at all, and a listing costs a request."""
+        return isinstance(self.storage, BucketStorage)
+
+    @property
     def name(self) -> str:
         return os.path.basename(self.path)
 
@@ -87,6 +94,18 @@ class Location:
             return self._retrying(lambda: self.storage.list(self.path))
         except FileNotFoundError:
             return {}
+
+    def list_several(self, folders: Collection[str]) -> dict[str, dict[str, Entry]]:
+        """The entries of as many of these folders in it as can be had in fewer requests than one each."""
+        storage, left = self.storage, set(folders)
+        found: dict[str, dict[str, Entry]] = {}
+        while isinstance(storage, BucketStorage) and len(left) > 1:
+            page = self._retrying(partial(storage.list_several, self.path, left))
+            if not page:
+                break
+            found |= page
+            left -= page.keys()
+        return found
 
     def names(self) -> set[str]:
         try:
@@ -108,6 +127,19 @@ class Location:
             return self._retrying(lambda: self.storage.stat(self.path))
         except FileNotFoundError:
             return None
+
+    def stat_afresh(self) -> Entry | None:
+        """Like `stat`, past what an NFS client remembers for up to a minute.
+
+        Opening a folder makes the client forget which names were missing in it, and opening a file forgets its size.
+        """
+        if not self.is_remote and self.parent != self:
+            with suppress(OSError):
+                if self.parent.stat() or self.parent.stat_afresh():
+                    self.storage.names(self.parent.path)
+                    with self.storage.open(self.path):
+                        pass
+        return self.stat()
 
     def reading(self, use: Callable[[File], T]) -> T:
         """Calls `use` with the open file; after a passing error, again with the file opened anew."""
@@ -158,7 +190,7 @@ class Location:
         def attempt() -> None:
             nonlocal attempts
             attempts += 1
-            if attempts > 1:
+            if attempts > 1 and not self.is_in_a_bucket:  # where a file is whole, and may be another job's
                 with suppress(FileNotFoundError):
                     self.storage.remove(self.path)
             self.storage.write(self.path, data)
@@ -184,8 +216,14 @@ class Location:
         self._retrying(lambda: self.storage.sync(self.path))
 
     def remove(self) -> None:
-        with suppress(FileNotFoundError):
+        try:
             self._retrying(lambda: self.storage.remove(self.path))
+        except FileNotFoundError:
+            pass
+        except PermissionError:
+            # A bucket checks the right to delete before it looks for the key.
+            if not self.is_in_a_bucket or self.stat():
+                raise
 
     def remove_folder_if_empty(self) -> None:
         try:
@@ -211,7 +249,7 @@ class Location:
             except OSError as error:
                 error.filename = error.filename or self.path
                 delay = next(delays, None)
-                if delay is None or error.errno not in _PASSING:
+                if delay is None or not (error.errno in _PASSING or isinstance(error, Passing)):
                     raise
                 log.warning("%s: %s; trying again in %g s.", self, error.strerror, delay)
             pause(delay)

@@ -1,32 +1,57 @@
-"""S3 through s3fs: conditional puts straight from the ring, server-side copies and paged listings."""
+"""S3 on s3fs's connection: conditional puts straight from a slot, server-side copies and paged listings."""
 
+import asyncio
 import errno
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import aiohttp
 import s3fs
-from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
+from botocore import exceptions
 from fsspec.asyn import sync
 
-from shardckpt.storage.fsspec_store import FsspecStorage, RemoteFile
+from shardckpt.storage.clouds import Forbidden, Key, Page, Query, errno_of
 from shardckpt.storage.interface import Entry
+from shardckpt.storage.remote import Upload
 
-PAGE_KEYS = 1000
-_BY_CODE = {"NoSuchBucket": errno.ENXIO, "RequestTimeout": errno.ETIMEDOUT, "QuotaExceeded": errno.EDQUOT}
-_BY_STATUS = {
-    400: errno.EINVAL,
-    401: errno.EACCES,
-    403: errno.EACCES,
-    404: errno.ENOENT,
-    412: errno.EEXIST,
-    416: errno.ERANGE,
-    501: errno.ENOSYS,
-    507: errno.ENOSPC,
+# These come with status 400 or 403, though the same request may well succeed.
+_SPOILED_ON_THE_WAY = ("BadDigest", "IncompleteBody", "RequestTimeTooSkewed", "XAmzContentSHA256Mismatch")
+_TOO_EARLY = ("BandwidthLimitExceeded", "PriorRequestNotComplete", "RequestLimitExceeded", "SlowDown")
+_BAD_TOKEN = ("ExpiredToken", "ExpiredTokenException", "InvalidToken", "TokenRefreshRequired")
+_BY_CODE = {
+    "NoSuchBucket": errno.ENXIO,
+    "QuotaExceeded": errno.EDQUOT,
+    **dict.fromkeys(("RequestTimeout", "RequestTimeoutException"), errno.ETIMEDOUT),
+    **dict.fromkeys(_SPOILED_ON_THE_WAY, errno.EIO),
+    **dict.fromkeys((*_TOO_EARLY, "TooManyRequestsException"), errno.EBUSY),
+    # The reply to a HEAD has no body, so an expired token shows as a bare 400.
+    **dict.fromkeys((*_BAD_TOKEN, "400"), errno.EACCES),
 }
-_FOLDER = Entry(True, 0, 0.0, None)
+_NO_CREDENTIALS = (
+    exceptions.NoCredentialsError,
+    exceptions.PartialCredentialsError,
+    exceptions.CredentialRetrievalError,
+    exceptions.ProfileNotFound,
+    exceptions.ConfigParseError,
+)
+
+
+def translate(error: Exception) -> OSError | None:
+    cause = error.__cause__ if isinstance(error.__cause__, exceptions.ClientError) else error
+    if isinstance(cause, exceptions.ClientError):
+        code = str(cause.response.get("Error", {}).get("Code", ""))
+
+        number = errno.EBUSY if "Throttl" in code else _BY_CODE.get(code) or errno_of(_status(cause))
+        return (Forbidden if code == "AccessDenied" else OSError)(number, f"S3 said {code}")
+    for kinds, number in (
+        (_NO_CREDENTIALS, errno.EACCES),
+        (exceptions.ParamValidationError, errno.EINVAL),
+        (FileExistsError, errno.EEXIST),
+        ((OSError, exceptions.BotoCoreError, aiohttp.ClientError, asyncio.TimeoutError), errno.ECONNRESET),
+    ):
+        if isinstance(error, kinds):
+            return OSError(number, type(error).__name__)
+    return None
 
 
 class _Body(io.RawIOBase):
@@ -50,116 +75,80 @@ class _Body(io.RawIOBase):
     seekable = readable
 
 
-class S3Storage(FsspecStorage):
+class Connection:
     def __init__(self) -> None:
-        # Retries are left to the caller. The client's own would meet the object that a lost reply had created.
+        # Retries are left to the caller, who logs them and can call them off.
         settings = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32, "read_timeout": 120}
-        super().__init__(s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=settings))
-        self._conditional = True
+        self._fs = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=settings)
+        self._client = self._fs.connect()
+        self._has_conditional_puts = True
 
-    @contextmanager
-    def translated(self, path: str) -> Iterator[None]:
-        """Only an error's code or class is shown, since its text may quote a request."""
-        try:
-            yield
-        except (OSError, ClientError, BotoCoreError, aiohttp.ClientError, TimeoutError) as error:
-            cause = error.__cause__ if isinstance(error.__cause__, ClientError) else error
-            if isinstance(cause, ClientError):
-                code = cause.response.get("Error", {}).get("Code", "")
-                status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-                raise OSError(
-                    _BY_CODE.get(code) or _BY_STATUS.get(status, errno.EBUSY), f"S3 said {code}", path
-                ) from None
-            kinds = {NoCredentialsError: errno.EACCES, ParamValidationError: errno.EINVAL}
-            number = next((number for kind, number in kinds.items() if isinstance(error, kind)), errno.ECONNRESET)
-            raise OSError(number, type(error).__name__, path) from None
-
-    def _call(self, method: str, path: str, key_field: str = "Key", **fields: Any) -> Any:
-        bucket, _, key = path.partition("://")[2].partition("/")
-
-        async def call() -> Any:
-            client = await self.fs.set_session()
-            reply = await getattr(client, method)(Bucket=bucket, **{key_field: key}, **fields)
+    def _send(self, method: str, **fields: Any) -> Any:
+        async def send() -> Any:
+            reply = await getattr(self._client, method)(**fields)
             if method != "get_object":
                 return reply
             async with reply["Body"]:
                 return await reply["Body"].read()
 
-        with self.translated(path):
-            return sync(self.fs.loop, call)
+        return sync(self._fs.loop, send)
 
-    def list(self, folder: str) -> dict[str, Entry]:
-        entries: dict[str, Entry] = {}
-        page: dict[str, str] = {}
-        while True:
-            reply = self._call("list_objects_v2", folder + "/", "Prefix", Delimiter="/", MaxKeys=PAGE_KEYS, **page)
-            entries.update((item["Prefix"].split("/")[-2], _FOLDER) for item in reply.get("CommonPrefixes", ()))
-            entries.update((item["Key"].split("/")[-1], _object(item, "Size")) for item in reply.get("Contents", ()))
-            if not reply.get("IsTruncated"):
-                break
-            page = {"ContinuationToken": reply["NextContinuationToken"]}
-        entries.pop("", None)
-        if not entries and (entry := self._head(folder)):
-            raise OSError(errno.ENOTDIR if entry.size else errno.ENOENT, "It is no folder", folder)
-        return entries
+    def page(self, query: Query) -> Page:
+        optional = {"Delimiter": not query.is_flat and "/", "StartAfter": query.after, "ContinuationToken": query.token}
+        fields = {name: value for name, value in optional.items() if value}
+        bucket, prefix = query.prefix
+        reply = self._send("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=query.limit, **fields)
+        return Page(
+            {item["Key"]: _entry(item, "Size") for item in reply.get("Contents", ())},
+            [item["Prefix"] for item in reply.get("CommonPrefixes", ())],
+            reply["NextContinuationToken"] if reply.get("IsTruncated") else None,
+        )
 
-    def _head(self, path: str) -> Entry | None:
-        try:
-            return _object(self._call("head_object", path), "ContentLength") if path.count("/") > 2 else None
-        except FileNotFoundError:
-            return None
+    def head(self, key: Key) -> Entry:
+        return _entry(self._send("head_object", **_at(key)), "ContentLength")
 
-    def stat(self, path: str) -> Entry:
-        # Some servers answer for a folder as for an empty file.
-        if (entry := self._head(path)) and entry.size:
-            return entry
-        reply = self._call("list_objects_v2", path + "/", "Prefix", Delimiter="/", MaxKeys=1)
-        if reply.get("Contents") or reply.get("CommonPrefixes"):
-            return _FOLDER
-        if entry is None:
-            raise FileNotFoundError(errno.ENOENT, "No such key", path)
-        return entry
+    def get(self, key: Key, start: int, stop: int) -> bytes:
+        return self._send("get_object", **_at(key), Range=f"bytes={start}-{stop - 1}")
 
-    def open(self, path: str) -> Any:
-        def fetch(start: int, stop: int) -> bytes:
+    def create(self, key: Key, data: bytes | memoryview) -> None:
+        if self._has_conditional_puts:
             try:
-                return self._call("get_object", path, Range=f"bytes={start}-{stop - 1}")
-            except OSError as error:
-                if error.errno != errno.ERANGE:
-                    raise
-                return b""
-
-        return nullcontext(RemoteFile(fetch))
-
-    def make_folder(self, folder: str) -> None:
-        pass
-
-    def write(self, path: str, data: bytes | memoryview) -> None:
-        if self._conditional:
-            try:
-                self._call("put_object", path, Body=_Body(data), ContentLength=len(data), IfNoneMatch="*")
+                self._send("put_object", **_at(key), Body=_Body(data), ContentLength=len(data), IfNoneMatch="*")
                 return
-            except OSError as error:
-                if error.errno != errno.ENOSYS:
+            except exceptions.ClientError as error:
+                if _status(error) != 501:
                     raise
-                self._conditional = False
-        if self._head(path):
-            raise FileExistsError(errno.EEXIST, "The key exists", path)
-        self._call("put_object", path, Body=_Body(data), ContentLength=len(data))
+                self._has_conditional_puts = False
+        try:
+            self.head(key)
+        except exceptions.ClientError as error:
+            if _status(error) != 404:
+                raise
+        else:
+            raise FileExistsError
+        self._send("put_object", **_at(key), Body=_Body(data), ContentLength=len(data))
 
-    def link(self, source: str, path: str) -> None:
-        self._call("copy_object", path, CopySource=source.partition("://")[2])
+    def copy(self, source: Key, key: Key) -> None:
+        self._send("copy_object", **_at(key), CopySource=_at(source))
 
-    def remove(self, path: str) -> None:
-        self._call("delete_object", path)
+    def delete(self, key: Key) -> None:
+        self._send("delete_object", **_at(key))
 
-    def remove_folder(self, folder: str) -> None:
-        """Only servers that keep real folders have anything to remove."""
-        if self.list(folder):
-            raise OSError(errno.ENOTEMPTY, "The folder is not empty", folder)
-        self.remove(folder + "/")
+    def delete_folder(self, key: Key) -> None:
+        self.delete(key._replace(name=key.name + "/"))
+
+    def upload(self, key: Key) -> Upload:
+        return self._fs.open("/".join(key), "wb", autocommit=False)
 
 
-def _object(item: dict[str, Any], size_field: str) -> Entry:
+def _at(key: Key) -> dict[str, str]:
+    return {"Bucket": key.bucket, "Key": key.name}
+
+
+def _status(error: exceptions.ClientError) -> int | None:
+    return error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+
+
+def _entry(item: dict[str, Any], size_field: str) -> Entry:
     modified = float(int(item["LastModified"].timestamp()))
     return Entry(False, item[size_field], modified, (item.get("ETag"), modified))

@@ -1,31 +1,83 @@
-"""Picks the storage for a URL, and connects to it once in each process."""
+"""Picks the storage for a URL. A password goes to the connection, and is left out of the URL that all else sees."""
 
 import os
-from functools import cache
-from urllib.parse import urlsplit
+import re
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
 
 from shardckpt.errors import UnsupportedError, UsageError
+from shardckpt.storage.buckets import BucketStorage
 from shardckpt.storage.fsspec_store import FsspecStorage
 from shardckpt.storage.interface import Storage
 
+# Each is the name of a module here, and of the extra that installs its library.
+_CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
+_URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]*)://(?:(?P<login>[^/]*)@)?(?P<host>[^/]*)(?P<path>.*)", re.DOTALL)
+_NO_SECRETS = "Set them in the environment, or in the config file of fsspec or of the cloud."
+_passwords: dict[str, str] = {}  # by the start of a URL without it, so that the path in a result can be used again
 
-def remote_storage(url: str) -> Storage:
-    if "@" in url.partition("://")[2].rpartition(":")[2] and url.count(":") > 1 or "?" in url:
-        raise UsageError("A URL cannot carry credentials or options. Set them in the environment or a config file.")
-    return _connect(urlsplit(url.partition("://")[0] + "://").scheme, os.getpid())
+
+def remote_storage(url: str) -> tuple[Storage, str]:
+    """The storage, and the URL as it may be shown."""
+    parts = _URL.fullmatch(url)
+    if not parts or re.search(r"::\w+://", url):
+        raise UsageError("A URL is SCHEME://HOST/PATH, and cannot be a chain with '::'.")
+    scheme, login, host, path = parts["scheme"].lower(), parts["login"] or "", parts["host"], parts["path"]
+    # After a colon that begins no port, a later @ may be the end of a password with a slash in it.
+    if "?" in url or ("@" in path and ":" in login + re.sub(r":\d{1,5}$", "", host)):
+        raise UsageError(f"A URL cannot carry options, or a password with '/' or '?'. {_NO_SECRETS}")
+    user, _, password = login.partition(":")
+    cloud = _CLOUDS.get(scheme)
+    if cloud == "azure" and "." in host and not user:  # the account, and then the container
+        user, slash, inner = path.removeprefix("/").partition("/")
+        path = slash + inner
+    start = f"{scheme}://{user + '@' if user else ''}{host}"
+    options = {} if cloud else _options(scheme, url)
+    is_a_key = user and (cloud in ("s3", "gcs") or scheme in ("http", "https"))
+    if is_a_key or (password and password != options.get("password")):
+        raise UsageError(f"A {scheme}:// URL cannot carry credentials. {_NO_SECRETS}")
+    shown = start + path.rstrip("/")
+    if cloud:
+        return _bucket_storage(cloud, host if user else None, os.getpid()), shown
+    if password:
+        _passwords[start] = password
+    elif start in _passwords:
+        options["password"] = _passwords[start]
+    return _fsspec_storage(_filesystem(scheme), tuple(sorted(options.items())), os.getpid()), shown
+
+
+def _filesystem(scheme: str) -> Any:
+    try:
+        import fsspec
+
+        return fsspec.get_filesystem_class(scheme)
+    except (ImportError, ValueError) as error:
+        raise UnsupportedError(f"Cannot open {scheme}:// URLs ({error}). Install its fsspec package.") from error
+
+
+def _options(scheme: str, url: str) -> dict[str, Any]:
+    """The host, port and user, as that filesystem reads them from a URL."""
+    try:
+        options = _filesystem(scheme)._get_kwargs_from_urls(url)
+    except ValueError:
+        raise UsageError(f"The host or the port of this {scheme}:// URL is malformed.") from None
+    return {name: value for name, value in options.items() if name != "url_fragment"}  # a # is a part of the path
+
+
+# These are by process, since a connection does not survive a fork.
+@cache
+def _fsspec_storage(filesystem: Any, options: tuple[tuple[str, Any], ...], pid: int) -> Storage:
+    return FsspecStorage(filesystem, dict(options))
 
 
 @cache
-def _connect(scheme: str, pid: int) -> Storage:
-    """One for each process, since a connection does not survive a fork."""
+def _bucket_storage(cloud: str, account_host: str | None, pid: int) -> Storage:
     try:
-        if scheme in ("s3", "s3a"):
-            from shardckpt.storage.s3 import S3Storage
-
-            return S3Storage()
-        import fsspec
-
-        return FsspecStorage(fsspec.filesystem(scheme, use_listings_cache=False))
-    except (ImportError, ValueError) as error:
-        package = "s3fs" if scheme.startswith("s3") else "its fsspec package"
-        raise UnsupportedError(f"Cannot open {scheme}:// URLs ({error}). Install {package}.") from error
+        module = import_module(f"shardckpt.storage.{cloud}")
+    except ImportError as error:
+        raise UnsupportedError(
+            f"Cannot open this URL ({error}). Install shardckpt with its `{cloud}` extra."
+        ) from error
+    connect = partial(module.Connection, account_host) if account_host else module.Connection
+    return BucketStorage(connect, module.translate)

@@ -1,15 +1,24 @@
 """This process's share of the machine, which it divides with the other ranks there."""
 
+import mmap
 import os
 import sys
 
-from shardckpt.storage.linux import host_memory
+from shardckpt.storage import cgroups
 
 _RANKS_ON_THIS_HOST = ("LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Those that this process may run on, or its container's quota where that is lower."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(count, cgroups.cpu_limit() or count)
+
+
+def host_memory() -> int:
+    """The machine's memory, or the container's limit where that is lower."""
+    size = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if hasattr(os, "sysconf") else 16 << 30
+    return min(size, cgroups.memory_limit() or size)
 
 
 def threads(in_background: bool = False) -> int:
