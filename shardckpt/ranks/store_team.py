@@ -18,7 +18,7 @@ from shardckpt.ranks.team import A, R, Team
 from shardckpt.storage.cancellation import pause
 from shardckpt.text import some_of
 
-_PATIENCE_SECONDS = 20.0
+_PATIENCE_SECONDS = 90.0  # by default, an NFS client remembers for up to 60 that a file is missing
 _PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MB
 _COMMITTING = b"committing"
 

@@ -1,60 +1,29 @@
 """Claiming a folder to write or delete it. A claim is an empty file, so it needs no lock and outlives no process."""
 
 import errno
-import os
-import socket
-import time
 from collections.abc import Collection
 from contextlib import suppress
-from functools import cache
 from itertools import count
 
 from shardckpt.errors import DamagedError
 from shardckpt.format import names
-from shardckpt.format.digests import digest
+from shardckpt.run import owners
 from shardckpt.run.folders import Committed, Folder, examine
+from shardckpt.run.owners import QUIET_SECONDS
+from shardckpt.storage.clouds import Forbidden
 from shardckpt.storage.explain import OUT_OF_SPACE
-from shardckpt.storage.linux import pid_namespace
 from shardckpt.storage.location import Location
 from shardckpt.text import log
 
-# An owner on another machine cannot be asked. Judging it dead too early makes its save fail, never go wrong.
-QUIET_SECONDS = 15 * 60
-_QUIET_SECONDS_IF_RUNNING = 24 * 60 * 60  # the pid may have gone to another process
-_mine: set[str] = set()
-
-
-@cache
-def _machine() -> str:
-    return digest(f"{socket.gethostname()} {pid_namespace()}".encode()).hex()[:16]
-
-
-def _is_gone(owner: names.Owner, quiet_for: float, quiet_limit: float) -> bool:
-    if owner.machine != _machine() or os.name != "posix":
-        return owner.name not in _mine and quiet_for > quiet_limit
-    if owner.pid == os.getpid():
-        return owner.name not in _mine
-    try:
-        os.kill(owner.pid, 0)
-    except ProcessLookupError:
-        return True
-    except PermissionError:
-        pass
-    return quiet_for > _QUIET_SECONDS_IF_RUNNING
-
 
 def is_abandoned(folder: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
-    quiet_for = time.time() - folder.last_change
-    return all(
-        _is_gone(owner, quiet_for, quiet_limit) for owner in filter(None, map(names.parse_owner, folder.entries))
-    )
+    return owners.are_gone(folder.entries, folder.last_change, quiet_limit)
 
 
 class Claim:
     def __init__(self, folder: Location) -> None:
         self.folder = folder
-        self.owner = names.Owner(_machine(), os.getpid(), os.urandom(8).hex()).name
-        _mine.add(self.owner)
+        self.owner = owners.new_owner()
 
     @classmethod
     def for_save(cls, place: Location, step: int | None, sequence: int, known: Collection[Folder]) -> "Claim":
@@ -88,11 +57,15 @@ class Claim:
         # A store without folders lets two jobs get this far.
         others = self.folder.list().keys() - {self.owner, names.INCOMPLETE}
         if names.MANIFEST in others:
-            (self.folder / names.INCOMPLETE).remove()
+            with suppress(Forbidden):
+                (self.folder / names.INCOMPLETE).remove()
         return not others
 
     def _adopt(self, debris: Folder) -> bool:
-        now = None if self.folder.is_link else self.take_over(debris, QUIET_SECONDS)
+        try:
+            now = None if self.folder.is_link else self.take_over(debris, QUIET_SECONDS)
+        except Forbidden:
+            return False
         if now is None or not now.is_debris:
             return False
         (self.folder / names.INCOMPLETE).touch()
@@ -109,6 +82,9 @@ class Claim:
         """
         if not is_abandoned(seen, quiet_limit):
             return None
+        if self.folder.is_in_a_bucket:
+            # This raises where the policy forbids deleting, before anything is added that would then have to stay.
+            (self.folder / self.owner).remove()
         try:
             self._touch_if_room(self.owner)
         except FileNotFoundError:
@@ -130,8 +106,8 @@ class Claim:
         if not (self.folder / self.owner).stat():
             raise OSError(errno.ECANCELED, "Another job took this save for dead and cleared it away", self.folder.path)
 
-    def remove_content(self, but: Collection[str] = ()) -> None:
-        for name in self.folder.list():
+    def remove_content(self, but: Collection[str] = (), listed: Collection[str] | None = None) -> None:
+        for name in self.folder.list() if listed is None else listed:
             if names.is_content(name) and name not in but:
                 (self.folder / name).remove()
 
@@ -140,7 +116,7 @@ class Claim:
         (self.folder / self.owner).remove()
         # With the mark still there, later damage to the manifest would pass for debris.
         self.folder.sync()
-        _mine.discard(self.owner)
+        owners.at_work.discard(self.owner)
 
     def delete(self) -> None:
         """Each sync keeps a power cut from showing a later step without the one before it."""
@@ -148,19 +124,20 @@ class Claim:
         self.folder.sync()
         (self.folder / names.MANIFEST).remove()
         self.folder.sync()
-        for name in self.folder.list():
+        entries = self.folder.list()
+        for name in entries:
             if names.is_ours(name) and name not in (names.INCOMPLETE, self.owner):
                 (self.folder / name).remove()
         self.folder.sync()
         # Beside files that are not ours the mark stays, or the folder would count as a damaged checkpoint.
-        if all(map(names.is_ours, self.folder.list())):
+        if all(map(names.is_ours, entries if self.folder.is_in_a_bucket else self.folder.list())):
             (self.folder / names.INCOMPLETE).remove()
         self.release()
         self.folder.remove_folder_if_empty()
 
     def release(self) -> None:
-        if self.owner in _mine:
-            _mine.discard(self.owner)
+        if self.owner in owners.at_work:
+            owners.at_work.discard(self.owner)
             with suppress(OSError):
                 self.folder.storage.remove((self.folder / self.owner).path)
 

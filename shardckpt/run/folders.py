@@ -1,6 +1,6 @@
 """One folder of a run: a committed checkpoint, a damaged one, or the debris of an unfinished save."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
@@ -10,6 +10,7 @@ from shardckpt.errors import DamagedError, UnsupportedError
 from shardckpt.format import names
 from shardckpt.format.digests import digest
 from shardckpt.format.manifest import Manifest, Metrics, Summary, summarize
+from shardckpt.run import owners
 from shardckpt.storage.interface import Entry
 from shardckpt.storage.location import Location
 from shardckpt.stream.reader import size_problem
@@ -73,6 +74,9 @@ class Committed(Folder):
             location, entries, next(filter(None, sizes), noted_damage(location, entries)), summary.needs_upgrade
         )
         self.entries = {name: entry for name, entry in entries.items() if name not in files}
+        # A writer without the right to delete leaves its mark, and nobody is left to withdraw the checkpoint.
+        if self.is_marked and location.is_in_a_bucket and owners.are_gone(self.entries, self.last_change):
+            self.is_marked = False
         self.summary: Summary = summary
         self.step, self.sequence = summary.step, summary.sequence
 
@@ -138,12 +142,17 @@ def noted_damage(location: Location, entries: Collection[str]) -> str | None:
 
 def examine(location: Location) -> Folder:
     """Looks twice before it reports damage: the first look may have fallen into a commit or a deletion."""
-    folder = _look(location)
-    return _look(location) if folder.problem else folder
+    folder = _look(location, location.list())
+    return _look(location, location.list()) if folder.problem else folder
 
 
-def _look(location: Location) -> Folder:
-    entries = location.list()
+def sound_among(place: Location, folders: Iterable[str]) -> dict[str, Committed]:
+    """Those that one listing of a bucket shows to be sound checkpoints. The others are left to `examine`."""
+    found = {name: _look(place / name, entries) for name, entries in place.list_several(folders).items()}
+    return {name: folder for name, folder in found.items() if isinstance(folder, Committed) and not folder.problem}
+
+
+def _look(location: Location, entries: dict[str, Entry]) -> Folder:
     if not entries and location.is_link and not location.stat():
         return Folder(location, entries, f"{location} is a link that leads nowhere. Is its disk mounted?")
     file = location / names.MANIFEST
@@ -152,6 +161,8 @@ def _look(location: Location) -> Folder:
         try:
             return Committed(location, entries, read_metadata(file, entries[names.MANIFEST].size))
         except DamagedError as error:
+            if location.is_in_a_bucket:  # where no crash leaves half a file, and the mark may stay for good
+                return Folder(location, entries, str(error))
             problem = str(error)
         except UnsupportedError as error:
             return Folder(location, entries, needs_upgrade=str(error))

@@ -84,11 +84,9 @@ class Run:
 
     def look_afresh(self, folders: Iterable[Folder]) -> bool:
         """Examines those that were only remembered. Returns whether there were any."""
-        now = {folder: self._scanner.look_afresh(folder) for folder in dict.fromkeys(folders)}
-        if all(new is old for old, new in now.items()):
-            return False
-        self.replace(now)
-        return True
+        if now := self._scanner.look_afresh(folders):
+            self.replace(now)
+        return bool(now)
 
     def replace(self, now: Mapping[Any, Folder]) -> None:
         self._arrange([now.get(folder, folder) for folder in self.folders])

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from shardckpt.format import names
-from shardckpt.run.folders import Committed, Folder, examine
+from shardckpt.run.folders import Committed, Folder, examine, sound_among
 from shardckpt.storage.location import Location
 
 RESCANS = 20
@@ -32,9 +32,9 @@ class Scanner:
                 break
         return [found[name] for name in sorted(found)]
 
-    def look_afresh(self, folder: Folder) -> Folder:
-        """The folder itself, unless it was only remembered."""
-        return folder
+    def look_afresh(self, folders: Iterable[Folder]) -> dict[Folder, Folder]:
+        """Those that were only remembered, each with what it is now."""
+        return {}
 
 
 @dataclass
@@ -60,10 +60,18 @@ class RememberingScanner(Scanner):
             self._remember(folder)
         return [*old, *news]
 
-    def look_afresh(self, folder: Folder) -> Folder:
-        if folder not in self._fresh:
-            self._remember(folder := examine(folder.location))
-        return folder
+    def look_afresh(self, folders: Iterable[Folder]) -> dict[Folder, Folder]:
+        by_place: dict[Location, dict[str, Folder]] = {}
+        for folder in folders:
+            if folder not in self._fresh:
+                by_place.setdefault(folder.location.parent, {})[folder.location.name] = folder
+        now = {}
+        for place, stale in by_place.items():
+            sound = sound_among(place, stale)
+            for name, folder in stale.items():
+                now[folder] = sound.get(name) or examine(folder.location)
+                self._remember(now[folder])
+        return now
 
     def forget(self, location: Location) -> None:
         if place := self._places.get(location.parent):
@@ -72,7 +80,7 @@ class RememberingScanner(Scanner):
     def arrive(self, place: Location) -> None:
         """Where somebody else has added or removed a name since `leave`, a known name may hold another checkpoint."""
         known = self._place(place)
-        if known.folders and (entry := place.stat()) and entry.version != known.version:
+        if known.folders and _version_of(place) != known.version:
             for name, folder in list(known.folders.items()):
                 if (folder.location / names.MANIFEST).stat() != folder.entries[names.MANIFEST]:
                     del known.folders[name]
@@ -80,8 +88,7 @@ class RememberingScanner(Scanner):
     def leave(self, place: Location) -> None:
         self._fresh = set()
         with suppress(OSError):
-            if entry := place.stat():
-                self._place(place).version = entry.version
+            self._place(place).version = _version_of(place)
 
     def _place(self, location: Location) -> _Place:
         place = self._places.setdefault(location, _Place())
@@ -97,9 +104,16 @@ class RememberingScanner(Scanner):
             self._place(folder.location.parent).folders[folder.location.name] = folder
 
 
+def _version_of(place: Location) -> object:
+    """A folder in a bucket has none, and asking would cost a listing."""
+    entry = None if place.is_in_a_bucket else place.stat()
+    return entry.version if entry else None
+
+
 def _examined(place: Location, listed: Iterable[str]) -> dict[str, Folder]:
-    found = {}
-    for name in sorted(filter(names.parse_folder, listed)):
+    folders = sorted(filter(names.parse_folder, listed))
+    found, sound = {}, sound_among(place, folders)
+    for name in folders:
         with suppress(NotADirectoryError):
-            found[name] = examine(place / name)
+            found[name] = sound.get(name) or examine(place / name)
     return found

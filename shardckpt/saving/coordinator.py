@@ -149,7 +149,10 @@ class Coordinator:
         written = sum(files.values()) + len(data) - reused
         if nan_in:
             log.warning("%s is saved with NaN in %s. %s", attempt.claim.folder, some_of(nan_in, 3), self._last_good())
-        self._run.tidy(attempt.place, attempt.claim.folder, written)
+        if self._commit.is_forbidden_to_delete:
+            self._run.warn_that_nothing_is_pruned(attempt.place)
+        else:
+            self._run.tidy(attempt.place, attempt.claim.folder, written)
         return Done(self._options.reference_to(attempt.claim.folder), written, reused)
 
     def _remedy(self, error: OSError) -> _Step:

@@ -139,6 +139,12 @@ class RunView:
         except (OSError, ShardckptError) as error:
             log.warning("The checkpoint is saved, but pruning %s failed: %s", self._options.dir, error)
 
+    def warn_that_nothing_is_pruned(self, place: Location) -> None:
+        self._history.warn_once(
+            f"Checkpoints are saved in {place}, but nothing is pruned there, since these credentials may not delete. "
+            "Allow that (s3:DeleteObject on S3), or run `shardckpt prune` with credentials that may."
+        )
+
     def _delete_superseded(self, output: Run) -> None:
         """A Trainer has one checkpoint for each step, whatever its limit."""
         output.leave_out(folder for folder in output.folders if folder.step != self._step)

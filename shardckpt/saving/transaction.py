@@ -100,7 +100,8 @@ class Transaction:
 
     def _write_index(self, folder: Location, data: bytes) -> tuple[str, int]:
         file = folder / index_name(data)
-        file.remove()  # an earlier attempt's
+        if not file.is_in_a_bucket:  # where it is whole, and so counts as written
+            file.remove()  # an earlier attempt's
         write_checked(file, data, self.options.verify, self.workspace.slots)
         return file.name, len(data)
 
@@ -120,7 +121,7 @@ class Transaction:
 
 def _appears(file: Location, patience: float) -> bool:
     deadline = time.monotonic() + patience
-    while not file.stat():
+    while not (file.stat() or file.stat_afresh()):
         if time.monotonic() > deadline:
             return False
         pause(0.1)

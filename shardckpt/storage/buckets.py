@@ -86,7 +86,8 @@ class BucketStorage(RemoteStorage):
     def list_several(self, parent: str, wanted: Collection[str]) -> dict[str, dict[str, Entry]]:
         """The entries of those folders of `parent` that fit on one page, from the first that is wanted onwards."""
         prefix, first = f"{parent}/{os.path.commonprefix(list(wanted))}", _key(f"{parent}/{min(wanted)}").name
-        files, _, token = self._page(prefix, PAGE_KEYS, is_flat=True, after=first)
+        just_before = f"{first[:-1]}{chr(ord(first[-1]) - 1)}~"  # given a folder's own name, some servers skip it
+        files, _, token = self._page(prefix, PAGE_KEYS, is_flat=True, after=just_before)
         found: dict[str, dict[str, Entry]] = {}
         for key, entry in files.items():
             folder, _, inner = key.removeprefix(_key(parent + "/").name).partition("/")

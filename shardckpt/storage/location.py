@@ -3,7 +3,7 @@
 import errno
 import os
 import posixpath
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -95,12 +95,14 @@ class Location:
         except FileNotFoundError:
             return {}
 
-    def list_several(self, folders: Collection[str]) -> dict[str, dict[str, Entry]]:
+    def list_several(self, folders: Iterable[str]) -> dict[str, dict[str, Entry]]:
         """The entries of as many of these folders in it as can be had in fewer requests than one each."""
-        storage, left = self.storage, set(folders)
+        if not isinstance(self.storage, BucketStorage):
+            return {}
+        left = set(folders)
         found: dict[str, dict[str, Entry]] = {}
-        while isinstance(storage, BucketStorage) and len(left) > 1:
-            page = self._retrying(partial(storage.list_several, self.path, left))
+        while len(left) > 1:
+            page = self._retrying(partial(self.storage.list_several, self.path, left))
             if not page:
                 break
             found |= page
@@ -180,7 +182,7 @@ class Location:
             with suppress(FileExistsError):
                 self.make_folder()
         except OSError:
-            if not self.stat():
+            if not (self.stat() or self.stat_afresh()):
                 raise
 
     def write(self, data: bytes | memoryview) -> None:
@@ -216,14 +218,8 @@ class Location:
         self._retrying(lambda: self.storage.sync(self.path))
 
     def remove(self) -> None:
-        try:
+        with suppress(FileNotFoundError):
             self._retrying(lambda: self.storage.remove(self.path))
-        except FileNotFoundError:
-            pass
-        except PermissionError:
-            # A bucket checks the right to delete before it looks for the key.
-            if not self.is_in_a_bucket or self.stat():
-                raise
 
     def remove_folder_if_empty(self) -> None:
         try:

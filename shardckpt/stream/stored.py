@@ -101,7 +101,8 @@ class OpenCheckpoint:
     def require(self, files: Iterable[str]) -> None:
         """Raises unless these files are there at their full size."""
         for name in files:
-            if problem := size_problem(self.folder / name, (self.folder / name).stat(), self.manifest.files[name]):
+            file, size = self.folder / name, self.manifest.files[name]
+            if size_problem(file, file.stat(), size) and (problem := size_problem(file, file.stat_afresh(), size)):
                 raise IncompleteFileError(problem)
 
     def own_tensors(self, rank: int) -> list[StoredTensor]:

@@ -26,6 +26,7 @@ TESTED_ELSEWHERE = {
     "I6": "test_the_only_intact_checkpoint_never_makes_room",
     "I7": "test_nothing_that_a_file_names_is_run",
     "I8": "test_what_is_no_fresh_run_does_not_resume_at_zero",
+    "I9": "test_a_marked_checkpoint_with_a_bad_manifest_is_damaged_and_no_debris",
     "K1": "test_a_relaunch_without_resume_spares_the_highest_step_and_warns_once",
     "K2": "test_nan_is_marked_and_the_last_good_checkpoint_stays",
     "K3": "test_keep_best_keeps_the_best_beside_the_newest_and_logs_each_deletion",
@@ -43,6 +44,7 @@ TESTED_ELSEWHERE = {
     "W3": "test_pruning_touches_only_our_own_files",
     "W4": "test_deleting_never_follows_a_link",
     "W5": "test_a_pin_at_any_moment_of_a_deletion_holds_or_raises",
+    "W6": "test_saves_commit_with_one_warning_and_others_can_prune",
 }
 
 

@@ -19,7 +19,7 @@ from support.trees import assert_same, blank, tensors
 
 import shardckpt
 from shardckpt.api.session import reset_session
-from shardckpt.run import claims
+from shardckpt.run import owners
 
 
 def state(step):
@@ -168,7 +168,7 @@ def test_another_job_leaves_a_running_save_alone(run, small_shards):
 
 
 def test_a_save_that_was_taken_for_dead_fails_instead_of_dangling(run, monkeypatch):
-    monkeypatch.setattr(claims, "_is_gone", lambda *_: True)
+    monkeypatch.setattr(owners, "_is_gone", lambda *_: True)
     with pytest.raises(shardckpt.StorageError):
         shardckpt.save(tensors(1), run, step=1, progress=lambda *_: shardckpt.prune(run))
     assert not list(run.rglob("manifest"))

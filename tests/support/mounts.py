@@ -57,8 +57,8 @@ def cut_the_power(mount, file):
 
 
 class Fuse:
-    def __init__(self, root):
-        self.path, self.backing, self._faults = root / "mount", root / "backing", root / "faults.json"
+    def __init__(self, root, backing):
+        self.path, self.backing, self._faults = root / "mount", backing or root / "backing", root / "faults.json"
         self.fail()
 
     def fail(self, **faults):
@@ -66,12 +66,13 @@ class Fuse:
 
 
 @contextmanager
-def fuse(root):
+def fuse(root, backing=None):
     if not find_spec("mfusepy") or not os.access("/dev/fuse", os.W_OK):
         pytest.skip("needs mfusepy and /dev/fuse")
-    mount = Fuse(root)
+    root.mkdir(exist_ok=True)
+    mount = Fuse(root, backing)
     mount.path.mkdir()
-    mount.backing.mkdir()
+    mount.backing.mkdir(exist_ok=True)
     script = Path(__file__).with_name("fuse_mount.py")
     server = subprocess.Popen([sys.executable, script, mount.backing, mount.path, root / "faults.json"])
     try:
