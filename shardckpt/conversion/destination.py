@@ -44,7 +44,7 @@ from shardckpt.stream.tensors import Form, Held, Pace, Sharing
 from shardckpt.stream.workers import ProgressCallback
 from shardckpt.text import dotted, log, some_of
 
-FORMATS = ("run", "pt", "state-dict", "safetensors", "hf", "peft")
+FORMATS = ("run", "pt", "state-dict", "safetensors", "hf", "peft", "dcp")
 _BY_SUFFIX = {**dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".tar"), "pt"), ".safetensors": "safetensors"}
 
 
@@ -92,12 +92,12 @@ class Destination:
 
     @property
     def holds_any_tree(self) -> bool:
-        return self.format in ("run", "pt")
+        return self.format in ("run", "pt", "dcp")
 
     def check_is_free(self, *origins: Location) -> None:
         destination, to, force = self.location, self.format, self.force
         entry = destination.stat()
-        if entry and to in ("run", "hf", "peft") and not entry.is_folder:
+        if entry and to in ("run", "hf", "peft", "dcp") and not entry.is_folder:
             raise UsageError(f"{destination} is a file, and the output is a folder. Choose another name.")
         if entry and not entry.is_folder and not force:
             raise UsageError(f"{destination} exists. Pass --force to replace it.")
@@ -210,6 +210,10 @@ def _files(source: Source, destination: Location, to: str, adapter: str | None) 
         return destination, model_files(source.tree, source.details(()))
     if to == "peft":
         return destination, adapter_files(source.tree, source.details(()), adapter)
+    if to == "dcp":
+        from shardckpt.conversion.writers.dcp import dcp_files  # imports torch.distributed.checkpoint, which is slow
+
+        return destination, dcp_files(source)
     if to == "safetensors":
         return destination.parent, {destination.name: safetensors_file(source.tree, source.details(()).get(METADATA))}
     size = sum(tensor.nbytes for tensor in {id(tensor): tensor for _, tensor in tensors_in(source.tree)}.values())

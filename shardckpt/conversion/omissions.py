@@ -21,9 +21,9 @@ def omissions(source: Source, to: str) -> list[str]:
     """A file of weights is never resumed from, so what only a resume needs is listed for whole trees alone."""
     recorded = {key for _, details in recorded_models(source) for key in details}
     found = [text for key, text in _DETAILS.items() if key in recorded and key not in _KEPT_DETAILS.get(to, ())]
-    if to in ("run", "pt"):
+    if to in ("run", "pt", "dcp"):
         found += source.own_to_ranks
-    if to == "pt" and source.generators is not None:
+    if to in ("pt", "dcp") and source.generators is not None:
         found.append("the random generators")
     if to != "run":
         found += ["the metrics"] * bool(source.metrics) + ["the base model's digests"] * bool(source.base_digests)

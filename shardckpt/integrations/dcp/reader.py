@@ -12,7 +12,7 @@ from shardckpt.api.session import current_session, session_after_saves_to
 from shardckpt.api.teams import seconds_of, team_for
 from shardckpt.errors import DamagedError
 from shardckpt.format.manifest import SALVAGED
-from shardckpt.integrations.dcp.outline import Outline, metadata_of, outline_of, stored_entries
+from shardckpt.integrations.dcp.outline import outline_of, stored_entries
 from shardckpt.integrations.dcp.reads import Reads
 from shardckpt.integrations.dcp.seats import seated, team_of
 from shardckpt.loading.choice import Choice
@@ -20,8 +20,10 @@ from shardckpt.loading.leader import Leader
 from shardckpt.loading.loader import LoadResult, follow, opened
 from shardckpt.loading.messages import Prepare, Prepared, Unlike
 from shardckpt.loading.options import ReadOptions
+from shardckpt.run.listing import Run
 from shardckpt.run.search import warn_of_fallback
 from shardckpt.run.selectors import selector
+from shardckpt.state.dcp_metadata import Outline, metadata_of
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate
 from shardckpt.stream.workers import ProgressCallback, paused_collection
@@ -85,7 +87,8 @@ class Reader(StorageReader):
                     choice.reject(folder, str(error))
                 else:
                     self._outline = outline_of(entries)
-                    return metadata_of(checkpoint, entries)
+                    paths = {name: entry.path for name, entry in entries.items()}
+                    return metadata_of(self._outline, paths, checkpoint.folder.public)
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         pass
@@ -136,3 +139,13 @@ class Reader(StorageReader):
 
     def _read(self) -> None:
         self._reads.fill_tensors(self._progress)
+
+
+def holds_a_run(dir: PathLike, fallback: PathLike | None = None) -> bool:
+    """Whether a Reader is the one to open it. A damaged checkpoint counts, so that nobody starts afresh beside it."""
+    location = locate(dir)
+    with explaining(f"look at {location}"):
+        if (entry := location.stat()) and not entry.is_folder:
+            return False
+        run = Run(location, locate(fallback) if fallback else None)
+        return bool(run.committed or run.without_manifest or run.unreadable)
