@@ -19,12 +19,13 @@ SUITES = (
     "lora",
     "memory",
     "ranks",
+    "dcp",
     "scale",
     "trainer",
     "s3",
     "cuda",
 )
-SIZED = "core, background, long_runs and ranks (1.5 by default), and in cuda (14)"
+SIZED = "core, background, long_runs, ranks and dcp (1.5 by default), and in cuda (14)"
 
 
 def main() -> None:

@@ -51,17 +51,22 @@ def _engine(stage: int, size: float | None, universal: bool) -> Any:
     return engine
 
 
-def _setup(kind: str, size: float | None, universal: bool = False) -> tuple[Any, Action, Action]:
-    """Our target, and the framework's own save and load."""
-    if stage := KINDS[kind]:
-        engine = _engine(stage, size, universal)
-        return engine, engine.save_checkpoint, engine.load_checkpoint
+def fsdp2(size: float | None) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     model = Gpt2(size=size)
     for module in (*model.blocks, model):
         fully_shard(module, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.randint(50257, (1, 8))).backward()
     optimizer.step()
+    return model, optimizer
+
+
+def _setup(kind: str, size: float | None, universal: bool = False) -> tuple[Any, Action, Action]:
+    """Our target, and the framework's own save and load."""
+    if stage := KINDS[kind]:
+        engine = _engine(stage, size, universal)
+        return engine, engine.save_checkpoint, engine.load_checkpoint
+    model, optimizer = fsdp2(size)
 
     def state() -> dict[str, Any]:
         return dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(model, optimizer), strict=True))
@@ -77,7 +82,7 @@ def _setup(kind: str, size: float | None, universal: bool = False) -> tuple[Any,
     )
 
 
-def _on_first_rank(action: Action, folder: Path) -> None:
+def on_first_rank(action: Action, folder: Path) -> None:
     dist.barrier()
     if dist.get_rank() == 0:
         action(folder)
@@ -89,7 +94,7 @@ def _two_ranks(kind: str, settings: Settings) -> tuple[Timings, float]:
 
     def durable_save(folder: Path) -> None:
         their_save(folder)
-        _on_first_rank(make_durable, folder)
+        on_first_rank(make_durable, folder)
 
     tools = {
         "ours": (lambda folder: shardckpt.save(state, folder, step=1), lambda folder: shardckpt.load(state, folder)),
@@ -98,9 +103,9 @@ def _two_ranks(kind: str, settings: Settings) -> tuple[Timings, float]:
     memory = max(extra_memory(action, settings.folder / "ours") for action in tools["ours"])
     timings = Timings()
     for name in interleaved(tools, settings.repeats):
-        _on_first_rank(clear, folder := settings.folder / name)
+        on_first_rank(clear, folder := settings.folder / name)
         timings.time((name, "save"), tools[name][0], folder)
-        _on_first_rank(make_cold, folder)
+        on_first_rank(make_cold, folder)
         timings.time((name, "load"), tools[name][1], folder)
     return timings, memory
 
@@ -119,7 +124,7 @@ def _three_ranks(kind: str, settings: Settings) -> tuple[Timings, float]:
     needed = sum(part.nbytes for tensor in held.values() for _, part in tensor.parts)
     timings, read = Timings(), 0
     for name in interleaved(("ours", "theirs"), settings.repeats):
-        _on_first_rank(make_cold, folder := settings.folder / name)
+        on_first_rank(make_cold, folder := settings.folder / name)
         before = _bytes_read()
         timings.time(name, (lambda at: shardckpt.load(state, at)) if name == "ours" else their_load, folder)
         read = _bytes_read() - before if name == "ours" else read
