@@ -5,6 +5,7 @@ import inspect
 import shutil
 import typing
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import torch
 import typer
 from support import spec_reader
 from support.files import DATA
+from support.ranks import in_new_process
 from support.setups import Torch
 from support.trees import assert_same
 from support.values import VALUES
@@ -20,6 +22,7 @@ from support.values import VALUES
 import shardckpt
 from shardckpt.cli.main import app
 
+ADAPTERS = ("torchtitan", "megatron")  # slow to import, and Megatron patches torch
 WEIGHTS = {"w": torch.arange(6000.0).view(60, 100), "h": torch.arange(-9, 9).bfloat16()}
 
 
@@ -87,12 +90,14 @@ def parameters(name, function):
             yield f"{name}({place}{parameter.name}{default})"
 
 
-def public_surface():
-    members = {name: getattr(shardckpt, name) for name in shardckpt.__all__}
-    for integration in ("transformers", "lightning"):
-        pytest.importorskip(integration)
-        module = import_module(f"shardckpt.integrations.{integration}")
-        members.update((f"integrations.{integration}.{name}", getattr(module, name)) for name in module.__all__)
+def members_of(*integrations):
+    modules = {name: import_module(f"shardckpt.integrations.{name}") for name in integrations}
+    return {
+        f"integrations.{at}.{name}": getattr(module, name) for at, module in modules.items() for name in module.__all__
+    }
+
+
+def surface_of(members):
     for name, member in members.items():
         yield name
         if dataclasses.is_dataclass(member):
@@ -102,9 +107,31 @@ def public_surface():
         else:
             yield from parameters(name, member)
         yield from (f"{name}.{method}" for method in ("ok", "requested", "errno") if hasattr(member, method))
+
+
+def public_surface():
+    for package in ("transformers", "lightning"):
+        pytest.importorskip(package)
+    yield from surface_of({name: getattr(shardckpt, name) for name in shardckpt.__all__})
+    yield from surface_of(members_of("transformers", "lightning", "lightning_strategies", "dcp"))
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"shardckpt {name} {option.opts[0]}" for option in command.params)
 
 
+def pinned(of_adapters):
+    lines = (DATA / "public-surface.txt").read_text().splitlines()
+    return {line for line in lines if line.startswith(tuple(f"integrations.{x}." for x in ADAPTERS)) == of_adapters}
+
+
 def test_the_public_surface_is_as_pinned():
-    assert set(public_surface()) == set((DATA / "public-surface.txt").read_text().splitlines())
+    assert set(public_surface()) == pinned(of_adapters=False)
+
+
+def surface_of_adapters():
+    return set(surface_of(members_of(*ADAPTERS)))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not all(map(find_spec, ADAPTERS)), reason="needs torchtitan and megatron-core")
+def test_the_adapters_are_as_pinned():
+    assert in_new_process(surface_of_adapters) == pinned(of_adapters=True)

@@ -67,12 +67,13 @@ def test_a_trainer_example_runs_and_runs_again(tmp_path, name, run, step):
 
 
 @pytest.mark.slow
-def test_the_torchrun_example_resumes_on_another_number_of_ranks(run):
+@pytest.mark.parametrize("name", ["many_ranks.py", "with_dcp.py"])
+def test_a_torchrun_example_resumes_on_another_number_of_ranks(run, name):
     for ranks, steps in ((2, 10), (1, 20)):
         launch = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
         environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
         subprocess.run(
-            [sys.executable, *launch, ROOT / "examples/many_ranks.py", run, str(steps)], check=True, env=environment
+            [sys.executable, *launch, ROOT / "examples" / name, run, str(steps)], check=True, env=environment
         )
     assert [(each.step, each.ranks) for each in shardckpt.checkpoints(run)] == [(10, 2), (20, 1)]
 
