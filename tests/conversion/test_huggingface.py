@@ -30,7 +30,7 @@ def test_distilgpt2_and_its_adapter_give_the_same_logits_after_every_export(tmp_
     shardckpt.convert(run, tmp_path / "adapter", to="peft")
     adapted = peft.PeftModel.from_pretrained(from_pretrained(tmp_path / "hf"), tmp_path / "adapter")
     assert_same(logits(adapted), logits(model))
-    shardckpt.convert(run, tmp_path / "merged", to="hf", merge_lora=True, base=tmp_path / "hf")
+    shardckpt.convert(run, tmp_path / "merged", to="hf", merge_lora=True, base="distilbert/distilgpt2")
     assert_same(logits(from_pretrained(tmp_path / "merged")), logits(model.merge_and_unload()))
 
 

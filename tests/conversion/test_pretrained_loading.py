@@ -13,6 +13,7 @@ from torch import nn
 import shardckpt
 
 transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.oldest
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from support.trees import assert_same, frozen
 import shardckpt
 
 transformers = pytest.importorskip("transformers")
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.slow, pytest.mark.oldest, pytest.mark.filterwarnings("ignore")]
 
 SAMPLE = """
     GPTNeoXForCausalLM MixtralForCausalLM Qwen3MoeForCausalLM GptOssForCausalLM GraniteMoeForCausalLM BertLMHeadModel

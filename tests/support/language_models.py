@@ -1,4 +1,4 @@
-"""A tiny GPT-2, with and without LoRA, and a tiny Mixtral, whose weights have other names and forms in files."""
+"""A tiny GPT-2, with and without LoRA; a Llama; and a Mixtral, whose weights have other names and forms in files."""
 
 import torch
 
@@ -11,6 +11,15 @@ def tiny_gpt2(seed=0):
     torch.manual_seed(seed)
     config = GPT2Config(vocab_size=50, n_positions=16, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     return GPT2LMHeadModel(config)
+
+
+def tiny_llama(seed=0):
+    """Wide enough for bitsandbytes' blocks."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    return LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2))
 
 
 def tiny_mixtral(seed=0):

@@ -20,10 +20,13 @@ def with_parts(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def set_dtype(config: dict[str, Any], cast_to: str | None, typical: TensorLeaf | None) -> None:
     """from_pretrained casts to what the config says."""
-    if cast_to or (typical and typical.dtype in FLOATS):
-        for part in with_parts(config) if cast_to else [config]:
-            keys = [key for key in ("dtype", "torch_dtype") if key in part]
-            part.update(dict.fromkeys(keys or ["dtype"] * (part is config), cast_to or (typical and typical.dtype)))
+    dtype = cast_to or (typical and typical.dtype)
+    if dtype not in FLOATS or "_diffusers_version" in config:  # diffusers would pass it to the model's class
+        return
+    if "torch_dtype" not in config:
+        config["dtype"] = dtype
+    for part in with_parts(config) if cast_to else [config]:
+        part.update((key, dtype) for key in ("dtype", "torch_dtype") if key in part)
 
 
 def untie(config: dict[str, Any]) -> None:
