@@ -12,6 +12,7 @@ from shardckpt.conversion.writers import huggingface
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.oldest
 from_pretrained = transformers.AutoModelForCausalLM.from_pretrained
 
 
@@ -80,7 +81,7 @@ def test_dtype_reaches_the_config_and_force_clears_old_shards(sharded, run):
         shardckpt.convert(run, sharded, to="hf")
     shardckpt.convert(run, sharded, to="hf", only=["*"], dtype=torch.bfloat16, force=True)
     assert [file.name for file in sharded.glob("model*")] == ["model.safetensors"]
-    assert_same(logits(from_pretrained(sharded)), logits(tiny_gpt2(1).bfloat16()))
+    assert_same(logits(from_pretrained(sharded, dtype="auto")), logits(tiny_gpt2(1).bfloat16()))
 
 
 def test_a_source_without_a_config_asks_for_one(sharded, tmp_path):

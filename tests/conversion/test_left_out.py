@@ -22,7 +22,12 @@ def test_accelerates_optimizer_and_scheduler_are_read_and_the_rest_listed(tmp_pa
     accelerate = pytest.importorskip("accelerate")
     state = training_state()
     state["scheduler"] = torch.optim.lr_scheduler.StepLR(state["optimizer"], 1)
-    models, optimizers, schedulers = [state["model"], network(1)], [state["optimizer"]], [state["scheduler"]]
+    models, optimizers, schedulers = (
+        [frozen(state["model"]), frozen(network(1))],
+        [state["optimizer"]],
+        [state["scheduler"]],
+    )
+    accelerate.PartialState(cpu=True)
     accelerate.checkpointing.save_accelerator_state(tmp_path, models, optimizers, schedulers, [], 0, 0)
     assert shardckpt.convert(tmp_path, run).left_out == ("model_1.safetensors", "random_states_0.pkl")
     assert_same(shardckpt.read(run), state_dicts(state))
@@ -146,7 +151,9 @@ def test_a_tar_archive_is_named(tmp_path, run):
 @pytest.mark.parametrize("shape", [(), (0, 2), (3, 5), (40, 50)])
 def test_diff_compares_the_elements_of_arrays(tmp_path, shape):
     for name, value in (("a", 0), ("b", 0.5)):
-        shardckpt.save({"x": np.full(shape, value, "f4"), "same": np.ones(shape), "text": np.array(["x"])}, tmp_path / name)
+        shardckpt.save(
+            {"x": np.full(shape, value, "f4"), "same": np.ones(shape), "text": np.array(["x"])}, tmp_path / name
+        )
     found = [(each.key, each.changed, each.max_abs) for each in shardckpt.diff(tmp_path / "a", tmp_path / "b")]
     assert found == [("x", np.prod(shape), 0.5)] * (0 not in shape)
 

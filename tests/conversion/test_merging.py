@@ -36,7 +36,9 @@ def test_a_base_whose_files_have_other_names(tmp_path, run, assert_merges, build
     model = peft.get_peft_model(from_pretrained(tmp_path / "base"), lora(target))
     model.save_pretrained(run) if as_folder else shardckpt.save(model, run, trainable_only=True)
     assert_merges(run, model, base=tmp_path / "base")
-    assert type(from_pretrained(tmp_path / "ours")).__name__ == from_pretrained(tmp_path / "ours").config.architectures[0]
+    assert (
+        type(from_pretrained(tmp_path / "ours")).__name__ == from_pretrained(tmp_path / "ours").config.architectures[0]
+    )
 
 
 def two_adapters():
@@ -119,7 +121,9 @@ def test_qlora_merges_into_the_unquantized_base(tmp_path, run, assert_merges, tr
     with pytest.raises(shardckpt.ShardckptError, match="--base"):
         shardckpt.convert(run, tmp_path / "ours", to="hf", merge_lora=True)
     assert_merges(run, peft.PeftModel.from_pretrained(from_pretrained(base), tmp_path / "adapter"), base=base)
-    assert "cannot be compared" in caplog.text and "quantization_config" not in (tmp_path / "ours/config.json").read_text()
+    assert (
+        "cannot be compared" in caplog.text and "quantization_config" not in (tmp_path / "ours/config.json").read_text()
+    )
 
 
 def test_a_base_that_is_nowhere_is_named(run, tmp_path, monkeypatch):

@@ -40,7 +40,9 @@ def moments(state):
 LAYOUTS = {
     "compiled": (lambda state: {"model": prefixed("module._orig_mod.", state), "epoch": 1}, ("epoch",)),
     "layers wrapped": (
-        lambda state: {name.replace("layers.0.", "layers.0._checkpoint_wrapped_module."): x for name, x in state.items()},
+        lambda state: {
+            name.replace("layers.0.", "layers.0._checkpoint_wrapped_module."): x for name, x in state.items()
+        },
         (),
     ),
     "lightning": (

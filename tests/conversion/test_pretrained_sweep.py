@@ -21,7 +21,7 @@ SAMPLE = """
     GPTNeoXForCausalLM MixtralForCausalLM Qwen3MoeForCausalLM GptOssForCausalLM GraniteMoeForCausalLM BertLMHeadModel
     Gemma3ForConditionalGeneration LlavaForConditionalGeneration Qwen2VLForConditionalGeneration
     ViTForImageClassification T5ForConditionalGeneration MarianMTModel WhisperForConditionalGeneration
-    Wav2Vec2ForCTC
+    Wav2Vec2ForCTC FalconH1ForCausalLM
 """.split()
 MORE = """
     Qwen2_5_VLForConditionalGeneration Qwen3VLMoeForConditionalGeneration PaliGemmaForConditionalGeneration CLIPModel
@@ -38,6 +38,12 @@ def class_names():
     return sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values(), *SAMPLE, *MORE})
 
 
+def settings(folder):
+    """Less the class's name, which transformers 4 puts in the text model's part of some configs."""
+    text = (folder / "config.json").read_text()
+    return json.loads(text, object_hook=lambda part: {key: x for key, x in part.items() if key != "architectures"})
+
+
 @pytest.mark.parametrize("name", class_names())
 def test_an_export_is_what_save_pretrained_writes_and_loads_back(tmp_path, run, name, caplog):
     model, stock = small_model(name), tmp_path / "stock"
@@ -51,7 +57,7 @@ def test_an_export_is_what_save_pretrained_writes_and_loads_back(tmp_path, run, 
     shardckpt.save(model, run)
     shardckpt.convert(run, tmp_path / "ours", to="hf")
     assert_same(saved_weights(tmp_path / "ours"), expected)
-    assert_same(*(json.loads((tmp_path / side / "config.json").read_text()) for side in ("ours", "stock")))
+    assert_same(settings(tmp_path / "ours"), settings(stock))
 
     shardckpt.convert(stock, tmp_path / "again", to="hf")
     assert_same(saved_weights(tmp_path / "again"), expected)

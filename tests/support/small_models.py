@@ -1,5 +1,7 @@
 """Builds any transformers model at a tiny size, from the defaults of its config."""
 
+import itertools
+
 import torch
 
 MOST_PARAMETERS = 30_000_000
@@ -16,9 +18,19 @@ _SIZES = {
     "num_local_experts num_experts n_routed_experts moe_num_experts",
     16: "head_dim d_kv kv_lora_rank q_lora_rank v_head_dim d_head",
     1: "first_k_dense_replace n_group topk_group",
-    96: "vocab_size vocab_size_per_layer_input",
+    96: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
 }
 SIZES = {name: size for size, names in _SIZES.items() for name in names.split()}
+
+
+# Changes that are tried in turn, for configs whose defaults are incomplete or bind one size to another.
+_MENDS = (
+    {"head_dim": 16, "num_key_value_heads": 2, "n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    {"mamba_n_heads": 4, "mamba_d_head": 16, "num_heads": 4, "n_groups": 1},
+    {"encoder_hash_byte_group_vocab": 16, "num_kv_shared_layers": 0},
+    {"layer_types": ["full_attention", "conv"] * 2},
+    {"is_decoder": True, "axial_pos_embds": False},
+)
 
 
 def _shrunk(settings, keep):
@@ -41,10 +53,12 @@ def small_model(class_name):
     """None where no way of shrinking its config gives a model that is small."""
     import transformers
 
-    for keep in ((), (4,), (16,), (2, 16), (2, 16, 32), (2, 4, 16)):
+    kept_sizes = ((), (4,), (16,), (2, 16), (2, 16, 32), (2, 4, 16))
+    for mend, keep in itertools.product(({}, *_MENDS), kept_sizes):
         try:
             kind = getattr(transformers, class_name)
             settings = _shrunk(kind.config_class().to_dict(), keep)
+            settings.update((name, value) for name, value in mend.items() if name in settings)
             with torch.device("meta"):
                 if kind(kind.config_class.from_dict(settings)).num_parameters() > MOST_PARAMETERS:
                     continue

@@ -41,8 +41,9 @@ def quantized_names(entries: Mapping[Any, Any]) -> set[str]:
     for name in names:
         layer, _, last = name.rpartition(".")
         dtype = getattr(entries[name], "dtype", FLOATS[0])
-        if hasattr(entries.get(layer), "dtype"):  # bitsandbytes names a weight's state after the weight
-            layers.update((layer, layer.rpartition(".")[0]))
+        owner, is_state, _ = name.rpartition(".weight.")  # bitsandbytes names a weight's state after the weight
+        if is_state and f"{owner}.weight" in entries:
+            layers.update((layer, owner))
         elif dtype.startswith(("float8", "float4")) or last.endswith("zero_point"):
             layers.add(layer)
         elif dtype in ("int8", "uint8", "int16", "int32") and "weight" in last:

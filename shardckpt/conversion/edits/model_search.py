@@ -110,12 +110,17 @@ class Search:
     def _at(self, prefix: str, blueprint: Blueprint) -> Found:
         return Found(prefix, fitted(blueprint, self._inventory.under(prefix), self._is_as_in_files))
 
+    def _taken(self, found: Found) -> set[str]:
+        return {found.prefix + name for name in self._inventory.under(found.prefix).keys() - set(found.fit.extra)}
+
     def _best_for(self, blueprint: Blueprint) -> Found:
         usual = self._at(self._usual, blueprint)
-        if not usual.fit.faults:
+        if not usual.fit.faults and (self._scope is not None or not usual.fit.extra):
             return usual
         found = [usual, *(self._at(prefix, blueprint) for prefix in self._inventory.places(self._scope or ""))]
         whole = sorted((each for each in found if not each.fit.faults), key=lambda each: each.rank)
+        if not usual.fit.faults:  # the same weights, with as little around them as can be
+            return next(each for each in whole if self._taken(each) == self._taken(usual))
         whole = [each for each in whole if each.prefix.startswith(self._usual)] or whole
         if not whole:
             return min(found, key=lambda each: each.rank)

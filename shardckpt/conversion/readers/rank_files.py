@@ -52,7 +52,7 @@ def read_rank_files(folder: Location, names: list[str]) -> Source:
         raise DamagedError(f"{folder} lacks {some_of(missing, 3)}. Copy each machine's files into this folder.")
     states = [read_whole_file(Region.whole(folder / name)).tree for name in files]
     with parsing(folder):
-        weights = OrderedDict((key, _joined(key, [state[key] for state in states])) for key in typed(states[0], dict))
+        weights = OrderedDict((key, _joined(key, [state[key] for state in states])) for key in states[0].keys())
     source = Source("verl checkpoint", {"model": weights})
     list_unread(source, folder, names, [*files, _CONFIGS])
     if _CONFIGS in names:

@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -52,7 +53,10 @@ def details_of(parts: Parts) -> dict[str, Any]:
     """Of the module itself, which is the first part, or else of each model inside it."""
     if details := configs(parts[0][1]):
         return details
-    inner = {prefix: configs(model) for prefix, model in outermost_models(parts)}
+    inner = {}
+    for prefix, model in outermost_models(parts):
+        with suppress(Exception):  # a config that is no JSON must not cost a checkpoint; an export then asks for it
+            inner[prefix] = configs(model)
     return {INNER_MODELS: inner} if inner else {}
 
 

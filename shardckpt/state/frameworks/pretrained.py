@@ -34,9 +34,11 @@ def _asking(what: str) -> Iterator[None]:
 
 def _library(module: str = "") -> Any:
     try:
-        return importlib.import_module(f"transformers{module}")
+        importlib.import_module("transformers")
     except ImportError:
         raise NoAnswer("transformers is not installed") from None
+    with _asking("be imported"):
+        return importlib.import_module(f"transformers{module}")
 
 
 def classes_for(config: dict[str, Any]) -> list[str]:
@@ -69,7 +71,9 @@ def _built(name: str, config: dict[str, Any], dtype: str) -> Any:
         if modeling.PreTrainedModel not in getattr(kind, "__mro__", ()):
             raise NoAnswer(printable(f"transformers {library.__version__} has no model class {name:.100}"))
         shipped = _library(".models.auto.configuration_auto").CONFIG_MAPPING_NAMES.get(config.get("model_type"))
-        settings = (getattr(library, shipped) if shipped else kind.config_class).from_dict(_harmless(config))
+        config_class = getattr(library, shipped) if shipped else kind.config_class
+        decoded = getattr(config_class, "_decode_special_floats", dict)  # JSON has no infinity
+        settings = config_class.from_dict(decoded(_harmless(config)))
         # In a job with ZeRO-3, transformers would otherwise split this model over the ranks too.
         with torch.random.fork_rng(devices=[]), modeling.set_zero3_state(), torch.device("meta"):
             return kind._from_config(settings, dtype=getattr(torch, dtype), attn_implementation="eager")

@@ -65,6 +65,7 @@ def _loaded(model: Any, expected: Tensors, conversions: list[Any], tensors: Tens
     for new, (converter, names) in pending.items():
         try:
             made = converter.convert(new, model=model, config=model.config)
+            made = made[0] if isinstance(made, tuple) else made  # 5.0 returns its errors too
         except (LookupError, RuntimeError, ValueError):
             if not tensors[names[0]].is_meta:
                 raise
