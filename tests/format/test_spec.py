@@ -18,6 +18,8 @@ from shardckpt import DamagedError, UnsupportedError
 from shardckpt.format import limits
 
 TESTED_ELSEWHERE = {
+    "D1": "test_only_a_load_through_dcp_unpickles",
+    "D2": "test_does_not_fall_back_to_other_shapes_or_from_a_named_step",
     "I1": "test_known_damage_neither_counts_toward_keep_nor_is_deleted",
     "I2": "test_saving_a_step_again_leaves_the_first_as_it_was",
     "I3": "test_none_of_1000_bit_flips_loads",

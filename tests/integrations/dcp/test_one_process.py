@@ -6,6 +6,7 @@ import copy
 import datetime
 import decimal
 import io
+import os
 import pickle
 
 import numpy as np
@@ -63,7 +64,6 @@ def both_ways(state, make_target, run, saver=lambda: None, loader=lambda: None):
 
 
 def test_every_kind_of_entry_comes_back_as_from_the_stock_storage(run):
-    """It covers [D1]: what is not plain is unpickled by DCP's planner alone."""
     nested = {"a": [torch.ones(2), {"b": torch.ones(0, 3), 7: torch.tensor(2)}, 5], "t": {}}
     state = {**PLAIN, **OTHER, **nested, "strided": torch.arange(6.0).view(2, 3).t()}
 
@@ -81,6 +81,28 @@ def test_every_kind_of_entry_comes_back_as_from_the_stock_storage(run):
     assert (shown["text"], shown["decimal"]) == ("'a'", "<opaque bytes, kept as data>")
     ours, stock = Reader(run).read_metadata(), dcp.FileSystemReader(run.with_name("stock")).read_metadata()
     assert ours.state_dict_metadata.keys() == stock.state_dict_metadata.keys()
+
+
+class Trap:
+    def __init__(self, folder):
+        self.folder = str(folder)
+
+    def __reduce__(self):
+        return os.mkdir, (self.folder,)
+
+
+def test_only_a_load_through_dcp_unpickles(run, tmp_path):
+    save({"trap": Trap(sprung := tmp_path / "sprung"), "w": torch.ones(2)}, run)
+    shardckpt.read(run)
+    shardckpt.load({"trap": None}, run)
+    for to in ("run", "pt", "dcp"):
+        shardckpt.convert(run, tmp_path / f"as-{to}", to=to)
+    torch.load(tmp_path / "as-pt", weights_only=False)
+    flip(shards(next((tmp_path / "as-run").iterdir()))[0])
+    assert isinstance(failure(load, {"trap": None}, tmp_path / "as-run"), shardckpt.DamagedError)
+    assert not sprung.exists()
+    load({"trap": None}, run)
+    assert sprung.exists()
 
 
 def test_a_planner_that_does_not_flatten(run):
@@ -197,7 +219,6 @@ def test_mistakes(run):
 @pytest.mark.parametrize("kind", ["shard", "index", "manifest"])
 @pytest.mark.parametrize("damage", ["one bit flipped", "missing"])
 def test_falls_back_past_damage(run, kind, damage):
-    """It covers [D2]."""
     save({**tensors(1), "n": 1}, run, step=1)
     save({**tensors(2, count=4), "n": 2}, run, step=2)
     if kind == "manifest":  # its keys are not known then, so the next checkpoint is the one that DCP plans for
