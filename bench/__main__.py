@@ -23,9 +23,12 @@ SUITES = (
     "scale",
     "trainer",
     "s3",
+    "gcs",
+    "azure",
+    "listings",
     "cuda",
 )
-SIZED = "core, background, long_runs, ranks and dcp (1.5 by default), and in cuda (14)"
+SIZED = "core, background, s3, gcs, azure, long_runs, ranks and dcp (1.5 by default), and in cuda (14)"
 
 
 def main() -> None:

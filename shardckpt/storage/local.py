@@ -27,6 +27,16 @@ def _seek_and_read(descriptor: int, views: tuple[memoryview], position: int) -> 
 _read_at = getattr(os, "preadv", _seek_and_read)  # which Windows lacks
 
 
+def _open_to_read(path: str, flags: int) -> int:
+    try:
+        return os.open(path, flags | _OPEN_FLAGS)
+    except FileNotFoundError:
+        # A client that contradicts itself proves no damage, and must not cause a fall back to an older checkpoint.
+        if os.path.exists(path):
+            raise OSError(errno.ESTALE, "The mount shows this file but cannot open it", path) from None
+        raise
+
+
 class LocalFile:
     def __init__(self, file: io.FileIO) -> None:
         self._descriptor = file.fileno()
@@ -78,7 +88,7 @@ class LocalStorage:
 
     @contextmanager
     def open(self, path: str) -> Iterator[LocalFile]:
-        with io.FileIO(path, opener=lambda name, flags: os.open(name, flags | _OPEN_FLAGS)) as file:
+        with io.FileIO(path, opener=_open_to_read) as file:
             yield LocalFile(file)
 
     def make_folder(self, folder: str) -> None:

@@ -103,14 +103,14 @@ def test_verify_catches_a_device_that_stores_other_bytes(mount, caplog):
         shardckpt.save(tensors(1), mount.path / "run", step=2, verify=True)
 
 
-@pytest.mark.parametrize("operation", ["open", "read"])
-def test_a_failing_read_is_retried_or_raised_and_never_a_reason_to_fall_back(mount, operation):
+@pytest.mark.parametrize("operation, number", [("open", errno.ESTALE), ("read", errno.ESTALE), ("open", errno.ENOENT)])
+def test_a_failing_read_is_retried_or_raised_and_never_a_reason_to_fall_back(mount, operation, number):
     run = mount.path / "run"
     for step in (1, 2):
         shardckpt.save(tensors(step), run, step=step)
-    mount.fail(**{operation: (errno.ESTALE, 2)})
+    mount.fail(**{operation: (number, 2)})
     assert shardckpt.resume(blank(tensors(0)), run) == 2
-    mount.fail(**{operation: (errno.ESTALE, ALWAYS)})
+    mount.fail(**{operation: (number, ALWAYS)})
     with pytest.raises(shardckpt.StorageError, match="ESTALE"):
         shardckpt.resume(blank(tensors(0)), run)
 
