@@ -44,7 +44,19 @@ def resume(target: Any, dir: PathLike, *, step: int | str | None = None, **optio
     return result.step or 0 if result else 0
 
 
-def _load(given: Any, dir: PathLike, step: int | str | None, options: LoadOptions, resuming: bool) -> LoadResult | None:
+def load_entries(target: Any, dir: PathLike, keys: Collection[str], **options: Unpack[LoadOptions]) -> None:
+    """Loads those entries of `target`. Unlike skipped ones, the parameters of the others get their optimizer state."""
+    _load(target, dir, None, options, resuming=False, keys=keys)
+
+
+def _load(
+    given: Any,
+    dir: PathLike,
+    step: int | str | None,
+    options: LoadOptions,
+    resuming: bool,
+    keys: Collection[str] | None = None,
+) -> LoadResult | None:
     if unknown := options.keys() - LoadOptions.__annotations__.keys():
         raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
     call = f"{'resume' if resuming else 'load'}(step={step})"
@@ -66,7 +78,11 @@ def _load(given: Any, dir: PathLike, step: int | str | None, options: LoadOption
             progress=session.one_at_a_time.as_callback(options.get("progress")),
             resuming=resuming,
         )
-        return Loader(team, Target(given), read_options, session.workspace).run()
+        target = Target(given)
+        if keys is not None:
+            target.named_tensors = list(target.named_tensors)  # found now, while all entries are there
+            target.root = {key: entry for key, entry in target.root.items() if key in keys}
+        return Loader(team, target, read_options, session.workspace).run()
 
 
 def _paths(given: Collection[str] | None) -> frozenset[str]:

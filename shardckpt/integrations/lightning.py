@@ -15,6 +15,7 @@ from shardckpt.integrations.lightning_folders import (
     staging_for,
     with_plain_hyperparameters,
 )
+from shardckpt.integrations.lightning_warnings import warn_of_unused_hyperparameters, warn_of_uploads
 from shardckpt.storage.location import PathLike
 
 __all__ = ["CheckpointIO"]
@@ -25,9 +26,12 @@ class CheckpointIO(TorchCheckpointIO):
 
     def __init__(self, *, save_options: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        self._saves = Saves(save_options)
+        self._saves, self._is_first_save = Saves(save_options), True
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
+        if self._is_first_save:
+            self._is_first_save = False
+            warn_of_uploads()
         # Lightning calls this on rank 0 only.
         options: dict[str, Any] = {"alone": True, **self._saves.options_for(checkpoint, storage_options)}
         staged = staging_for(path)
@@ -38,7 +42,9 @@ class CheckpointIO(TorchCheckpointIO):
 
     def load_checkpoint(self, path: PathLike, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if is_folder(path):
-            return shardckpt.read(path)
+            checkpoint = shardckpt.read(path)
+            warn_of_unused_hyperparameters(checkpoint, path)
+            return checkpoint
         return super().load_checkpoint(path, *args, **kwargs)
 
     def remove_checkpoint(self, path: PathLike) -> None:

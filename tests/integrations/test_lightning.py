@@ -1,5 +1,7 @@
 """Real training with Lightning's Trainer and ModelCheckpoint."""
 
+import inspect
+
 import pytest
 import torch
 from support.files import names
@@ -13,6 +15,7 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment  # no
 
 from shardckpt.integrations.lightning import CheckpointIO  # noqa: E402
 
+pytestmark = pytest.mark.oldest
 DATA = torch.randn(16, 6, generator=torch.Generator().manual_seed(0))
 
 
@@ -96,3 +99,43 @@ def test_an_unfinished_save_does_not_take_the_name(run):
     assert not list(run.glob("*ckpt*"))
     plugin.save_checkpoint({"t": torch.ones(2)}, run / "hpc_ckpt_1.ckpt")
     assert names(run) == ["hpc_ckpt_1.ckpt"]
+
+
+def test_a_logger_that_would_upload_nothing_is_warned_of_once(run, caplog):
+    class Uploading(lightning.loggers.CSVLogger):
+        _log_model: str  # as in WandbLogger and MLFlowLogger
+
+    for log_model in (False, "all"):
+        logger = Uploading(run)
+        logger._log_model = log_model
+        trainer = lightning.Trainer(max_epochs=2, logger=logger, plugins=[CheckpointIO()], accelerator="cpu")
+        trainer.fit(Model(), torch.utils.data.DataLoader(DATA, 8))
+        assert caplog.text.count("Uploading uploads only checkpoints that are files") == bool(log_model)
+    for real in (lightning.loggers.WandbLogger, lightning.loggers.MLFlowLogger):
+        assert "self._log_model = log_model" in inspect.getsource(real)
+
+
+class ModelWithData(Model):
+    def __init__(self, rate: float = 0.01):
+        super().__init__(rate)
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(DATA, 8)
+
+
+def test_lightning_cli_warns_of_hyperparameters_that_it_has_not_taken(run, caplog, monkeypatch):
+    from lightning.pytorch.cli import LightningCLI
+
+    def fit_by_cli(*arguments):
+        defaults = {"plugins": [CheckpointIO()], "logger": False, "accelerator": "cpu", "max_epochs": 1}
+        defaults["default_root_dir"] = str(run)
+        return LightningCLI(
+            ModelWithData, trainer_defaults=defaults, save_config_callback=None, args=["fit", *arguments]
+        )
+
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    path = fit_by_cli("--model.rate=0.5").trainer.checkpoint_callback.best_model_path
+    fit_by_cli("--model.rate=0.5", "--ckpt_path", path)
+    assert "LightningCLI" not in caplog.text
+    fit_by_cli("--ckpt_path", path)
+    assert "was saved with rate=0.5" in caplog.text

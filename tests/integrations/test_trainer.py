@@ -4,67 +4,15 @@ import json
 import shutil
 
 import pytest
-import torch
 from support.files import flip, names, shards
-from support.language_models import logits, tiny_gpt2, with_lora
+from support.language_models import logits
 from support.ranks import in_new_process, on_ranks
-from support.setups import whole
 from support.trees import assert_same
 
 import shardckpt
 
 transformers = pytest.importorskip("transformers")
-from shardckpt.integrations.transformers import Trainer, TrainerMixin  # noqa: E402
-
-DATA = [{"input_ids": row, "labels": row} for row in torch.randint(50, (24, 8), generator=torch.manual_seed(0))]
-
-
-class Seq2Seq(TrainerMixin, transformers.Seq2SeqTrainer):
-    pass
-
-
-class StopAt(transformers.TrainerCallback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step_end(self, args, state, control, **_):
-        control.should_training_stop |= state.global_step == self.step
-
-
-def zero(stage):
-    buckets = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
-    automatic = dict.fromkeys(
-        ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"
-    )
-    return {"deepspeed": {"zero_optimization": {"stage": stage, **buckets}, **automatic}}
-
-
-def build(folder, kind=Trainer, stop=None, lora=False, own=None, **settings):
-    defaults = {"max_steps": 8, "save_steps": 2, "per_device_train_batch_size": 4, "learning_rate": 0.01}
-    quiet = {"disable_tqdm": True, "report_to": [], "logging_steps": 1, "use_cpu": True, "optim": "adamw_torch"}
-    if torch.distributed.is_initialized():
-        quiet["ddp_backend"] = "gloo"
-    arguments = (transformers.Seq2SeqTrainingArguments if kind is Seq2Seq else transformers.TrainingArguments)(
-        str(folder), **{**defaults, **quiet, **settings}
-    )
-    model = with_lora(tiny_gpt2()) if lora else tiny_gpt2()
-    return kind(model, arguments, train_dataset=DATA, eval_dataset=DATA[:4], callbacks=[StopAt(stop)], **own or {})
-
-
-def weights(trainer):
-    if trainer.is_deepspeed_enabled:
-        from deepspeed.utils import safe_get_full_fp32_param
-
-        return {
-            name: safe_get_full_fp32_param(p).clone() for name, p in trainer.model.named_parameters() if p.requires_grad
-        }
-    return {name: whole(parameter) for name, parameter in trainer.model.named_parameters()}
-
-
-def train(folder, resume=None, options=None, **more):
-    trainer = build(folder, **options or {}, **more)
-    trainer.train(resume_from_checkpoint=resume)
-    return weights(trainer), [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+from support.trainers import Seq2Seq, build, damage, train, train_sharded, zero  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +20,7 @@ def unbroken(tmp_path_factory):
     return train(tmp_path_factory.mktemp("stock"), kind=transformers.Trainer)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     "stop, options",
     [
@@ -89,6 +38,7 @@ def test_a_resumed_run_ends_on_the_weights_of_the_unbroken_stock_run(run, unbrok
     assert json.loads((run / "checkpoint-8/trainer_state.json").read_text())["global_step"] == 8
 
 
+@pytest.mark.oldest
 def test_resume_passes_over_half_written_and_damaged_folders(run, unbroken, caplog):
     train(run)
     (run / "checkpoint-10").mkdir()
@@ -103,6 +53,7 @@ def test_resume_passes_over_half_written_and_damaged_folders(run, unbroken, capl
     assert_same(train(run, str(run / "checkpoint-6")), unbroken)
 
 
+@pytest.mark.oldest
 def test_a_run_can_switch_from_the_stock_trainer(run, unbroken):
     train(run, kind=transformers.Trainer)
     (run / "checkpoint-8/optimizer.pt").unlink()
@@ -113,6 +64,7 @@ def test_a_run_can_switch_from_the_stock_trainer(run, unbroken):
     assert names(run) == ["checkpoint-6", "checkpoint-8"]
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("async_save", [False, True])
 def test_the_best_model_survives_rotation_and_is_loaded_at_the_end(tmp_path, async_save):
     # The highest loss as "best", so that the best is not the last.
@@ -132,6 +84,7 @@ def test_peft_resumes_and_shares_its_base(tmp_path, run, save_options):
     assert max(links) == (1 if save_options else 4)
 
 
+@pytest.mark.oldest
 def test_save_model_and_convert_give_ordinary_model_folders(run, tmp_path):
     trainer = build(run, save_only_model=True)
     trainer.train()
@@ -151,34 +104,14 @@ def test_a_failed_background_save_ends_training_with_its_error(run):
 
 
 def test_a_trainer_without_the_private_methods_is_refused(run, monkeypatch):
-    monkeypatch.delattr(transformers.Trainer, "_prepare_for_training")
-    with pytest.raises(shardckpt.UnsupportedError, match="_prepare_for_training.*Install transformers"):
+    monkeypatch.delattr(transformers.Trainer, "_save_scaler")
+    with pytest.raises(shardckpt.UnsupportedError, match="_save_scaler.*Install transformers"):
         build(run)
 
 
 def test_options_that_the_trainer_decides_are_refused(run):
     with pytest.raises(shardckpt.UsageError, match="not keep"):
         build(run, own={"save_options": {"keep": 3}})
-
-
-def train_sharded(folder, resume, options):
-    """accelerate starts FSDP only where it believes that it has GPUs."""
-    from accelerate import PartialState
-    from accelerate.utils import DistributedType
-
-    arguments = transformers.TrainingArguments
-    devices = arguments.__dict__["_setup_devices"]
-
-    def as_if_on_gpus(self):
-        device = devices.__get__(self, arguments)
-        PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
-        return device
-
-    arguments._setup_devices = property(as_if_on_gpus)
-    trainer = build(folder, **options, fsdp=True, fsdp_config={"version": 2})
-    trainer.train(resume_from_checkpoint=resume)
-    assert trainer.is_fsdp_enabled and all(hasattr(p, "placements") for p in trainer.model.parameters())
-    return weights(trainer), None
 
 
 DISTRIBUTED = {
@@ -191,11 +124,16 @@ DISTRIBUTED = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", DISTRIBUTED)
+@pytest.mark.parametrize(
+    "name", ["ddp", "fsdp2", pytest.param("zero2", marks=pytest.mark.oldest), "zero3", "zero3 lora"]
+)
 def test_many_ranks_resume_exactly_and_at_another_world_size(tmp_path, run, name):
     function, options = DISTRIBUTED[name]
     unbroken = on_ranks(2, function, run, None, options)[0]
     assert_same(on_ranks(2, function, tmp_path / "same", str(run / "checkpoint-4"), options)[0], unbroken)
+    if name in ("fsdp2", "zero3"):  # the load meets the damage once the model is split, and training starts over
+        damage(tmp_path / "same/checkpoint-8", "optimizer")
+        assert_same(on_ranks(2, function, tmp_path / "same", True, options)[0], unbroken)
     # With a learning rate of zero to come, the last checkpoint shows what three ranks had loaded.
     stopped = {**options, "stop": 9, "load_best_model_at_end": False}
     on_ranks(3, function, tmp_path / "three", str(run / "checkpoint-8"), {**stopped, "max_steps": 9, "save_steps": 1})
@@ -211,6 +149,20 @@ def test_a_stock_deepspeed_run_can_switch_too(run):
         shutil.rmtree(run / f"checkpoint-{step}")
     assert_same(on_ranks(2, train, run, True, zero(2))[0], stock)
     assert in_new_process(train, run, True)[1][:8] == stock[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_stock_zero3_checkpoint_resumes_on_another_number_of_ranks(run, tmp_path, lora):
+    options = {**zero(3), "lora": lora}
+    on_ranks(2, train, run, None, {**options, "kind": transformers.Trainer, "save_steps": 8})
+    # With a learning rate of zero to come, the last checkpoint shows what one rank had loaded.
+    on_ranks(1, train, run, True, {**options, "max_steps": 9})
+    assert names(run) == ["checkpoint-8", "checkpoint-9"]
+    shardckpt.convert(run / "checkpoint-8", tmp_path / "before")
+    before, after = shardckpt.read(tmp_path / "before"), shardckpt.read(run)
+    assert_same({name: after["model"][name] for name in before["model"]}, dict(before["model"]))
+    assert {int(fields["step"]) for fields in after["optimizer"]["state"].values()} == {9}
 
 
 def test_a_rerun_replaces_stock_files_and_rotation_spares_pins(run):

@@ -1,0 +1,89 @@
+"""The small files of a Trainer's `checkpoint-N`, which lie beside our checkpoint."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from shardckpt.conversion.readers.single_file import read_file
+from shardckpt.conversion.regions import Region
+from shardckpt.format import names
+from shardckpt.format.values import tensors_in
+from shardckpt.run.stock import STATE_FILE, remove_tree
+from shardckpt.storage.explain import explaining
+from shardckpt.storage.location import locate
+
+STATE_KEY = "trainer_state"
+STOCK_OPTIMIZERS = ("optimizer.pt", "optimizer.bin", "optimizer_[0-9]*", "global_step*")
+_STOCK_WEIGHTS = ("model*.safetensors*", "pytorch_model*", "adapter_model.*")
+_STOCK_STATE = ("*/adapter_model.*", "scheduler.pt", "scaler.pt", "rng_state*.pth", "latest", names.DAMAGED)
+_STAGING = ".small-files"
+
+
+def matching(folder: Path, *patterns: str) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern)]
+
+
+def write_small_files(folder: Path, save_without_weights: Callable[[str], None]) -> None:
+    """The weights file that this leaves is a dummy, which must never show in `folder`: it would load as a model."""
+    staging = folder / _STAGING
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    try:
+        save_without_weights(str(staging))
+        for file in [path for path in staging.rglob("*") if path.is_file() and not _is_dummy(path)]:
+            place = folder / file.relative_to(staging)
+            place.parent.mkdir(parents=True, exist_ok=True)
+            locate(file).sync()
+            os.replace(file, place)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _is_dummy(file: Path) -> bool:
+    """A subclass may write real weights all the same, and need them to resume."""
+    if file.suffix == ".json" or not any(map(file.match, _STOCK_WEIGHTS)):
+        return False
+    sizes = [tensor.nbytes for _, tensor in tensors_in(read_file(Region.whole(locate(file))).tree)]
+    return not (sizes and all(sizes))
+
+
+def copy_missing(source: Path, destination: Path) -> None:
+    """A checkpoint in the fallback gets the small files that were written where the Trainer expected it."""
+    if source == destination or not source.is_dir():
+        return
+
+    def unwanted(folder: str, listed: list[str]) -> list[str]:
+        there = destination / Path(folder).relative_to(source)
+        return [name for name in listed if names.parse_folder(name) or (there / name).is_file()]
+
+    with explaining(f"copy the small files of {source} to {destination}"):
+        shutil.copytree(source, destination, ignore=unwanted, dirs_exist_ok=True)
+
+
+def write_state_file(folder: Path, text: str) -> None:
+    """The Trainer and other tools read this copy. The one that counts is in the checkpoint."""
+    file = folder / STATE_FILE
+    with explaining(f"write {file}"):
+        if not file.exists() or file.read_bytes() != text.encode():
+            file.write_bytes(text.encode())
+
+
+class StockFiles:
+    """What the stock Trainer left in a folder whose step is saved again. It would pass for the new checkpoint's."""
+
+    def __init__(self, folder: Path) -> None:
+        found = matching(folder, *STOCK_OPTIMIZERS, *_STOCK_WEIGHTS, *_STOCK_STATE)
+        is_pinned = matching(folder, f"{names.PIN_PREFIX}*")
+        self._changed_at = {} if is_pinned else {path: _last_change(path) for path in found}
+
+    def remove(self) -> None:
+        """All that a subclass has not written anew."""
+        for path, changed_at in self._changed_at.items():
+            with explaining(f"remove {path}"):
+                if path.exists() and _last_change(path) == changed_at:
+                    remove_tree(locate(path)) if path.is_dir() else path.unlink()
+
+
+def _last_change(path: Path) -> int:
+    return max(each.lstat().st_mtime_ns for each in (path, *(path.rglob("*") if path.is_dir() else ())))

@@ -1,0 +1,209 @@
+"""What a user of the stock Trainer, or of a framework built on it, relies on."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from support import mounts
+from support.files import names
+from support.language_models import tiny_gpt2
+from support.trees import assert_same
+
+import shardckpt
+from shardckpt.stream.reader import ShardReader
+
+transformers = pytest.importorskip("transformers")
+from support.trainers import Trainer, TrainerMixin, build, damage, train, weights  # noqa: E402
+
+pytestmark = pytest.mark.oldest
+LARGE = {"model.safetensors", "adapter_model.safetensors", "optimizer.pt", "scheduler.pt", "rng_state.pth"}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return train(tmp_path_factory.mktemp("stock"), kind=transformers.Trainer)
+
+
+class Counting(transformers.Trainer):
+    """A framework's subclass, with state of its own behind each hook."""
+
+    seen = ()
+
+    def _save(self, output_dir=None, state_dict=None):
+        super()._save(output_dir, state_dict)
+        Path(output_dir, "with_model").write_text(str(self.state.global_step))
+
+    def _save_optimizer_and_scheduler(self, output_dir):
+        super()._save_optimizer_and_scheduler(output_dir)
+        Path(output_dir, "with_optimizer").write_text(str(self.state.global_step))
+
+    def _save_checkpoint(self, model, trial):
+        super()._save_checkpoint(model, trial)
+        Path(self.args.output_dir, f"checkpoint-{self.state.global_step}", "last").write_text(
+            str(self.state.global_step)
+        )
+
+    def _load_from_checkpoint(self, resume_from_checkpoint):
+        super()._load_from_checkpoint(resume_from_checkpoint)
+        self.seen = [Path(resume_from_checkpoint, "with_model").read_text(), weights(self)]
+
+    def _load_optimizer_and_scheduler(self, checkpoint):
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint:
+            self.seen = [*self.seen, *(Path(checkpoint, name).read_text() for name in ("with_optimizer", "last"))]
+
+
+class OurCounting(TrainerMixin, Counting):
+    pass
+
+
+@pytest.mark.parametrize("async_save, damaged", [(False, None), (True, "model"), (False, "optimizer")])
+def test_a_subclass_gets_back_the_state_of_the_step_that_is_resumed(run, tmp_path, unbroken, async_save, damaged):
+    stock = build(tmp_path / "stock", Counting)
+    stock.train()
+    stock = build(tmp_path / "stock", Counting)
+    stock.train(str(tmp_path / "stock/checkpoint-4"))
+    train(run, kind=OurCounting, stop=6 if damaged else 4, own={"async_save": async_save})
+    if damaged:
+        damage(run / "checkpoint-6", damaged)
+    (ours := build(run, OurCounting)).train(True)
+    assert_same(ours.seen, stock.seen)
+    assert_same(weights(ours), unbroken[0])
+
+
+def test_a_subclass_resumes_a_folder_without_its_files(run, unbroken, caplog):
+    """As 1.0.0 wrote them."""
+    train(run, stop=4)
+    for file in (run / "checkpoint-4").iterdir():
+        if file.is_file() and file.name != "trainer_state.json":
+            file.unlink()
+    assert_same(train(run, True, kind=OurCounting), unbroken)
+    assert "finds no state of its own" in caplog.text
+
+
+def test_a_subclass_that_replaces_the_hooks(run, unbroken, caplog):
+    class OwnWeights(Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            self.model.save_pretrained(output_dir)
+
+        def _load_from_checkpoint(self, resume_from_checkpoint):
+            self.model.load_state_dict(type(self.model).from_pretrained(resume_from_checkpoint).state_dict())
+
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
+    class OwnCheckpoints(transformers.Trainer):
+        def _save_checkpoint(self, model, trial):
+            transformers.Trainer._save_checkpoint(self, model, trial)
+
+    train(run, kind=OwnWeights, stop=4)
+    assert_same(train(run, True, kind=OwnWeights, stop=6)[1], unbroken[1][:6])
+    assert_same(train(run, True, kind=type("Ours", (TrainerMixin, OwnCheckpoints), {})), unbroken)
+    assert "does not call super()" in caplog.text and (run / "checkpoint-8/optimizer.pt").exists()
+
+
+@pytest.mark.parametrize("lora", [False, {"modules_to_save": ["ln_f"]}])
+def test_a_checkpoint_has_the_small_files_of_the_stock_one(tmp_path, lora):
+    for kind, folder in ((transformers.Trainer, "stock"), (Trainer, "ours")):
+        train(tmp_path / folder, kind=kind, stop=2, lora=lora, own={"processing_class": transformers.ByT5Tokenizer()})
+    stock, ours = (tmp_path / folder / "checkpoint-2" for folder in ("stock", "ours"))
+    assert set(names(ours)) == set(names(stock)) - LARGE | {"step-00000002"}
+    for file in stock.glob("*.json"):
+        assert json.loads(file.read_bytes()) == json.loads((ours / file.name).read_bytes()), file.name
+
+
+def test_arguments_that_cannot_be_pickled_cost_one_warning(run, caplog):
+    trainer = build(run, own={"async_save": True})
+    trainer.args.hook = lambda: None
+    trainer.train()
+    assert caplog.text.count("is saved without its") == 1 and len(shardckpt.checkpoints(run)) == 4
+
+
+def test_a_resume_reads_the_checkpoint_once(run, monkeypatch):
+    train(run, stop=2)
+    state, read, stock_read = shardckpt.read(run), [], ShardReader.read
+
+    def counted(self, wanted, *arguments):
+        read.extend(span.stop - span.start for spans in wanted.values() for span in spans)
+        return stock_read(self, wanted, *arguments)
+
+    monkeypatch.setattr(ShardReader, "read", counted)
+    train(run, True, stop=3)
+    needed = 3 * sum(fields["exp_avg"].nbytes for fields in state["optimizer"]["state"].values())
+    assert needed <= sum(read) < 1.1 * needed
+
+
+def test_damage_does_not_spoil_the_base_of_a_stock_adapter(run):
+    stock = train(run, kind=transformers.Trainer, lora=True)
+    for step in (6, 8):
+        shutil.rmtree(run / f"checkpoint-{step}")
+    train(run, True, lora=True, stop=6)
+    damage(run / "checkpoint-6", "model")
+    assert_same(train(run, True, lora=True), stock)
+
+
+@pytest.mark.parametrize("saved_only_model", [False, True])
+def test_what_is_loaded_depends_on_the_checkpoint_alone(tmp_path, saved_only_model):
+    ends = []
+    for kind, folder in ((transformers.Trainer, tmp_path / "stock"), (Trainer, tmp_path / "ours")):
+        train(folder, kind=kind, stop=4, save_only_model=saved_only_model)
+        ends.append(train(folder, True, kind=kind, save_only_model=not saved_only_model))
+    assert_same(*ends)
+
+
+def test_with_a_limit_of_one_the_best_and_the_pinned_are_left(run):
+    options = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "greater_is_better": True}
+    train(run, stop=4, **options)
+    shardckpt.pin(run)
+    trainer = build(run, save_total_limit=1, load_best_model_at_end=True, own={"async_save": True}, **options)
+    trainer.train(True)
+    assert names(run) == ["checkpoint-2", "checkpoint-4"] and trainer.args.save_total_limit == 1
+
+
+def large_model():
+    """Its checkpoints take 4.6 MiB."""
+    model = tiny_gpt2()
+    model.resize_token_embeddings(24_000, mean_resizing=False)
+    return model
+
+
+@pytest.fixture
+def disk(tmp_path):
+    with mounts.tmpfs(tmp_path / "small", 16) as folder:
+        yield folder
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+def test_a_full_disk_makes_room_within_the_limit(disk, async_save):
+    class FillingUp(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 10:  # not even the small files fit
+                shardckpt.wait()
+                (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free))
+
+    trainer = build(disk / "out", model=large_model(), max_steps=10, save_total_limit=3, own={"async_save": async_save})
+    trainer.add_callback(FillingUp())
+    trainer.train()
+    assert names(disk / "out") == ["checkpoint-10", "checkpoint-6", "checkpoint-8"] and shardckpt.verify(disk / "out")
+    assert names(disk / "out/checkpoint-10")[:2] == names(disk / "out/checkpoint-8")[:2]
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+def test_the_fallback_takes_what_does_not_fit_and_is_resumed_from(disk, tmp_path, async_save):
+    own = {"async_save": async_save, "save_options": {"fallback": tmp_path / "spare"}}
+    best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "max_steps": 10}
+    for resume, stop in ((None, 8), (True, None)):
+        stock = train(tmp_path / "stock", resume, kind=transformers.Trainer, model=large_model(), stop=stop, **best)
+    train(disk / "out", kind=OurCounting, model=large_model(), stop=8, own=own, **best)
+    assert names(tmp_path / "spare") == ["checkpoint-8"] and (tmp_path / "spare/checkpoint-8/config.json").exists()
+    (trainer := build(disk / "out", OurCounting, model=large_model(), own=own, **best)).train(True)
+    assert_same(weights(trainer), stock[0])
+    assert trainer.seen[-1] == "8" and trainer.state.best_model_checkpoint == str(tmp_path / "spare/checkpoint-10")
+    assert [each.step for each in shardckpt.checkpoints(disk / "out", fallback=tmp_path / "spare")][-5:] == [
+        2,
+        4,
+        6,
+        8,
+        10,
+    ]
