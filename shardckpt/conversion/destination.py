@@ -8,6 +8,7 @@ from typing import Any
 from shardckpt.api.session import current_session
 from shardckpt.conversion.edits.casting import cast_weights
 from shardckpt.conversion.edits.lora import keep_adapted_model
+from shardckpt.conversion.edits.model_parts import keep_whole_tensors
 from shardckpt.conversion.edits.pretrained import as_pretrained, require_whole
 from shardckpt.conversion.edits.weights import named_weights, state_dict_of
 from shardckpt.conversion.omissions import omissions
@@ -117,6 +118,8 @@ class Destination:
     ) -> ConvertResult:
         to, progress = self.format, self.progress
         omitted = omissions(source, to)
+        if not self.holds_any_tree:
+            keep_whole_tensors(source)
         _fit_to_format(source, to, is_selection, adapter, dtype)
         lost = _check(source, salvage, progress)
         if to == "run":

@@ -8,8 +8,8 @@ from shardckpt.format.values import ABSENT, Path, Tree, lookup, replaced, withou
 from shardckpt.loading.plan import LoadPlan
 from shardckpt.state.arrangement import Arrangement, arrangements
 from shardckpt.state.frameworks import questions
-from shardckpt.state.frameworks.splits import Place
-from shardckpt.state.part_names import COPY, SLICE, PartName
+from shardckpt.state.frameworks.splits import Place, Split, Spread
+from shardckpt.state.part_names import COPY, JOINED, SLICE, PartName
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import shown, some_of
 
@@ -25,6 +25,9 @@ def arranged(plan: LoadPlan, saved: Tree) -> Iterator[Tree]:
             entries = found if isinstance(found := lookup(saved, path), dict) else {}
             places = {SLICE: Place(0, 1), COPY: Place(0, 1)}
             if arrangement := by_path.get(path):
+                _undo_joins(plan, arrangement)
+                own = {name.name: str(name) for name in _top_copies(saved) if name.place == arrangement.part.place}
+                saved = {**saved, **{name: saved[copy] for name, copy in own.items()}}
                 names = {name: _saved_name(plan, arrangement, name, entries) for name in arrangement.view.keys}
                 stack.enter_context(arrangement.applied(names))
                 places = {SLICE: arrangement.part.slice, COPY: arrangement.part.place}
@@ -42,6 +45,20 @@ def without_layout(optimizer: dict[str, Any]) -> dict[str, Any]:
     """A saved optimizer without the settings that have to stay as the target has them."""
     groups = enumerate(optimizer["param_groups"])
     return without(optimizer, [("param_groups", at, key) for at, g in groups for key in questions.layout_settings(g)])
+
+
+def _top_copies(saved: dict[Any, Tree]) -> list[PartName]:
+    """A conversion keeps the scheduler and the client state of each part that has its own."""
+    return [name for name in map(PartName.parse, saved) if name and name.kind == COPY]
+
+
+def _undo_joins(plan: LoadPlan, arrangement: Arrangement) -> None:
+    """On the layout that a conversion came from, each slice gets back what it had, whatever its marks say."""
+    role, place = plan.role_at(arrangement.path), arrangement.part.slice
+    for name, tensor in arrangement.view.tensors.items() if role and JOINED in role.details else ():
+        local, how = questions.whole_shape(tensor), lookup(role and role.details, (JOINED, name))
+        for axis in (axis for axis in range(len(local)) if how == (axis, place.total)):
+            arrangement.spreads[name] = Spread(Split.even(axis, local, place), True)
 
 
 def _saved_name(plan: LoadPlan, arrangement: Arrangement, name: str, entries: dict[Any, Tree]) -> str:

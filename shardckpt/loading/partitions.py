@@ -61,9 +61,9 @@ def _fits_master(master: Master, saved: dict[str, Any]) -> bool:
         return saved["extent"] == extent_of(master)
     # DeepSpeed's files leave out the padding at the end of a master.
     needed = max((stretch.offset + stretch.stop - stretch.start for stretch in master.stretches), default=0)
-    stored = saved[MASTER]
-    is_flat = len(stored.shape) == master.tensor.dim() == 1
-    return needed <= stored.shape[0] <= len(master.tensor) if is_flat else stored.shape == master.tensor.shape
+    shape = saved["shape"]
+    is_flat = len(shape) == master.tensor.dim() == 1
+    return needed <= shape[0] <= len(master.tensor) if is_flat else shape == master.tensor.shape
 
 
 def _plan_flat(plan: LoadPlan, optimizer: FlatOptimizer, own: Tree, path: Path) -> None:

@@ -32,23 +32,26 @@ class Gated(nn.Module):
 
     def __init__(self, group, options):
         super().__init__()
-        self.group, width = group, 12 // group.size()
+        self.group, self.options, width = lambda: group, options, 12 // group.size()  # a group cannot be copied
         if "uneven" in options:
             width += 1 - 2 * group.rank()
         self.column, self.row = nn.Linear(8, 2 * width), nn.Linear(width, 8)
         self.row.bias.data.fill_(torch.initial_seed() % 7 / 10)
         self.register_buffer("gain", torch.ones(8) + (group.rank() / 8 if "drifted" in options else 0))
-        for parameter, axis, stride in ((self.column.weight, 0, 2), (self.column.bias, 0, 2), (self.row.weight, 1, 1)):
+        for parameter in (self.column.weight, self.column.bias, self.row.weight):
             parameter.data = parameter.data.roll(group.rank(), 0) * (1 + group.rank() / 4)
-            if "unmarked" not in options:
+
+    def mark(self):
+        for parameter, axis, stride in ((self.column.weight, 0, 2), (self.column.bias, 0, 2), (self.row.weight, 1, 1)):
+            if "unmarked" not in self.options:
                 parameter.model_parallel = True
-            if not {"opaque", "unmarked"} & options:
+            if not {"opaque", "unmarked"} & self.options:
                 parameter.partition_dim, parameter.partition_stride = axis, stride
 
     def forward(self, x):
-        gate, value = self.column(_Enter.apply(x, self.group)).chunk(2, -1)
+        gate, value = self.column(_Enter.apply(x, self.group())).chunk(2, -1)
         part = (gate.sigmoid() * value) @ self.row.weight.T
-        dist.all_reduce(part.data, group=self.group)
+        dist.all_reduce(part.data, group=self.group())
         return (part + self.row.bias) * self.gain.to(part.dtype)
 
 
@@ -64,6 +67,10 @@ class Mixture(nn.Module):
 
     def forward(self, x):
         return self.moe(x)[0]
+
+
+def _gather_flat(output, tensor, group):
+    dist.all_gather_into_tensor(output.view(-1), tensor.reshape(-1), group)
 
 
 def _mpu(size):
@@ -84,8 +91,10 @@ def _pipeline(degrees, options):
     # Only the weight is tied, so each stage trains a bias of its own.
     tied = TiedLayerSpec("ends", nn.Linear, 8, 8, bias="drifted" in options)
     middle = nn.Sequential(Gated(group, options - {"drifted"})) if slices > 1 else LayerSpec(nn.LayerNorm, 8)
-    last = Mixture(nn.Linear(8, 8), degrees["ep"]) if "ep" in degrees else LayerSpec(nn.Linear, 8, 8)
-    layers = [tied, LayerSpec(nn.Linear, 8, 13), torch.tanh, LayerSpec(nn.Linear, 13, 8), middle, last, tied]
+    layers = [LayerSpec(nn.Linear, 8, 13), torch.tanh, LayerSpec(nn.Linear, 13, 8), middle]
+    if "ep" in degrees:  # in every stage, since all ranks make the experts' groups together
+        layers = [Mixture(nn.Linear(8, 8), degrees["ep"]), *layers, Mixture(nn.Linear(8, 8), degrees["ep"])]
+    layers = [tied, *layers, LayerSpec(nn.Linear, 8, 8), tied]
     return PipelineModule(layers, topology=topology, loss_fn=_loss, partition_method="uniform", seed_layers=False)
 
 
@@ -142,11 +151,19 @@ class Parallel:
         for section, fields in (OPTIONS[option] for option in sorted(options & OPTIONS.keys())):
             (zero if section == "zero" else config).update(fields)
         deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+        if "tp" in degrees and "ep" in degrees:  # unlike NCCL, gloo minds the shapes in which MoE gathers its tokens
+            deepspeed.comm.all_gather_into_tensor = _gather_flat
         torch.manual_seed(seed)
         model, mpu = _model(degrees, options, config)
+        for module in model.modules():
+            if isinstance(module, Gated):
+                module.mark()
         groups = [{"name": "all", "params": list(model.parameters())}]
         if "ep" in degrees:
             groups = split_params_into_different_moe_groups_for_optimizer(groups)
+        if "autoep" in degrees:  # whose experts the engine makes, and then groups
+            config.setdefault("optimizer", {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}})
+            groups = None
         optimizer = None if "optimizer" in config else _optimizer(options)(groups, lr=0.01)
         self.reads_tokens = hasattr(model, "config")
         self.engine = deepspeed.initialize(

@@ -17,18 +17,16 @@ class Split(NamedTuple):
     blocks: tuple[tuple[Box, Box], ...]  # each box of the slice, with the box of the whole tensor that it is
 
     @classmethod
-    def along(cls, axis: int, local: Shape, length: int, runs: Sequence[tuple[int, int]]) -> "Split":
-        """The slice is these (start, size) runs of an axis of `length`, one after another."""
+    def even(cls, axis: int, local: Shape, place: "Place", sections: int = 1) -> "Split":
+        """The axis has equal sections, and the slice is its equal share of each, one after another."""
 
         def box(start: int, size: int) -> Box:
             offset = tuple(start if at == axis else 0 for at in range(len(local)))
             return Box(offset, (*local[:axis], size, *local[axis + 1 :]))
 
-        blocks, done = [], 0
-        for start, size in runs:
-            blocks.append((box(done, size), box(start, size)))
-            done += size
-        return cls(box(0, length).size, tuple(blocks))
+        size = local[axis] // sections
+        blocks = ((box(at * size, size), box((at * place.total + place.number) * size, size)) for at in range(sections))
+        return cls(box(0, local[axis] * place.total).size, tuple(blocks))
 
     def boxes_of(self, local: Box) -> Iterator[tuple[Box, Box]]:
         """The parts of a box of the slice, each with its box in the whole tensor."""

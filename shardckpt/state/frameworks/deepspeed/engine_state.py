@@ -38,7 +38,7 @@ class EngineState(Engine):
     @internals()
     def partition_names(self) -> list[str]:
         engine = self.engine
-        place = Place(engine.mpu.get_model_parallel_rank() if engine.mp_world_size > 1 else 0, engine.mp_world_size)
+        place = parallel.place_of(engine)
         if group := getattr(engine.optimizer, "dp_process_group", None):
             return [partition_name(place, "dp", Place(torch.distributed.get_rank(group), engine.seq_dp_world_size))]
         experts = max(parallel.expert_places(engine).values(), key=lambda each: each.total, default=None)

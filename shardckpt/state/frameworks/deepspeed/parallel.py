@@ -132,9 +132,5 @@ class _Spreads:
         return self._even_split(local, getattr(tensor, "partition_dim", -1), stride)
 
     def _even_split(self, local: tuple[int, ...], axis: int, stride: int) -> Split | None:
-        """The axis is `stride` sections, and each rank has an equal share of each."""
-        if axis not in range(len(local)) or local[axis] % stride:
-            return None
-        (number, total), size = self.slice, local[axis] // stride
-        runs = [((section * total + number) * size, size) for section in range(stride)]
-        return Split.along(axis, local, local[axis] * total, runs)
+        is_known = axis in range(len(local)) and not local[axis] % stride
+        return Split.even(axis, local, self.slice, stride) if is_known else None

@@ -1,0 +1,47 @@
+"""What one model-parallel rank saved, with its data-parallel partitions joined."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from shardckpt.format.boxes import cut, whole
+from shardckpt.format.values import CONTAINERS, Tagged, TensorLeaf, children
+from shardckpt.state.frameworks.splits import Place
+from shardckpt.stream.lazy import read_box
+from shardckpt.stream.tensors import bytes_of
+
+_COMPARED_ELEMENTS = 1 << 22
+
+
+@dataclass
+class Part:
+    place: Place
+    saved: dict[str, Any]  # its model_states file
+    model: dict[str, Any]
+    versions: dict[str, Any]
+    state: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the parameter's name
+    groups: list[dict[str, Any]] = field(default_factory=list)  # with the names in `params`
+    partitions: dict[str, Any] = field(default_factory=dict)  # state that cannot be told apart by parameter
+    wrapper: dict[str, Any] = field(default_factory=dict)  # the first rank's state of DeepSpeed's optimizer
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Bit for bit. It reads the tensors, up to their first difference."""
+    if isinstance(a, TensorLeaf) and isinstance(b, TensorLeaf):
+        slabs = cut(whole(a.shape), _COMPARED_ELEMENTS)
+        return (a.dtype, a.shape) == (b.dtype, b.shape) and all(
+            _has_same_bytes(read_box(a, box), read_box(b, box)) for box in slabs
+        )
+    if type(a) is not type(b):
+        return False
+    if type(a) is Tagged:
+        return a.kind == b.kind and is_same(a.value, b.value)
+    if type(a) in CONTAINERS:
+        ours, theirs = dict(children(a)), dict(children(b))
+        return ours.keys() == theirs.keys() and all(is_same(item, theirs[key]) for key, item in ours.items())
+    return a == b or a != a and b != b
+
+
+def _has_same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bytes(bytes_of(a)) == bytes(bytes_of(b))
