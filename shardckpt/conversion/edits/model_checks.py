@@ -33,19 +33,20 @@ def check_fit(fit: Fitted, config: dict[str, Any], is_trusted: bool) -> None:
     log.warning("%s", text)
 
 
-def with_ties(weights: Weights, blueprint: Blueprint, config: dict[str, Any], may_untie: bool) -> Weights:
-    """Some formats store tied weights once, and some as copies. With `may_untie`, it changes the config if need be."""
-    tied = dict(weights)
+def with_ties(weights: Weights, blueprint: Blueprint) -> tuple[Weights, list[str]]:
+    """Some formats store tied weights once, and some as copies. Also returns those that should be tied, and differ."""
+    tied, differing = dict(weights), []
     for names in blueprint.ties:
-        present = [name for name in names if name in weights]
-        if not present:
-            continue
-        first = weights[present[0]]
-        if all(is_equal(weights[name], first) for name in present[1:]):
-            tied.update(dict.fromkeys(names, first))
-        elif may_untie:
-            model_config.untie(config)
-            tied.update((name, Derived(first.dtype, first)) for name in names if weights.get(name, first) is first)
-        else:
-            log.warning("The config ties %s, but they differ. Set tie_word_embeddings to false.", some_of(present))
-    return tied
+        if first := next((weights[name] for name in names if name in weights), None):
+            odd = [name for name in names if not is_equal(weights.get(name, first), first)]
+            tied.update((name, first) for name in names if name not in odd)
+            differing += odd
+    return tied, differing
+
+
+def untied(weights: Weights, blueprint: Blueprint, config: dict[str, Any]) -> Weights:
+    """Changes the config as PEFT does. That may undo other ties too, whose weights then each need a copy."""
+    model_config.untie(config)
+    still_tied = {name for names in Blueprint(blueprint.name, config).ties for name in names}
+    loose = {name for names in blueprint.ties for name in names} - still_tied
+    return {name: Derived(leaf.dtype, leaf) if name in loose else leaf for name, leaf in weights.items()}

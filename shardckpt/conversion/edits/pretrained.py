@@ -5,7 +5,7 @@ from typing import Any
 
 from shardckpt.conversion.edits import model_config
 from shardckpt.conversion.edits.casting import cast_weights, quantized_names
-from shardckpt.conversion.edits.model_checks import check_fit, with_ties
+from shardckpt.conversion.edits.model_checks import check_fit, untied, with_ties
 from shardckpt.conversion.edits.model_search import Found, Inventory, Search, named_class
 from shardckpt.conversion.edits.recorded_models import recorded_model, recorded_models
 from shardckpt.conversion.edits.weights import no_plain_tensors
@@ -123,7 +123,11 @@ class _Export:
         model_config.warn_of_extras(fit, weights, config)
         if named_class(config) != blueprint.name:
             model_config.set_class(config, blueprint.name)
-        weights = with_ties(weights, blueprint, config, may_untie="untied" in self._details)
+        weights, differing = with_ties(weights, blueprint)
+        if differing and "untied" in self._details:  # which a merge sets
+            weights = untied(weights, blueprint, config)
+        elif differing and self._scope is None and config.get("tie_word_embeddings", True):
+            log.warning("The config ties %s to other values. Set tie_word_embeddings to false.", differing[0])
         weights = cast_weights(weights, blueprint.dtype_of) if self._dtype else weights
         first = next((weights[name] for name in blueprint.parameters if name in weights), None)
         model_config.set_dtype(config, self._dtype, first)

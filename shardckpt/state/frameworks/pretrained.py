@@ -76,7 +76,9 @@ def _built(name: str, config: dict[str, Any], dtype: str) -> Any:
         settings = config_class.from_dict(decoded(_harmless(config)))
         # In a job with ZeRO-3, transformers would otherwise split this model over the ranks too.
         with torch.random.fork_rng(devices=[]), modeling.set_zero3_state(), torch.device("meta"):
-            return kind._from_config(settings, dtype=getattr(torch, dtype), attn_implementation="eager")
+            model = kind._from_config(settings, dtype=getattr(torch, dtype), attn_implementation="eager")
+            model.tie_weights()  # which 5.0 leaves undone on the meta device
+        return model
 
 
 class Blueprint:

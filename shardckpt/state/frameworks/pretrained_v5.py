@@ -24,10 +24,10 @@ def _label(conversion: Any) -> str:
     return f"{scope}:{','.join(conversion.source_patterns)}>{','.join(conversion.target_patterns)}"
 
 
-def _all_conversions(model: Any) -> list[Any]:
+def _all_conversions(model: Any, add_legacy: bool = True) -> list[Any]:
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    return get_model_conversion_mapping(model)
+    return get_model_conversion_mapping(model, add_legacy=add_legacy)
 
 
 def pattern_for(modules: list[str]) -> re.Pattern[str]:
@@ -39,7 +39,9 @@ def pattern_for(modules: list[str]) -> re.Pattern[str]:
 def from_files(model: Any, expected: Tensors, weights: Weights) -> tuple[Weights, list[str]]:
     conversions = _all_conversions(model)
     converted = transformed(weights, partial(_loaded, model, expected, conversions))
-    return converted, [_label(each) for each in conversions if getattr(each, "_was_used", True)]
+    if not all(hasattr(each, "was_used") for each in conversions):  # early releases do not keep track
+        return converted, list(map(_label, _all_conversions(model, add_legacy=False)))
+    return converted, [_label(each) for each in conversions if each.was_used()]
 
 
 def _loaded(model: Any, expected: Tensors, conversions: list[Any], tensors: Tensors) -> Tensors:
