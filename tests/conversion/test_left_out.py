@@ -16,6 +16,8 @@ from support.ranks import on_ranks
 from support.trees import assert_same, frozen, network, state_dicts, tensors, training_state
 
 import shardckpt
+from shardckpt.cli.inspect import describe
+from shardckpt.storage.location import locate
 
 
 def test_accelerates_optimizer_and_scheduler_are_read_and_the_rest_listed(tmp_path, run):
@@ -38,6 +40,7 @@ def test_megatrons_common_file_is_read_and_its_moments_are_no_weights(tmp_path, 
     dcp.save({**weights, "optimizer.state.exp_avg.t0": torch.ones(4)}, checkpoint_id=folder, no_dist=True)
     torch.save({"iteration": 7, "args": argparse.Namespace(lr=1)}, folder / "common.pt")
     (folder / "metadata.json").write_text("{}")
+    assert describe(locate(folder), None)["step"] == 7
     result = shardckpt.convert(folder, run)
     assert (result.step, result.left_out) == (7, ("metadata.json",))
     assert shardckpt.read(run)["common"]["args"].state == {"lr": 1}
@@ -75,6 +78,7 @@ def test_files_and_values_of_single_ranks(tmp_path, run, caplog):
     assert result.left_out == ("which rank gets which seen", "each rank's random generators")
 
     actor = tmp_path / "actor"
+    assert describe(locate(actor), None)["tensors"] == len(frozen(tiny_mixtral())) and shardckpt.verify(actor).ok
     result = shardckpt.convert(actor, tmp_path / "out", to="hf")
     assert result.left_out == tuple(f"optim_world_size_3_rank_{rank}.pt" for rank in range(3))
     tiny_mixtral().save_pretrained(tmp_path / "stock")

@@ -133,3 +133,14 @@ def test_a_base_that_is_nowhere_is_named(run, tmp_path, monkeypatch):
         shardckpt.convert(run, tmp_path / "out", to="hf", merge_lora=True, base=str(tmp_path / "base"))
     with pytest.raises(shardckpt.NotFoundError, match="no folder here, and could not be had from the Hub"):
         shardckpt.convert(run, tmp_path / "out", to="hf", merge_lora=True, base="not--valid")
+
+
+def test_a_head_that_got_its_own_copy_is_untied_and_the_other_ties_hold(tmp_path, run):
+    sizes = dict.fromkeys(("encoder_layers", "decoder_layers", "encoder_attention_heads", "decoder_attention_heads"), 1)
+    kind = transformers.BartForConditionalGeneration
+    base = kind(transformers.BartConfig(vocab_size=50, d_model=8, encoder_ffn_dim=8, decoder_ffn_dim=8, **sizes))
+    model = peft.get_peft_model(base, lora("q_proj", modules_to_save=["lm_head"]))
+    base.lm_head.modules_to_save["default"].weight.data += 1
+    shardckpt.save(model, run)
+    shardckpt.convert(run, tmp_path / "out", to="hf", merge_lora=True)
+    assert_same(frozen(kind.from_pretrained(tmp_path / "out")), frozen(model.merge_and_unload()))

@@ -63,16 +63,27 @@ def test_a_base_models_folder_with_old_buffers_loads_as_from_pretrained_does(tmp
 
 
 def load_split(run):
-    model = tiny_mixtral(1)
-    for part in (*model.model.layers, model):
+    import deepspeed
+    from transformers.integrations import HfDeepSpeedConfig
+
+    sharded, model = tiny_mixtral(1), tiny_mixtral(2)
+    for part in (*sharded.model.layers, sharded):
         torch.distributed.fsdp.fully_shard(part, mesh=dist.init_device_mesh("cpu", (2,)))
-    shardckpt.load(model, run)
-    return {name: whole(tensor) for name, tensor in model.state_dict().items()}
+    shardckpt.load(sharded, run)
+    zero = {"stage": 3, "reduce_bucket_size": 1000, "stage3_param_persistence_threshold": 0}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+    engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
+    as_in_a_trainer = HfDeepSpeedConfig(config)  # while it lives, transformers splits each model that it builds
+    shardckpt.load(engine, run, skip=["optimizer"])
+    del as_in_a_trainer
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        return [{name: whole(x).clone() for name, x in each.state_dict().items()} for each in (sharded, model)]
 
 
 @pytest.mark.slow
-def test_each_rank_of_fsdp2_gets_its_part_of_a_fused_tensor(converted):
-    assert_same(on_ranks(2, load_split, converted)[1], dict(frozen(tiny_mixtral())))
+def test_each_rank_of_fsdp2_and_zero3_gets_its_part_of_a_fused_tensor(converted):
+    pytest.importorskip("deepspeed")
+    assert_same(on_ranks(2, load_split, converted)[1], [dict(frozen(tiny_mixtral()))] * 2)
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: {"model": model, "epoch": 3}])
