@@ -34,7 +34,7 @@ RunFolder = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or U
 AnySource = Annotated[str, typer.Argument(help="A run, one checkpoint, or a foreign file or folder.")]
 Fallback = Annotated[str | None, typer.Option(help="The run's fallback folder.")]
 Output = Annotated[str, typer.Argument(help="A run folder; or a .pt or .safetensors file, by its name.")]
-Format = Annotated[str | None, typer.Option(help="run, pt, state-dict, safetensors, hf, peft or dcp.")]
+Format = Annotated[str | None, typer.Option(help="run, pt, state-dict, safetensors, hf, peft, dcp or trainer.")]
 Dtype = Annotated[str | None, typer.Option(help="Cast the weights, from the fp32 master where there is one.")]
 Config = Annotated[str | None, typer.Option(help="A config.json or adapter_config.json that the source lacks.")]
 Compress = Annotated[bool, typer.Option("--compress", help="Compress the run's shards, losslessly.")]

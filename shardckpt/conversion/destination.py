@@ -19,6 +19,7 @@ from shardckpt.conversion.writers.output import Files, Output, publish
 from shardckpt.conversion.writers.peft import adapter_files, not_exported
 from shardckpt.conversion.writers.pt import refuse_module_hyperparameters, write_pt
 from shardckpt.conversion.writers.safetensors import safetensors_file
+from shardckpt.conversion.writers.trainer import trainer_files
 from shardckpt.errors import DamagedError, UsageError
 from shardckpt.format.boxes import whole
 from shardckpt.format.manifest import REPLICA, SALVAGED
@@ -45,7 +46,7 @@ from shardckpt.stream.tensors import Form, Held, Pace, Sharing
 from shardckpt.stream.workers import ProgressCallback
 from shardckpt.text import dotted, log, some_of
 
-FORMATS = ("run", "pt", "state-dict", "safetensors", "hf", "peft", "dcp")
+FORMATS = ("run", "pt", "state-dict", "safetensors", "hf", "peft", "dcp", "trainer")
 _BY_SUFFIX = {**dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".tar"), "pt"), ".safetensors": "safetensors"}
 
 
@@ -98,7 +99,7 @@ class Destination:
     def check_is_free(self, *origins: Location) -> None:
         destination, to, force = self.location, self.format, self.force
         entry = destination.stat()
-        if entry and to in ("run", "hf", "peft", "dcp") and not entry.is_folder:
+        if entry and to in ("run", "hf", "peft", "dcp", "trainer") and not entry.is_folder:
             raise UsageError(f"{destination} is a file, and the output is a folder. Choose another name.")
         if entry and not entry.is_folder and not force:
             raise UsageError(f"{destination} exists. Pass --force to replace it.")
@@ -213,6 +214,8 @@ def _files(source: Source, destination: Location, to: str, adapter: str | None) 
         return destination, model_files(source.tree, source.details(()))
     if to == "peft":
         return destination, adapter_files(source.tree, source.details(()), adapter)
+    if to == "trainer":
+        return destination, trainer_files(source)
     if to == "dcp":
         from shardckpt.conversion.writers.dcp import dcp_files  # imports torch.distributed.checkpoint, which is slow
 

@@ -14,6 +14,12 @@ _KEPT_DETAILS = {
     "hf": ("config", "generation_config", METADATA),
     "peft": ("adapters", METADATA),
     "safetensors": (METADATA,),
+    "trainer": _DETAILS.keys(),
+}
+_REWRITTEN_FILES = {
+    "run": ("config.json", "generation_config.json", "adapter_config.json"),
+    "hf": ("config.json", "generation_config.json"),
+    "peft": ("adapter_config.json",),
 }
 
 
@@ -21,6 +27,9 @@ def omissions(source: Source, to: str) -> list[str]:
     """A file of weights is never resumed from, so what only a resume needs is listed for whole trees alone."""
     recorded = {key for _, details in recorded_models(source) for key in details}
     found = [text for key, text in _DETAILS.items() if key in recorded and key not in _KEPT_DETAILS.get(to, ())]
+    if to != "trainer":
+        rewritten = _REWRITTEN_FILES.get(to, ())
+        found += [name for name in source.small_files if name.rpartition("/")[2] not in rewritten]
     if to in ("run", "pt", "dcp"):
         found += source.own_to_ranks
     if to in ("pt", "dcp") and source.generators is not None:

@@ -1,7 +1,7 @@
 """What every reader gives, and every writer takes."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ from shardckpt.errors import DamagedError
 from shardckpt.format import limits
 from shardckpt.format.manifest import MODULE, Metrics, Role
 from shardckpt.format.values import Path, children, lookup
+from shardckpt.storage.location import Location
 from shardckpt.text import dotted
 
 METADATA = "metadata"  # the detail that has a safetensors header's own entries
@@ -30,6 +31,8 @@ class Source:
     left_out: list[str] = field(default_factory=list)  # what its reader and the edits have dropped so far
     files: list[str] = field(default_factory=list)  # of its folder, those that were read but hold no tensor
     generators: Any = None  # the random generators of a checkpoint that one process saved
+    generators_by_rank: Callable[[], list[Any]] = list
+    small_files: dict[str, Location] = field(default_factory=dict)  # that a Trainer wrote beside our checkpoint
     own_to_ranks: list[str] = field(default_factory=list)  # what only the ranks that saved it can resume from
 
     def details(self, path: Path) -> dict[str, Any]:

@@ -10,12 +10,12 @@ from shardckpt.conversion.readers.small_files import read_json
 from shardckpt.conversion.verify import check_stock
 from shardckpt.format import names
 from shardckpt.integrations import trainer_files
-from shardckpt.integrations.trainer_files import STATE_KEY, STOCK_OPTIMIZERS, matching
+from shardckpt.integrations.trainer_files import STOCK_OPTIMIZERS, matching
 from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
 from shardckpt.run.search import Search, warn_of_fallback
 from shardckpt.run.selectors import one_checkpoint, refuse_unreadable
-from shardckpt.run.stock import STATE_FILE, Stock, examine_stock
+from shardckpt.run.stock import STATE_FILE, STATE_KEY, Stock, examine_stock
 from shardckpt.run.trainer_output import TrainerOutput, number_of, outer_of, run_at
 from shardckpt.run.verify import findings_in
 from shardckpt.storage.location import Location, locate

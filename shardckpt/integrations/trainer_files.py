@@ -13,7 +13,6 @@ from shardckpt.run.stock import STATE_FILE, remove_tree
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import locate
 
-STATE_KEY = "trainer_state"
 STOCK_OPTIMIZERS = ("optimizer.pt", "optimizer.bin", "optimizer_[0-9]*", "global_step*")
 _STOCK_WEIGHTS = ("model*.safetensors*", "pytorch_model*", "adapter_model.*")
 _STOCK_STATE = ("*/adapter_model.*", "scheduler.pt", "scaler.pt", "rng_state*.pth", "latest", names.DAMAGED)

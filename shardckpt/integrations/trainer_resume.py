@@ -11,8 +11,7 @@ import shardckpt
 from shardckpt.api.load import load_entries
 from shardckpt.api.runs import delete_run
 from shardckpt.integrations.trainer_choice import Job, Start, StartChoice
-from shardckpt.integrations.trainer_files import STATE_KEY
-from shardckpt.run.stock import ARGUMENTS_FILE, tensor_files
+from shardckpt.run.stock import ARGUMENTS_FILE, STATE_KEY, tensor_files
 from shardckpt.state.target import MODEL, Target
 from shardckpt.storage.location import locate
 from shardckpt.text import log

@@ -13,10 +13,11 @@ import shardckpt
 from shardckpt.conversion.verify import check_stock
 from shardckpt.format import names
 from shardckpt.integrations import trainer_files
-from shardckpt.integrations.trainer_files import STATE_KEY, StockFiles
+from shardckpt.integrations.trainer_files import StockFiles
 from shardckpt.run.claims import QUIET_SECONDS
 from shardckpt.run.folders import Folder
 from shardckpt.run.listing import Run
+from shardckpt.run.stock import STATE_KEY
 from shardckpt.run.trainer_output import OutputDir, TrainerOutput, number_of
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import locate

@@ -14,10 +14,10 @@ import transformers
 import shardckpt
 from shardckpt.format import names
 from shardckpt.integrations.trainer_choice import Job
-from shardckpt.integrations.trainer_files import STATE_KEY
 from shardckpt.integrations.trainer_resume import Resume, StartOver
 from shardckpt.integrations.trainer_saving import Save, Saver, state_as_json
 from shardckpt.run.listing import Run
+from shardckpt.run.stock import STATE_KEY
 from shardckpt.state.frameworks.huggingface import adapter_configs
 from shardckpt.state.module_view import ModuleView
 from shardckpt.state.target import MODEL, Target

@@ -99,7 +99,7 @@ class _ModuleLoad:
                 plan.adapted.add(id(live))
                 plan.real(live)
         if self._staged or self._adapting or any(pytorch.has_post_load_hooks(part) for _, part in view.parts):
-            plan.steps.append(self._call_load_state_dict)
+            plan.steps.append(view.units.unflattened()(self._call_load_state_dict))
         plan.steps.append(lambda: _warn_of_meta_tensors(view, path))
 
     def _nothing_matches(self) -> str:
@@ -131,7 +131,9 @@ class _ModuleLoad:
         plan.matched = True
         entry, live = view.state_dict.get(view.key_for(name), ABSENT), view.tensors.get(name)
         if questions.is_placeholder(live):
-            raise UnsupportedError(f"{shown(path)} is split by ZeRO-3 and has a load hook, which would need it whole.")
+            raise UnsupportedError(
+                f"{shown(path)} is split by ZeRO-3 or FSDP and has a load hook, which would need it whole."
+            )
         if not isinstance(entry, torch.Tensor):
             return plan.stage(saved, path, entry)
         if nn.parameter.is_lazy(entry):

@@ -39,7 +39,7 @@ def plan_optimizer(plan: LoadPlan, optimizer: torch.optim.Optimizer, saved: dict
     planned: list[tuple[dict[str, Any], Any, dict[str, Value]]] = []
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if not (fields := pairing.state_of(parameter)):
+            if not (questions.keeps_state_of(optimizer, parameter) and (fields := pairing.state_of(parameter))):
                 continue
             at = (*path, "state", pairing.key_of[id(parameter)])
             _check_stranger(plan, pairing, parameter, at)

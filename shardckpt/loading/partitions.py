@@ -26,7 +26,9 @@ def plan_partition(plan: LoadPlan, optimizer: Any, saved: dict[str, Any], path: 
         isinstance(lookup(each, _GROUPS), list) for each in partitions.values()
     ):
         return False  # an entry of some optimizer's own
-    names = [name for engine in plan.target.engines for name in (own_partition_name(), *engine.partition_names())]
+    names = [name for engine in plan.target.engines for name in engine.partition_names()]
+    if plan.target.engines or isinstance(optimizer, FlatOptimizer):
+        names.insert(0, own_partition_name())
     own = next((partitions[name] for name in names if name in partitions), None)
     if own is None and saved["param_groups"]:
         return False

@@ -13,6 +13,7 @@ from shardckpt.storage.interface import Entry
 from shardckpt.storage.location import Location
 from shardckpt.stream.workers import ProgressCallback
 
+STATE_KEY = "trainer_state"  # where our checkpoint has the text of that file
 STATE_FILE = "trainer_state.json"
 ARGUMENTS_FILE = "training_args.bin"
 _TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|distcp)")

@@ -107,7 +107,9 @@ class Capture:
             live = entry if (entry := view.state_dict[key]) is view.tensors.get(name) else view.live(name)
             if live is None:
                 if questions.is_placeholder(view.tensors.get(name)):
-                    raise UnsupportedError(f"{shown((*path, name))} is split by ZeRO-3, and state_dict() changes it.")
+                    raise UnsupportedError(
+                        f"{shown((*path, name))} is split by ZeRO-3 or FSDP, and state_dict() changes it."
+                    )
                 tree[name] = self.walk(view.state_dict[key], (*path, name), len(path) + 1)
             else:
                 holder, at = self._tensors if isinstance(live, nn.Parameter) else self._buffers, path + (name,)
@@ -116,7 +118,8 @@ class Capture:
             if name not in tree and questions.is_placeholder(tensor):
                 _refuse_renamed_placeholder(view, (*path, name))
         versions = view.by_plain_names(pytorch.module_versions(view.state_dict) or {})
-        self.roles[path] = Role(MODULE, {"versions": versions, **huggingface.details_of(view.parts)})
+        with view.units.unflattened():
+            self.roles[path] = Role(MODULE, {"versions": versions, **huggingface.details_of(view.parts)})
         return tree
 
     def _optimizer(self, optimizer: Any, path: Path) -> dict[str, Any] | None:
@@ -177,15 +180,19 @@ class Capture:
             entries = flat_state.by_parameter(master, fields if is_per_element else {})
             for stretch, entry in zip(master.stretches, entries, strict=True):
                 key = key_of[id(stretch.parameter)]
-                if stretch.is_the_weight:
+                if not optimizer.has_copies:
+                    del entry[MASTER]
+                elif stretch.is_the_weight:
                     entry[MASTER] = stretch.parameter
+                if not entry:
+                    continue
                 at = (*path, "state", key)
                 # A scalar other than the step may differ between partitions, as other values may.
                 state[key] = {
                     name: self._state(value, (*at, name)) if name == "step" else self.walk(value, (*at, name))
                     for name, value in entry.items()
                 }
-        self.roles[path] = Role(OPTIMIZER, {"masters": True, "type": optimizer.kind})
+        self.roles[path] = Role(OPTIMIZER, {"masters": optimizer.has_copies, "type": optimizer.kind})
         tree = {"state": state, "param_groups": self._groups(optimizer.param_groups, keys, path)}
         if is_per_element:
             return tree
@@ -212,4 +219,6 @@ def _refuse_renamed_placeholder(view: ModuleView, path: Path) -> None:
         isinstance(entry, torch.Tensor) and entry.shape == (0,) and not questions.is_placeholder(entry)
         for entry in entries
     ):
-        raise UnsupportedError(f"{shown(path)} is split by ZeRO-3, and state_dict() renames its empty placeholder.")
+        raise UnsupportedError(
+            f"{shown(path)} is split by ZeRO-3 or FSDP, and state_dict() renames its empty placeholder."
+        )

@@ -10,7 +10,7 @@ from torch import nn
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.values import Path
 from shardckpt.state import placement
-from shardckpt.state.frameworks import pytorch
+from shardckpt.state.frameworks import fsdp1
 from shardckpt.state.placement import DECLARATION, MARKS
 from shardckpt.stream.tensors import Form, Held, Pace, Sharing
 from shardckpt.text import shown
@@ -61,8 +61,8 @@ class Holder:
             raise UsageError(f"Cannot save {shown(path)}: it has no data yet (it is on the meta device, or lazy).")
         if not placement.is_dense(tensor):
             return None
-        if pytorch.is_flat_parameter(tensor):
-            raise UnsupportedError(f"{shown(path)} is a flat parameter of FSDP1, which is not supported. Use FSDP2.")
+        if fsdp1.is_flattened(tensor):
+            raise UnsupportedError(f"{shown(path)} is a shard of an FSDP model. Put the whole model in the target.")
         identity = placement.memory_identity(tensor)
         key: Hashable = identity
         # The first tensor at an address is kept under that alone, which is quicker to look for.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardckpt.state.frameworks import pytorch
+from shardckpt.state.frameworks import fsdp1, pytorch
 
 
 class ModuleView:
@@ -16,18 +16,19 @@ class ModuleView:
     _renaming: "tuple[ModuleView, Callable[[str], str]] | None" = None
 
     def __init__(self, module: nn.Module) -> None:
+        self.units = fsdp1.Units(module)
         while child := pytorch.wrapped_child(module):
             module = getattr(module, child)
         self.module = module
-        pytorch.refuse_fsdp1(module)
-        stock = getattr(module.state_dict, "__func__", None) is nn.Module.state_dict
-        # First, because FSDP2 puts its sharded parameters back in a state_dict hook.
-        self.state_dict = module.state_dict(keep_vars=True) if stock else module.state_dict()
         self.tensors: dict[str, torch.Tensor] = {}
         self.parts: list[tuple[str, nn.Module]] = []  # every submodule and wrapper, with the prefix of its names
         self._key_prefixes: dict[str, str] = {}
         self._has_wrappers = False
-        self._walk(module, "", "")
+        stock = getattr(module.state_dict, "__func__", None) is nn.Module.state_dict
+        with self.units.unflattened():
+            # First, because FSDP2 puts its sharded parameters back in a state_dict hook.
+            self.state_dict = module.state_dict(keep_vars=True) if stock else module.state_dict()
+            self._walk(module, "", "")
         self.keys = self.by_plain_names(dict(zip(self.state_dict, self.state_dict, strict=True)))
 
     def _walk(self, module: nn.Module, prefix: str, key_prefix: str) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from shardckpt.errors import UsageError
-from shardckpt.format.values import CONTAINERS, SCALARS, Path, check_depth, children, rebuilt
+from shardckpt.format.values import CONTAINERS, SCALARS, Path, check_depth, children, rebuilt, replaced
 from shardckpt.state import generators
-from shardckpt.state.frameworks import questions
+from shardckpt.state.frameworks import fsdp1, questions
 from shardckpt.state.frameworks.neutral import Engine, FlatOptimizer
 from shardckpt.state.module_view import ModuleView
 from shardckpt.text import dotted, shown
@@ -54,6 +54,19 @@ class Target:
         self.modules: dict[Path, ModuleView] = {}
         self.optimizers: dict[Path, Any] = {}
         self.root = self._expand(target if is_container(target) else dict(target), ())
+        self._link_fsdp_optimizers()
+
+    def _link_fsdp_optimizers(self) -> None:
+        """Last, since only the modules tell which parameters an optimizer's shards are of."""
+        units = [view.units for view in self.modules.values()]
+        flat = {
+            path: fsdp1.flat_optimizer(optimizer, units, path, questions.kind_of_optimizer(optimizer))
+            for path, optimizer in self.optimizers.items()
+            if fsdp1.steps_shards(optimizer)
+        }
+        if flat:
+            self.optimizers.update(flat)
+            self.root = replaced(self.root, flat)
 
     def _expand(self, node: Any, path: Path) -> Any:
         """Returns `node` itself unless something in it had to be replaced."""

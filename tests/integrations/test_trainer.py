@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 from support.files import flip, names, shards
@@ -116,6 +117,7 @@ def test_options_that_the_trainer_decides_are_refused(run):
 
 DISTRIBUTED = {
     "ddp": (train, {}),
+    "fsdp1": (partial(train_sharded, version=1), {}),
     "fsdp2": (train_sharded, {}),
     "zero2": (train, {**zero(2), "gradient_accumulation_steps": 2, "own": {"async_save": True}}),
     "zero3": (train, {**zero(3), "eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}),
@@ -125,15 +127,22 @@ DISTRIBUTED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["ddp", "fsdp2", pytest.param("zero2", marks=pytest.mark.oldest), "zero3", "zero3 lora"]
+    "name", ["ddp", "fsdp1", "fsdp2", pytest.param("zero2", marks=pytest.mark.oldest), "zero3", "zero3 lora"]
 )
 def test_many_ranks_resume_exactly_and_at_another_world_size(tmp_path, run, name):
     function, options = DISTRIBUTED[name]
     unbroken = on_ranks(2, function, run, None, options)[0]
     assert_same(on_ranks(2, function, tmp_path / "same", str(run / "checkpoint-4"), options)[0], unbroken)
-    if name in ("fsdp2", "zero3"):  # the load meets the damage once the model is split, and training starts over
+    if name in (
+        "fsdp1",
+        "fsdp2",
+        "zero3",
+    ):  # the load meets the damage once the model is split, and training starts over
         damage(tmp_path / "same/checkpoint-8", "optimizer")
         assert_same(on_ranks(2, function, tmp_path / "same", True, options)[0], unbroken)
+    if name == "ddp":  # each rank has its own dropout
+        back = shardckpt.convert(run, tmp_path / "back/checkpoint-4", to="trainer", step=4).path
+        assert_same(on_ranks(2, train, back.parent, True, {"kind": transformers.Trainer})[0], unbroken)
     # With a learning rate of zero to come, the last checkpoint shows what three ranks had loaded.
     stopped = {**options, "stop": 9, "load_best_model_at_end": False}
     on_ranks(3, function, tmp_path / "three", str(run / "checkpoint-8"), {**stopped, "max_steps": 9, "save_steps": 1})

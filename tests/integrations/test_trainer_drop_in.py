@@ -207,3 +207,15 @@ def test_the_fallback_takes_what_does_not_fit_and_is_resumed_from(disk, tmp_path
         8,
         10,
     ]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_stock_trainer_resumes_exactly_from_a_converted_checkpoint(run, tmp_path, lora):
+    options = {"lora": lora, "own": {"processing_class": transformers.ByT5Tokenizer()}}
+    unbroken = train(run, **options)
+    result = shardckpt.convert(run, tmp_path / "back/checkpoint-4", to="trainer", step=4)
+    assert_same(train(tmp_path / "back", True, kind=transformers.Trainer, **options), unbroken)
+    assert names(result.path) == names(tmp_path / "back/checkpoint-6")
+    assert "tokenizer_config.json" in shardckpt.convert(run, tmp_path / "model.pt").left_out and not result.left_out
+    with pytest.raises(shardckpt.UsageError, match="that shardckpt's Trainer wrote"):
+        shardckpt.convert(run, tmp_path / "no", to="trainer", only=["model"])

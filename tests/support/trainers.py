@@ -73,13 +73,23 @@ def train_sharded(folder, resume, options, version=2):
     def as_if_on_gpus(self):
         device = devices.__get__(self, arguments)
         PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
+        if version == 1:  # it refuses "cpu:0"
+            PartialState._shared_state["device"] = torch.device("cpu")
         return device
 
     arguments._setup_devices = property(as_if_on_gpus)
     if transformers.__version__.startswith("4."):
         os.environ["FSDP_VERSION"] = str(version)
-    trainer = build(folder, **options, fsdp="full_shard", fsdp_config={"version": version})
+    trainer = build(
+        folder,
+        **options,
+        fsdp="full_shard",
+        fsdp_config={"version": version, **({"sync_module_states": False} if version == 1 else {})},
+    )
     trainer.train(resume_from_checkpoint=resume)
+    if version == 1:
+        with trainer.model.summon_full_params(trainer.model):
+            return weights(trainer), None
     assert trainer.is_fsdp_enabled and all(hasattr(p, "placements") for p in trainer.model.parameters())
     return weights(trainer), None
 

@@ -28,6 +28,17 @@ def json_file(value: Any) -> Output:
     return Output(0, lambda append, _: append(json.dumps(value, indent=2).encode() + b"\n"))
 
 
+def copied_file(file: Location) -> Output:
+    return Output(0, lambda append, _: _copy(file, append))
+
+
+def _copy(file: Location, append: Append) -> None:
+    position = 0
+    while data := file.read(_COPY_BYTES, position):
+        append(data)
+        position += len(data)
+
+
 def publish(folder: Location, files: Files, force: bool, progress: ProgressCallback | None) -> int:
     """Returns the bytes written."""
     stale = [name for name in folder.list() if _MODEL_WEIGHTS.fullmatch(name)] if "config.json" in files else []
@@ -103,10 +114,7 @@ def _copy_over(source: Location, destination: Location) -> None:
         return
     try:
         with destination.storage.stream(destination.path) as append:
-            position = 0
-            while data := source.read(_COPY_BYTES, position):
-                append(data)
-                position += len(data)
+            _copy(source, append)
     except BaseException:
         destination.remove()
         raise

@@ -20,14 +20,18 @@ from shardckpt.errors import NotFoundError, UsageError
 from shardckpt.format.values import TensorLeaf
 
 
-def adapter_files(weights: dict[str, TensorLeaf], details: dict[str, Any], wanted: str | None) -> Files:
+def adapter_files(
+    weights: dict[str, TensorLeaf], details: dict[str, Any], wanted: str | None, keep_folders: bool = False
+) -> Files:
+    """With `keep_folders`, even a lone adapter goes into the folder that has its name, as PEFT would put it."""
     adapters = adapters_of(details, wanted)
     files: Files = {}
     for name, config in sorted(adapters.items(), key=lambda item: item[0] == DEFAULT):
         require_known_kind(config)
-        if len(adapters) > 1 and not re.fullmatch(r"\w[\w -]*", name):
+        has_folder = name != DEFAULT and (keep_folders or len(adapters) > 1)
+        if has_folder and not re.fullmatch(r"\w[\w -]*", name):
             raise UsageError(f"The adapter name {name!r} cannot be a folder's. Export it alone, with --adapter.")
-        folder = "" if name == DEFAULT or len(adapters) == 1 else f"{name}/"
+        folder = f"{name}/" if has_folder else ""
         files[folder + WEIGHT_FILES[0]] = safetensors_file(
             _adapter_weights(weights, name, config, details.get("resized")), details.get(METADATA)
         )

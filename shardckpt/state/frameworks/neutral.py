@@ -98,6 +98,7 @@ class FlatOptimizer:
     masters: list[Master]
     param_groups: list[dict[str, Any]]
     kind: str  # the name of the optimizer's class
+    has_copies: bool = True  # False where every master is a shard of the weights themselves, so that none is saved
 
     def parameters_by_group(self) -> list[list[torch.Tensor]]:
         groups: list[list[torch.Tensor]] = [[] for _ in self.param_groups]

@@ -8,15 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardckpt.errors import UnsupportedError
-from shardckpt.format.values import Path
-from shardckpt.text import shown
-
 _WRAPPED_CHILD = {
     ("torch.nn.parallel.distributed", "DistributedDataParallel"): "module",
     ("torch.nn.parallel.data_parallel", "DataParallel"): "module",
     ("torch._dynamo.eval_frame", "OptimizedModule"): "_orig_mod",
     ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"): "_checkpoint_wrapped_module",
+    ("torch.distributed.fsdp", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
     ("lightning.fabric.wrappers", "_FabricModule"): "_original_module",
     ("lightning_fabric.wrappers", "_FabricModule"): "_original_module",
 }
@@ -38,7 +35,6 @@ SCHEDULER_KEYS_BY_GROUP = (
     "max_momentums",
 )
 INNER_SCHEDULERS_KEY = "_schedulers"
-FLAT_PARAMETER_MARKS = ("_is_flat_param", "_fsdp_flattened")
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -56,13 +52,7 @@ def wrapped_child(module: nn.Module) -> str | None:
     return None
 
 
-def refuse_fsdp1(module: nn.Module) -> None:
-    wrapper = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
-    if wrapper and any(issubclass(kind, wrapper) for kind in _classes_in(module)):
-        raise UnsupportedError("FSDP1 (FullyShardedDataParallel) is not supported. Use FSDP2 (fully_shard).")
-
-
-def _classes_in(module: nn.Module) -> set[type]:
+def classes_in(module: nn.Module) -> set[type]:
     """Quicker than modules(), which makes every name."""
     parts, seen = [module], {id(module), id(None)}
     for part in parts:
@@ -73,11 +63,6 @@ def _classes_in(module: nn.Module) -> set[type]:
     return set(map(type, parts))
 
 
-def refuse_zero_redundancy(optimizer: object, path: Path) -> None:
-    if is_instance(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
-        raise UnsupportedError(f"{shown(path)} is a ZeroRedundancyOptimizer, which is not supported. Use FSDP2.")
-
-
 def submodules(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
@@ -86,7 +71,7 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Any]]:
     return chain(module._parameters.items(), module._buffers.items())
 
 
-def _home_of(hook: Any) -> str:
+def home_of(hook: Any) -> str:
     return getattr(getattr(hook, "hook", hook), "__module__", None) or ""
 
 
@@ -96,15 +81,15 @@ def overrides_load_state_dict(module: nn.Module) -> bool:
 
 def transforms_on_load(module: nn.Module) -> bool:
     """Whether loading may do anything to the values of this module or its children but copy them."""
-    if not _home_of(module._load_from_state_dict).startswith("torch.nn.modules."):
+    if not home_of(module._load_from_state_dict).startswith("torch.nn.modules."):
         return True
     harmless = (*_WRAPPERS_HOOKS, _RENAMING_HOOKS)
-    return not all(_home_of(hook).startswith(harmless) for hook in module._load_state_dict_pre_hooks.values())
+    return not all(home_of(hook).startswith(harmless) for hook in module._load_state_dict_pre_hooks.values())
 
 
 def renames_old_names(module: nn.Module) -> bool:
     """True under weight_norm, whose hook only takes the names that its predecessor saved."""
-    return any(_home_of(hook) == _RENAMING_HOOKS for hook in module._load_state_dict_pre_hooks.values())
+    return any(home_of(hook) == _RENAMING_HOOKS for hook in module._load_state_dict_pre_hooks.values())
 
 
 def adapts_old_names(module: nn.Module) -> bool:
@@ -114,7 +99,7 @@ def adapts_old_names(module: nn.Module) -> bool:
 
 def may_forgive_names(module: nn.Module) -> bool:
     """Whether it has a hook that is shown the missing and unexpected names, and may strike some out."""
-    return not all(_home_of(hook).startswith(_WRAPPERS_HOOKS) for hook in module._load_state_dict_post_hooks.values())
+    return not all(home_of(hook).startswith(_WRAPPERS_HOOKS) for hook in module._load_state_dict_post_hooks.values())
 
 
 def has_post_load_hooks(module: nn.Module) -> bool:
@@ -145,10 +130,6 @@ def module_versions(state_dict: Any) -> dict[str, Any] | None:
 
 def set_module_versions(state_dict: Any, versions: Any) -> None:
     state_dict._metadata = versions
-
-
-def is_flat_parameter(tensor: torch.Tensor) -> bool:
-    return any(getattr(tensor, mark, False) for mark in FLAT_PARAMETER_MARKS)
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -7,7 +7,7 @@ import torch
 
 from shardckpt.format.boxes import Shape
 from shardckpt.format.values import Path
-from shardckpt.state.frameworks import accelerate, deepspeed, dtensor, fsdp, pytorch
+from shardckpt.state.frameworks import accelerate, deepspeed, dtensor, fsdp, fsdp1, zero_redundancy
 from shardckpt.state.frameworks.neutral import Placement
 
 
@@ -27,8 +27,8 @@ class Bundle(NamedTuple):
     aliases: Callable[[Any], list[Any]] = lambda _: []
 
 
-LAYOUTS: tuple[Layout, ...] = (dtensor, deepspeed)
-MARKS = (*deepspeed.MARKS, *pytorch.FLAT_PARAMETER_MARKS)  # attributes that make a plain tensor special
+LAYOUTS: tuple[Layout, ...] = (dtensor, deepspeed, fsdp1)
+MARKS = (*deepspeed.MARKS, *fsdp1.MARKS)  # attributes that make a plain tensor special
 BUNDLES = (
     Bundle(accelerate.is_accelerator, accelerate.entries),  # first, since it may hold an engine
     Bundle(deepspeed.is_engine, deepspeed.entries, deepspeed.aliases),
@@ -58,11 +58,11 @@ def behind_facade(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_placeholder(tensor: object) -> bool:
     """Whether the tensor is empty between steps, while its framework keeps this rank's part elsewhere."""
-    return deepspeed.splits(tensor)
+    return deepspeed.splits(tensor) or fsdp1.splits(tensor)
 
 
 def whole_shape(tensor: torch.Tensor) -> Shape:
-    return deepspeed.shape_of(tensor)
+    return fsdp1.shape_of(tensor) if fsdp1.splits(tensor) else deepspeed.shape_of(tensor)
 
 
 def has_hidden_master(parameter: torch.Tensor) -> bool:
@@ -100,9 +100,16 @@ def kind_of_optimizer(optimizer: Any) -> str:
 
 def step_counter(optimizer: Any) -> Any:
     """The optimizer that counts the steps in this one's state. DeepSpeed's Muon leaves that to an Adam."""
+    if isinstance(optimizer, zero_redundancy.Share):
+        return optimizer.optimizer
     return getattr(optimizer, "aux_optimizer", None) or optimizer
 
 
+def keeps_state_of(optimizer: Any, parameter: torch.Tensor) -> bool:
+    """False where another rank does."""
+    return not isinstance(optimizer, zero_redundancy.Share) or id(parameter) in optimizer.own_ids
+
+
 def bare_optimizer(optimizer: Any, path: Path) -> Any:
-    pytorch.refuse_zero_redundancy(optimizer, path)
-    return accelerate.bare_optimizer(optimizer)
+    optimizer = accelerate.bare_optimizer(optimizer)
+    return zero_redundancy.Share(optimizer, path) if zero_redundancy.is_sharded(optimizer) else optimizer

@@ -1,0 +1,164 @@
+"""FSDP1's flat parameters as the parameters that they were made of, and every use of its private attributes.
+
+Nothing here is a collective: each rank describes the stretch of each parameter that lies in its own shard.
+"""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardckpt.errors import UnsupportedError, UsageError
+from shardckpt.format.boxes import Box, Shape
+from shardckpt.format.values import Path
+from shardckpt.state.frameworks import pytorch
+from shardckpt.state.frameworks.neutral import FlatOptimizer, Master, Placement, Stretch, flat_parts
+from shardckpt.text import shown
+
+MARKS = ("_is_flat_param", "_fsdp_flattened")
+_HOOKS = ("_state_dict_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+
+
+class _StandIn(nn.Parameter):
+    """An empty parameter in the place of one that FSDP has flattened."""
+
+    stepped: torch.Tensor  # what an optimizer knows it by, and where this rank's share of it is
+    stretch: "_Stretch"
+    axes: list[int]  # from the slowest in memory to the fastest, since FSDP keeps a channels-last layout
+
+
+class _Stretch(Stretch):
+    def placement_in(self, flat: torch.Tensor) -> Placement:
+        axes = self.parameter.axes  # type: ignore[attr-defined]
+        if flat.dim() > 1 or axes == sorted(axes):
+            return super().placement_in(flat)
+        back = [axes.index(axis) for axis in range(len(axes))]
+        in_memory = flat_parts(tuple(self.shape[axis] for axis in axes), self.start, self.stop, flat[self.offset :])
+        parts = [
+            (Box(tuple(box.offset[at] for at in back), tuple(box.size[at] for at in back)), data.permute(back))
+            for box, data in in_memory
+        ]
+        return Placement(self.shape, parts, flat)
+
+
+class _Shard(Master):
+    """An original parameter of which this rank has nothing gets no gradient, and so has no state to keep up."""
+
+    def state(self) -> dict[str, Any]:
+        return super().state() if self.tensor.numel() else {}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        super().set_state(state if self.tensor.numel() else {})
+
+
+def is_flattened(tensor: object) -> bool:
+    return any(getattr(tensor, mark, False) for mark in MARKS)
+
+
+def splits(tensor: object) -> bool:
+    return type(tensor) is _StandIn
+
+
+def shape_of(stand_in: Any) -> Shape:
+    return stand_in.stretch.shape
+
+
+def placement(stand_in: Any, path: Path) -> Placement:
+    return stand_in.stretch.placement_in(stand_in.stepped.detach())
+
+
+class Units:
+    """The FSDP units in one module. Most modules have none."""
+
+    def __init__(self, module: nn.Module) -> None:
+        kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
+        is_used = kind and any(issubclass(each, kind) for each in pytorch.classes_in(module))
+        self._wrappers: list[Any] = (
+            [each for each in module.modules() if isinstance(each, kind)] if kind and is_used else []
+        )
+        self._places: dict[nn.Module, dict[str, _StandIn]] = {}
+        self.stand_ins: list[_StandIn] = []
+        for wrapper in self._wrappers:
+            if wrapper.training_state.name == "SUMMON_FULL_PARAMS":
+                raise UsageError("Save and load outside summon_full_params(): nothing has to be gathered for it.")
+            if wrapper._handle:
+                self._add(wrapper._handle)
+
+    def _add(self, handle: Any) -> None:
+        flat = handle.flat_param
+        if any(extension is not None for extension in flat._param_extensions):
+            raise UnsupportedError("FSDP1 over tensor parallelism is not supported. Use FSDP2, or save through DCP.")
+        if hasattr(flat, "_local_shard"):  # a forward pass may have left a whole copy, which a load would outdate
+            handle.reshard(handle.uses_sharded_strategy)
+            handle.post_reshard()
+            handle._prefetched = False
+        for number, (name, module, _) in enumerate(flat._param_infos):
+            self.stand_ins.append(stand_in := _stand_in(flat, number))
+            self._places.setdefault(module, {})[name] = stand_in
+        for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
+            self._places.setdefault(module, {})[name] = self._places[first_module][first_name]
+
+    @contextmanager
+    def unflattened(self) -> Iterator[None]:
+        """Meanwhile the modules have stand-ins for parameters, and their state dicts gather nothing."""
+        with ExitStack() as stack:
+            for wrapper in self._wrappers:
+                for name in _HOOKS:
+                    others = (item for item in vars(wrapper)[name].items() if not _is_fsdps(item[1]))
+                    stack.enter_context(_replaced(wrapper, name, type(vars(wrapper)[name])(others)))
+            for module in dict.fromkeys((*self._places, *(wrapper.module for wrapper in self._wrappers))):
+                kept = {name: each for name, each in module._parameters.items() if name != "_flat_param"}
+                stack.enter_context(_replaced(module, "_parameters", kept | self._places.get(module, {})))
+            yield
+
+
+def _is_fsdps(hook: Any) -> bool:
+    return pytorch.home_of(hook).startswith("torch.distributed.fsdp")
+
+
+@contextmanager
+def _replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
+    before, vars(module)[name] = vars(module)[name], value
+    try:
+        yield
+    finally:
+        vars(module)[name] = before
+
+
+def _stand_in(flat: Any, number: int) -> _StandIn:
+    shape, share = tuple(flat._shapes[number]), flat._shard_param_infos[number]
+    stepped = flat if flat._params is None else flat._params[number]
+    stand_in = _StandIn(flat.new_empty(0), stepped.requires_grad)
+    start, stop = (share.intra_param_start_idx, share.intra_param_end_idx + 1) if share.in_shard else (0, 0)
+    offset = share.offset_in_shard if share.in_shard and stepped is flat else 0
+    stand_in.stepped, stand_in.axes = stepped, list(range(len(shape)))
+    stand_in.stretch = _Stretch(stand_in, shape, start, stop, offset, is_the_weight=True)
+    if not flat._contiguities[number]:
+        stand_in.axes.sort(key=lambda axis: -flat._strides[number][axis])
+    return stand_in
+
+
+def steps_shards(optimizer: Any) -> bool:
+    """It looks into `__dict__`, which is quicker than getattr: every save asks this of every parameter."""
+    if "torch.distributed.fsdp" not in sys.modules or not isinstance(optimizer, torch.optim.Optimizer):
+        return False
+    marks = frozenset(MARKS)
+    return any(not marks.isdisjoint(each.__dict__) for group in optimizer.param_groups for each in group["params"])
+
+
+def flat_optimizer(optimizer: Any, units: Iterable[Units], path: Path, kind: str) -> FlatOptimizer:
+    stretches: dict[int, list[Stretch]] = {}
+    for stand_in in (stand_in for each in units for stand_in in each.stand_ins):
+        stretches.setdefault(id(stand_in.stepped), []).append(stand_in.stretch)
+    masters: list[Master] = []
+    for number, group in enumerate(optimizer.param_groups):
+        for parameter in group["params"]:
+            if is_flattened(parameter) and id(parameter) not in stretches:
+                raise UsageError(f"{shown(path)} steps the shards of an FSDP model. Put that model in the target too.")
+            whole = [Stretch(parameter, tuple(parameter.shape), 0, parameter.numel(), 0, is_the_weight=True)]
+            own = stretches.get(id(parameter), whole)
+            masters.append(_Shard(parameter, optimizer, number, own is not whole, own))
+    return FlatOptimizer(masters, optimizer.param_groups, kind, has_copies=False)
