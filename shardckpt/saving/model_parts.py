@@ -143,7 +143,8 @@ def _judge(reports: Sequence[PartReport]) -> PartVerdict:
             "The ranks that save hold only a part of the model. Every rank that holds a part must call save "
             "(so not with alone=True)."
         )
-    same, copies = [], []
+    same: list[tuple[int, str]] = []
+    copies: list[tuple[int, str]] = []
     for (key, _), by_place in sums.items():
         digests = {at: {f: fingerprint.combined(s.items()) for f, s in by_place[at].items()} for at in sorted(by_place)}
         first, *others = digests

@@ -4,6 +4,7 @@ A kind is options joined by "+": zero0 to zero3, a model with its degree (tp2, a
 of those in setups.OPTIONS. With tp, `opaque` leaves out partition_dim, and `unmarked` every mark.
 """
 
+import importlib
 import itertools
 import re
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+import shardckpt
 from support.setups import OPTIONS, schedule
 
 
@@ -81,6 +83,20 @@ def _mpu(size):
     return mpu
 
 
+def _sequence_mpu(size):
+    """As Ulysses has it, where the sequence-parallel ranks pass for model-parallel ones."""
+    mpu = _mpu(size)
+    for name, getter in (
+        ("group", lambda: dist.group.WORLD),
+        ("rank", dist.get_rank),
+        ("world_size", dist.get_world_size),
+    ):
+        setattr(mpu, f"get_sequence_parallel_{name}", getattr(mpu, f"get_model_parallel_{name}"))
+        setattr(mpu, f"get_sequence_data_parallel_{name}", getter)
+    mpu.initialize_sequence_parallel = None
+    return mpu
+
+
 def _pipeline(degrees, options):
     from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
     from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
@@ -106,7 +122,9 @@ def language_model(options=()):
     if "experts" in options:
         return transformers.MixtralForCausalLM(transformers.MixtralConfig(num_local_experts=4, **sizes))
     if "fused_qkv" in options:
-        return transformers.Phi3ForCausalLM(transformers.Phi3Config(**sizes))
+        model = transformers.Phi3ForCausalLM(transformers.Phi3Config(**sizes))
+        model._tp_plan = model.config.base_model_tp_plan = None  # so that AutoTP goes by its own rules
+        return model
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(tie_word_embeddings="tied" in options, **sizes))
 
 
@@ -126,6 +144,10 @@ def _model(degrees, options, config):
         config["expert_parallel"] = {"enabled": True, "autoep_size": degrees["autoep"], "use_grouped_mm": False}
         return language_model({"experts"}), None
     layers, mpu = [nn.Linear(8, 13), nn.Tanh(), nn.Linear(13, 8)], None
+    if "ulysses" in degrees:
+        mpu = _sequence_mpu(degrees["ulysses"])
+    if "wide" in options:  # DeepSpeed swaps out only what is a megabyte or more
+        layers += [nn.Linear(8, 70_001), nn.Linear(70_001, 8), nn.Linear(8, 8).requires_grad_(False)]
     if "tp" in degrees:
         mpu = _mpu(degrees["tp"])
         layers.append(Gated(mpu.get_model_parallel_group(), options))
@@ -151,6 +173,7 @@ class Parallel:
         for section, fields in (OPTIONS[option] for option in sorted(options & OPTIONS.keys())):
             (zero if section == "zero" else config).update(fields)
         deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+        importlib.reload(deepspeed.utils.groups)  # which keeps the last engine's layout for the whole process
         if "tp" in degrees and "ep" in degrees:  # unlike NCCL, gloo minds the shapes in which MoE gathers its tokens
             deepspeed.comm.all_gather_into_tensor = _gather_flat
         torch.manual_seed(seed)
@@ -158,7 +181,7 @@ class Parallel:
         for module in model.modules():
             if isinstance(module, Gated):
                 module.mark()
-        groups = [{"name": "all", "params": list(model.parameters())}]
+        groups = [{"name": "all", "params": [each for each in model.parameters() if each.requires_grad]}]
         if "ep" in degrees:
             groups = split_params_into_different_moe_groups_for_optimizer(groups)
         if "autoep" in degrees:  # whose experts the engine makes, and then groups
@@ -198,6 +221,27 @@ class Parallel:
             return self.engine.eval_batch(itertools.repeat(self._batch(0))).item()
         with torch.no_grad():
             return self._loss(*self._batch(0)).item()
+
+
+def continues_exactly(kind, root, **options):
+    """From our checkpoint in a fresh engine, and from a conversion of DeepSpeed's in one that has stepped."""
+    converts = options.pop("converts", True)
+    first = Parallel(kind, 0, **options)
+    first.train(range(2))
+    shardckpt.save(first.engine, root / "live")
+    first.train([2])
+    shardckpt.save(first.engine, root / "live")
+    if converts:
+        first.engine.save_checkpoint(str(root / "stock"))
+        if dist.get_rank() == 0:
+            shardckpt.convert(root / "stock", root / "converted")
+        dist.barrier()
+    expected = first.train(range(3, 6))
+    second = Parallel(kind, 1, **options)
+    second.evaluate()  # which leaves gathered parameters behind
+    for run in ("live", "converted" if converts else "live"):
+        assert shardckpt.resume(second.engine, root / run) == 3
+        assert second.train(range(3, 6)) == expected, (kind, run)
 
 
 def batch(of_tokens, dtype=torch.float32):

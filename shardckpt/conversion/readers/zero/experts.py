@@ -90,7 +90,8 @@ def expert_group(
     is_unmapped = any(name.startswith(f"{layer['expert_key_prefix']}.") for layer in layers for name in shapes)
     if ((maps or settings.get("moe")) and size * (partitions or ranks // size) != ranks) or (is_unmapped and not maps):
         raise NotByParameterError
-    width, counts = ranks // size, {}
+    width = ranks // size
+    counts: dict[str, int] = {}
     if part.saved.get("ds_config", {}).get("use_data_before_expert_parallelism"):
         members = [list(range(at * width, (at + 1) * width)) for at in range(size)]
     else:

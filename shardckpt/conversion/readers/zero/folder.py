@@ -45,7 +45,7 @@ def read_zero(folder: Location) -> Source:
 def _parts(tag: Tag) -> list[Part]:
     first = tag.models.source(0, 0)
     count, ranks = natural(first.tree.get("mp_world_size", 1)), natural(first.tree.get("dp_world_size", 1))
-    homes = dict(sorted(tag.optimizers.names.keys()))  # type: ignore[arg-type]
+    homes = {key[0]: key[1] for key in tag.optimizers.names}
     if len(homes) == len(tag.optimizers.names) == ranks and len(set(homes.values())) == count:
         # Ulysses numbers its files like slices, but all ranks are partitions of one model.
         return [_part(tag, first, Place(0, 1), [homes.get(rank, 0) for rank in range(ranks)])]

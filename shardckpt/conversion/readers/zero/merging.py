@@ -84,7 +84,7 @@ class Merging:
 
     def optimizer(self) -> dict[str, Any]:
         order = {f"model.{name}": at for at, name in enumerate(self.model)}
-        groups = {}
+        groups: dict[tuple[str, ...], dict[str, Any]] = {}
         for part in self._parts:
             for group in part.groups:
                 keys = sorted((self._keys[part.place.number, name] for name in group["params"]), key=order.__getitem__)

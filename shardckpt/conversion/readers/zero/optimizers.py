@@ -52,7 +52,7 @@ def as_partition(wrapper: dict[str, Any], with_masters: bool = True) -> dict[str
 def add_stage0(part: Part, tag: Tag) -> None:
     """Its files name no parameters. With experts, each expert-parallel rank has a file."""
     files, number = tag.expert_optimizers, part.place.number
-    wrappers = {partition_name(part.place): part.saved.get("optimizer")}
+    wrappers: dict[str, Any] = {partition_name(part.place): part.saved.get("optimizer")}
     if part.saved.get("num_experts"):
         first = files.tree(*min(files.names, default=(0, number)))["optimizer"]
         sizes = [expert_parallel_size(group) for group in _inner(first)["param_groups"]] if first else []
@@ -63,7 +63,7 @@ def add_stage0(part: Part, tag: Tag) -> None:
         wrappers = {
             partition_name(part.place, "ep", Place(at, size)): files.tree(at, number)["optimizer"] for at in own
         }
-    part.wrapper = next(iter(wrappers.values()), None) or {}
+    part.wrapper = next(iter(wrappers.values()), {}) or {}
     part.partitions = {name: as_partition(wrapper) for name, wrapper in wrappers.items() if wrapper}
 
 
@@ -87,7 +87,8 @@ _Groups = list[tuple[ExpertGroup, list[FlatGroup]]]  # for each master: its para
 
 def _groups(part: Part, wrappers: list[dict[str, Any]]) -> _Groups:
     """Gives the part its masters, and under ZeRO-3 its weights."""
-    first, groups, state = wrappers[0], [], {}
+    first, groups = wrappers[0], []
+    state: dict[str, dict[str, Any]] = {}
     if not part.saved.get("param_shapes"):
         raise NotByParameterError
     settings, masters = _inner(first)["param_groups"], list(map(_masters, wrappers))

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from shardckpt.state.frameworks.deepspeed.versions import internals
 from shardckpt.state.frameworks.neutral import Master
 
 _SUFFIX = ".tensor.swp"
@@ -51,17 +52,20 @@ def master_data(swapper: Any, stand_in: Any, count: int) -> torch.Tensor:
 
 @dataclass(eq=False, kw_only=True)
 class SwappedMaster(Master):
-    """The optimizer has empty tensors in the place of the master and its state."""
+    """In the place of the master and its state, the optimizer has tensors that are empty or stale."""
 
     swapper: Any
     stand_in: Any
 
+    @internals()
     def state(self) -> dict[str, Any]:
+        on_disk = set(map(id, self._files().get_compute_tensors()))
         return {
-            name: master_data(self.swapper, value, len(self.tensor)) if _is_stand_in(value) else value
+            name: master_data(self.swapper, value, len(self.tensor)) if id(value) in on_disk else value
             for name, value in self.stepped_by.state.get(self.stand_in, {}).items()
         }
 
+    @internals()
     def _new_state(self, name: str) -> torch.Tensor:
         path, count = self._path_of(name), len(self.tensor)
         with open(path, "wb") as file:
@@ -69,19 +73,19 @@ class SwappedMaster(Master):
             os.posix_fallocate(file.fileno(), 0, self.swapper._io_aligned_numel(count) * self.tensor.itemsize)
         return mapped(path, self.swapper.dtype, count)
 
+    @internals()
     def set_state(self, state: dict[str, Any]) -> None:
         self.stepped_by.state.pop(self.stand_in, None)
         if state:
             self.stepped_by.state[self.stand_in] = state
-        files = self.swapper.swap_params_info[self.stand_in.ds_id]
+        files = self._files()
         del files.tensors[1:]
         files.has_state_tensors = False
         self.swapper._update_param_state_info(files, self.stand_in)
         files.release_memory()
 
+    def _files(self) -> Any:
+        return self.swapper.swap_params_info[self.stand_in.ds_id]
+
     def _path_of(self, name: str) -> str:
         return os.path.join(self.swapper.swap_folder, f"{name}-{self.stand_in.ds_id}{_SUFFIX}")
-
-
-def _is_stand_in(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not value.numel() and hasattr(value, "ds_id")
