@@ -41,6 +41,7 @@ TESTED_ELSEWHERE = {
     "N2": "test_a_checkpoint_whose_order_is_unknown_stops_a_save_and_a_load_of_the_newest",
     "V1": "test_an_optimizer_s_helper_is_rebuilt_only_from_its_own_loaded_library",
     "V2": "test_each_rank_gets_its_own_back_and_other_readers_the_first_rank_s",
+    "V3": "test_what_cannot_be_resharded_says_why_and_changes_nothing",
     "T1": "test_every_command_takes_it",
     "T2": "test_a_load_does_not_pass_over_a_newer_stock_checkpoint",
     "T3": "test_only_what_a_trainer_left_is_deleted",
