@@ -1,5 +1,8 @@
 """The LIST requests of one repeated save to S3, as a proxy counts them, in runs of up to 1,000 checkpoints."""
 
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import torch
 
 import shardckpt
@@ -17,11 +20,22 @@ def _save(url: str, step: int, **options: int) -> None:
     shardckpt.save({"w": torch.full((9,), float(step))}, url, step=step, **options)
 
 
+def _fill(url: str, steps: range, folder: Path) -> None:
+    """Saving them on a disk and uploading that is much quicker."""
+    for step in steps:
+        _save(str(folder), step)
+
+    def upload(file: Path) -> None:
+        locate(f"{url}/{file.relative_to(folder)}").write(file.read_bytes())
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(upload, folder.glob("*/*")))
+
+
 def _counts(server: S3Server, length: int) -> list[int]:
     """Each save that prunes finds `length` checkpoints, and deletes one."""
     url, top, counts = f"{server.url}/{length}", 10 * length, []
-    for step in range(1, length - 3):
-        _save(url, 10 * step)
+    _fill(url, range(10, top - 30, 10), server.folder / f"run-{length}")
     with in_front_of(server) as proxy:
         for step in (1, 2):  # a process's first save looks at every checkpoint
             _save(url, top + step)

@@ -15,7 +15,7 @@ from urllib.parse import quote
 import aiohttp
 from fsspec.asyn import sync
 from gcsfs.core import GCSFileSystem
-from gcsfs.retry import HttpError, NonRetryableError
+from gcsfs.retry import HttpError
 from google.auth.exceptions import GoogleAuthError, TransportError
 
 from shardckpt.storage.clouds import Forbidden, Key, Page, Query, errno_of
@@ -55,7 +55,8 @@ def translate(error: Exception) -> OSError | None:
         return Forbidden(errno.EACCES, "GCS said 403")
     if isinstance(error, OSError | TransportError | aiohttp.ClientError | asyncio.TimeoutError):
         return OSError(errno.ECONNRESET, type(error).__name__)
-    if isinstance(error, GoogleAuthError | NonRetryableError):
+    # gcsfs wraps the failure to renew a raw token in a class that its older versions lack.
+    if isinstance(error, GoogleAuthError) or isinstance(error.__cause__, GoogleAuthError):
         return OSError(errno.EACCES, type(error).__name__)
     return None
 
