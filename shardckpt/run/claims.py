@@ -118,13 +118,13 @@ class Claim:
         self.folder.sync()
         owners.at_work.discard(self.owner)
 
-    def delete(self) -> None:
+    def delete(self, listed: Collection[str] | None = None) -> None:
         """Each sync keeps a power cut from showing a later step without the one before it."""
         self._touch_if_room(names.INCOMPLETE)
         self.folder.sync()
         (self.folder / names.MANIFEST).remove()
         self.folder.sync()
-        entries = self.folder.list()
+        entries = self.folder.list() if listed is None else listed
         for name in entries:
             if names.is_ours(name) and name not in (names.INCOMPLETE, self.owner):
                 (self.folder / name).remove()
@@ -150,6 +150,14 @@ def _is_too_new(folder: Committed) -> bool:
     return False
 
 
+def _known_names(folder: Folder) -> set[str] | None:
+    """Spares a bucket one listing: nobody writes to a committed checkpoint."""
+    with suppress(DamagedError):
+        if isinstance(folder, Committed) and folder.location.is_in_a_bucket:
+            return {*folder.entries, *folder.files()} - {names.MANIFEST}
+    return None
+
+
 def delete(seen: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
     """Deletes a folder unless it is in use, or has changed since it was seen. Of a link, only the link goes."""
     if seen.location.is_link:
@@ -162,7 +170,7 @@ def delete(seen: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
             return False
         if isinstance(now, Committed) and (not now.is_same_as(seen) or _is_too_new(now)):
             return False
-        claim.delete()
+        claim.delete(_known_names(now))
         return True
     finally:
         claim.release()

@@ -1,8 +1,8 @@
 """Looks at the folders in one place: all of them for a reader, and only what is new for a process that keeps saving."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from shardckpt.format import names
@@ -49,8 +49,20 @@ class RememberingScanner(Scanner):
     def __init__(self) -> None:
         self._places: OrderedDict[Location, _Place] = OrderedDict()
         self._fresh: set[Folder] = set()
+        self._passed_over: Location | None = None
+
+    @contextmanager
+    def passing_over(self, folder: Location) -> Iterator[None]:
+        """For the folder that this process is writing, and so need not look at."""
+        self._passed_over = folder
+        try:
+            yield
+        finally:
+            self._passed_over = None
 
     def folders_in(self, place: Location, listed: set[str]) -> list[Folder]:
+        if self._passed_over and self._passed_over.parent == place:
+            listed = listed - {self._passed_over.name}
         known = self._place(place).folders
         for name in known.keys() - listed:
             del known[name]

@@ -141,7 +141,8 @@ class Coordinator:
         self._commit.see(attempt.claim, files)
         nan_in, options = [name for report in reports for name in report.nan_in], self._options
         home = None if attempt.place == options.dir else str(options.dir)
-        identity, index_names = self._run.take_identity(attempt.place), tuple(name for name, _ in indexes)
+        identity = self._run.take_identity(attempt.place, attempt.claim.folder)
+        index_names = tuple(name for name, _ in indexes)
         data = manifest(Outcome(identity, index_names, files, options.metrics, bool(nan_in), home))
         self._commit.complete(attempt.claim, data, files)
         self._release()

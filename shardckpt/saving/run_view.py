@@ -89,8 +89,9 @@ class RunView:
         while self._visited:
             self._history.scanner.leave(self._visited.pop())
 
-    def take_identity(self, place: Location) -> Identity:
-        identity, identities = _next_identity(self.scan(place)), self._history.next_identities
+    def take_identity(self, place: Location, own: Location) -> Identity:
+        with self._history.scanner.passing_over(own):
+            identity, identities = _next_identity(self.scan(place)), self._history.next_identities
         if self._options.fallback:
             identity = max(identity, identities[self._options.dir])
             identities[self._options.dir] = identity._replace(sequence=identity.sequence + 1)

@@ -15,8 +15,8 @@ from shardckpt.stream.buffers import Buffer
 
 pytestmark = pytest.mark.xdist_group("servers")
 SERVED = [
-    pytest.param("s3", marks=[pytest.mark.system, pytest.mark.oldest]),
-    *(pytest.param(kind, marks=pytest.mark.system) for kind in ("gcs", "azure", "sftp")),
+    *(pytest.param(kind, marks=[pytest.mark.system, pytest.mark.oldest]) for kind in ("s3", "gcs", "azure")),
+    pytest.param("sftp", marks=pytest.mark.system),
 ]
 
 

@@ -24,7 +24,7 @@ def test_a_repeated_save_lists_at_most_15_times_whatever_its_shards_and_keep(s3_
         for step, options in enumerate([{}, {"keep": 6}, {"keep": 6}], 9):
             proxy.lines.clear()
             shardckpt.save(tensors(step, count=12), url, step=step, **options)
-            assert 0 < len(proxy.listings) <= 13  # in a run of 1,000, two of them take a second page
+            assert 0 < len(proxy.listings) <= 11  # in a run of 1,000, some of them take further pages
         assert [each.step for each in shardckpt.checkpoints(url)] == [1, 2, 3, *range(6, 12)]
         proxy.lines.clear()
         shardckpt.checkpoints(url)
