@@ -58,10 +58,9 @@ class ModuleView:
     def renamed(self, rename: Callable[[str], str]) -> "ModuleView":
         """The same module under other names. `rename` is also given the names and prefixes of submodules."""
         view = copy(self)
-        view.tensors, view.keys, view._key_prefixes = (
-            {rename(name): value for name, value in by_name.items()}  # type: ignore[attr-defined]
-            for by_name in (self.tensors, self.keys, self._key_prefixes)
-        )
+        view.tensors = {rename(name): tensor for name, tensor in self.tensors.items()}
+        view.keys = {rename(name): key for name, key in self.keys.items()}
+        view._key_prefixes = {rename(prefix): key for prefix, key in self._key_prefixes.items()}
         view.parts = [(rename(prefix), part) for prefix, part in self.parts]
         view._renaming, view._has_wrappers = (self, rename), True
         return view

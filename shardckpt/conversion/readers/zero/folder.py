@@ -64,8 +64,6 @@ def _part(tag: Tag, file: Source, place: Place, homes: list[int] | None) -> Part
     tag.optimizers.require([(0, place.number)], "optim_states.pt")
     wrappers = [tag.optimizers.tree(0, place.number)["optimizer_state_dict"]]
     is_stage3, ranks = optimizers.is_stage3(wrappers[0]), natural(saved["dp_world_size"])
-    if is_stage3:  # MiCS has fewer partitions than ranks
-        ranks = natural(wrappers[0]["partition_count"])
 
     def keys() -> Any:
         return ((rank, homes[rank] if homes else place.number) for rank in range(1, ranks))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from shardckpt.errors import UnsupportedError
-from shardckpt.state.frameworks.deepspeed.engine_state import EngineState
+from shardckpt.state.frameworks.deepspeed.engine_state import EngineState, uses_zenflow
 from shardckpt.state.frameworks.deepspeed.masters import FINDERS
 from shardckpt.state.frameworks.deepspeed.versions import USE_STOCK, internals
 from shardckpt.state.frameworks.neutral import FlatOptimizer
@@ -46,6 +46,7 @@ def _refuse_untested(engine: Any) -> None:
     features = {
         "ZeRO++ quantization": any(quantized),
         "DeepCompile": hasattr(type(engine), "is_deepcompile_enabled") and engine.is_deepcompile_enabled(),
+        "ZenFlow with overlap_step": uses_zenflow(engine) and zero.zenflow.overlap_step,
         wrapper: engine.optimizer is not engine.basic_optimizer and wrapper not in (*FINDERS, *_NO_OPTIMIZER),
     }
     if used := [name for name, is_used in features.items() if is_used]:

@@ -23,6 +23,10 @@ def partition_name(place: Place, kind: str = "", within: Place | None = None) ->
     return f"mp{place}-{kind}{within}" if within else f"mp{place}"
 
 
+def uses_zenflow(engine: Any) -> bool:
+    return getattr(engine._config.zero_config, "zenflow", None) is not None  # a setting from 0.17 on
+
+
 @dataclass(eq=False)
 class EngineState(Engine):
     engine: Any
@@ -69,6 +73,10 @@ class EngineState(Engine):
         for name, helper in self._helpers().items():
             if state.get(name):
                 helper.load_state_dict(state[name])
+        if uses_zenflow(self.engine):
+            log.warning(
+                "ZenFlow chooses its important columns afresh, as after load_checkpoint, so resuming is not exact."
+            )
         if state.get("mid_accumulation"):
             log.warning("This checkpoint was saved in the middle of gradient accumulation, so resuming is not exact.")
 

@@ -94,11 +94,11 @@ def _unfused_masters(wrapper: Any) -> Iterator[Master]:
 # By the exact class, since a subclass may keep its state elsewhere.
 FINDERS: dict[str, Callable[[Any], Iterator[Master]]] = {
     "DeepSpeedZeroOptimizer": _stage2_masters,
+    "ZenFlowZeroOptimizerSequential": _stage2_masters,
     "BF16_Optimizer": lambda o: _flat_masters(
         o, o.bf16_groups, o.bf16_groups_flat, o.fp32_groups_flat_partition, o.real_dp_process_group
     ),
     "FP16_Optimizer": lambda o: _flat_masters(o, o.fp16_groups, o.fp16_groups_flat, o.fp32_groups_flat, None),
     "FP16_UnfusedOptimizer": _unfused_masters,
     "DeepSpeedZeroOptimizer_Stage3": _stage3_masters,
-    "MiCS_Optimizer": _stage3_masters,
 }

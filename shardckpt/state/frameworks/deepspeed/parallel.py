@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shardckpt.state.frameworks.deepspeed import affine
-from shardckpt.state.frameworks.deepspeed.parameters import partition_group, shape_of, splits
+from shardckpt.state.frameworks.deepspeed.parameters import shape_of, splits
 from shardckpt.state.frameworks.deepspeed.versions import internals
 from shardckpt.state.frameworks.pytorch import is_instance
 from shardckpt.state.frameworks.splits import ModelPart, Place, Split, Spread
@@ -24,11 +24,11 @@ def is_marked(tensor: torch.Tensor) -> bool:
     return bool(getattr(tensor, "model_parallel", False) or getattr(tensor, "tensor_model_parallel", False))
 
 
-def needs_engine(tensor: torch.Tensor) -> bool:
+def needs_engine(tensor: Any) -> bool:
     """Whether it is a ZeRO-3 partition of a slice, which would pass for a partition of the whole."""
     if not splits(tensor) or not (is_marked(tensor) or hasattr(tensor, _AUTOEP_FACTS)):
         return False
-    return torch.distributed.get_world_size(partition_group(tensor)) < torch.distributed.get_world_size()
+    return torch.distributed.get_world_size(tensor.ds_process_group) < torch.distributed.get_world_size()
 
 
 def place_of(engine: Any) -> Place:

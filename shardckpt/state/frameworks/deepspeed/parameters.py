@@ -46,11 +46,6 @@ def partition_of(parameter: Any) -> Partition:
         flat, size = parameter.ds_tensor, parameter.ds_tensor.ds_numel
         if hasattr(flat, "ds_quant_scale"):
             raise UnsupportedError(f"Parameters that ZeRO++ keeps quantized are not supported. {USE_STOCK}")
-        start = min(torch.distributed.get_rank(partition_group(parameter)) * size, parameter.ds_numel)
+        start = min(torch.distributed.get_rank(parameter.ds_process_group) * size, parameter.ds_numel)
         data = nvme.parameter_data(parameter) if nvme.is_swapped(parameter) else flat
         return Partition(start, min(start + size, parameter.ds_numel), data)
-
-
-def partition_group(parameter: Any) -> Any:
-    """MiCS splits a parameter over a part of the data-parallel group."""
-    return parameter.comm.param_shard_group if hasattr(parameter, "comm") else parameter.ds_process_group
