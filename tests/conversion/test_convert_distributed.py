@@ -58,6 +58,8 @@ def test_a_zero_folder_equals_the_live_engine_and_resumes_at_another_size(tmp_pa
     for key in ("model", "scheduler", "engine"):
         assert_same(converted[key], live[key])
     assert_same(converted["optimizer"]["state"], live["optimizer"]["state"])
+    if "robin" not in kind:
+        assert converted["optimizer"]["param_groups"] == live["optimizer"]["param_groups"]
     assert converted["epoch"] == 4 and converted["model"]["head.weight"] is converted["model"]["embed.weight"]
     if into:
         assert_same(on_ranks(3, resumed, into, run)[0], expected)

@@ -148,6 +148,22 @@ def test_what_cannot_be_resharded_says_why_and_changes_nothing(tmp_path, caplog)
     assert "model.tied_modules.ends.bias.@copy1of2" in result.left_out and "first one's copy" in caplog.text
 
 
+def only_what_is_trained(run):
+    first, other_base = Parallel("zero3+tp2+frozen", 0), Parallel("zero3+tp2+frozen", 1)
+    first.train(range(2))
+    shardckpt.save_async(first.engine, run, trainable_only=True).result()
+    expected = first.train(range(2, 4))
+    with pytest.raises(shardckpt.MismatchError, match="3.column.weight: wrong base model"):
+        shardckpt.resume(other_base.engine, run)
+    shardckpt.resume((second := Parallel("zero2+tp2+frozen", 0)).engine, run)
+    assert second.train(range(2, 4)) == pytest.approx(expected, abs=1e-6)
+
+
+def test_frozen_slices_can_be_left_out(run):
+    on_ranks(2, only_what_is_trained, run)
+    assert "3.column.weight" not in shardckpt.read(run)["model"]
+
+
 def declared_by_hand(root):
     """Marks of the user's own say what DeepSpeed's do not."""
     setup = Parallel("zero2+tp2+opaque", 0)

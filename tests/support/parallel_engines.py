@@ -44,6 +44,7 @@ class Gated(nn.Module):
             parameter.data = parameter.data.roll(group.rank(), 0) * (1 + group.rank() / 4)
 
     def mark(self):
+        self.column.weight.requires_grad_("frozen" not in self.options)
         for parameter, axis, stride in ((self.column.weight, 0, 2), (self.column.bias, 0, 2), (self.row.weight, 1, 1)):
             if "unmarked" not in self.options:
                 parameter.model_parallel = True

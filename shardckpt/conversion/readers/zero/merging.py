@@ -83,7 +83,8 @@ class Merging:
             self._keys.update(((part.place.number, name), key) for part in parts)
 
     def optimizer(self) -> dict[str, Any]:
-        order = {f"model.{name}": at for at, name in enumerate(self.model)}
+        firsts: dict[int, int] = {}  # a tied parameter has the place of its first name, as in model.parameters()
+        order = {f"model.{name}": firsts.setdefault(id(x), at) for at, (name, x) in enumerate(self.model.items())}
         groups: dict[tuple[str, ...], dict[str, Any]] = {}
         for part in self._parts:
             for group in part.groups:
