@@ -26,7 +26,7 @@ settings.load_profile("seeded")
 
 
 SYSTEM_FIXTURES = {"s3_server", "gcs_server", "azure_server", "sftp_server", "gluster", "disk", "mount"}
-EXPECTED_SKIPS = ("needs a GPU",)
+EXPECTED_SKIPS = ("needs a GPU", "needs the git history")
 
 
 def pytest_addoption(parser):

@@ -18,7 +18,7 @@ def soak(run, how):
         take_step(state["model"], state["optimizer"])
         state["large"] += 1
         if how == "sync":
-            shardckpt.save(state, run, step=step, keep=3)
+            shardckpt.save(state, run, step=step, keep=3, metrics={"loss": 1 / step}, keep_best="min:loss")
         else:
             shardckpt.save_async(state, run, step=step, keep=3, overlap=step % 2 == 0)
         if step in (100, 500):

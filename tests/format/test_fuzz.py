@@ -94,7 +94,7 @@ def mutate_pickle(file, chance):
 
 def forge(part):
     def mutate(source, chance):
-        forgery = Forgery(next(source.iterdir()))
+        forgery = Forgery(next(source.glob("s*-0*")))
         if part == "planes":
             forgery.change_shard(chance.choice(forgery.index["shards"]), lambda data: mutate_bytes(data, chance))
         else:
@@ -118,7 +118,20 @@ def mutate_header(file, chance):
 
 
 def make_run(path):
-    shardckpt.save({**training_state(), **varied(), "smooth": torch.arange(9000.0)}, path, step=1, compress=True)
+    state = {**training_state(), **varied(), "smooth": torch.arange(9000.0)}
+    shardckpt.save(state, path, step=1, compress=True, metrics={"loss": 0.5, "tokens": 7})
+
+
+def frozen(name):
+    return lambda path: shutil.copytree(DATA / "release-1.1/saved" / name, path)
+
+
+def mutate_output(output, chance):
+    """The checkpoint's contents, and the state file of a stock checkpoint before it."""
+    (stock := output / "checkpoint-1").mkdir()
+    safetensors.torch.save_file({"w": torch.ones(1)}, stock / "model.safetensors")
+    mutate_file(Path(shutil.copy(output / "checkpoint-2/trainer_state.json", stock)), chance)
+    forge("contents")(output / "checkpoint-2", chance)
 
 
 def make_pt(path, **options):
@@ -130,6 +143,12 @@ TARGETS = {
     "values": (make_run, forge("contents")),
     "index": (make_run, forge("index")),
     "planes": (make_run, forge("planes")),
+    "objects": (frozen("objects"), forge("contents")),
+    "replicas": (frozen("drifted"), forge("contents")),
+    "opaque": (frozen("dcp"), forge("contents")),
+    "slices": (frozen("slices"), forge("contents")),
+    "partitions": (frozen("partitions"), forge("contents")),
+    "trainer": (frozen("trainer"), mutate_output),
     "safetensors": (
         lambda path: safetensors.torch.save_file(training_state()["model"].state_dict(), path),
         mutate_header,
@@ -158,6 +177,8 @@ def uses(source, out):
         yield lambda run=run: shardckpt.resume(
             {**training_state(steps=0), **dict.fromkeys(varied())}, run, strict=False
         )
+    yield lambda: shardckpt.convert(source, out / "trainer", to="trainer")
+    yield lambda: shardckpt.convert(source, out / "dcp", to="dcp")
     yield lambda: shardckpt.convert(source, out / "back.pt", salvage=True)
     yield lambda: shardckpt.convert(source, out / "back.safetensors", dtype="bf16", salvage=True)
 
@@ -168,7 +189,7 @@ def fuzz(name, root):
 
     def watch(event, arguments):
         if event == "open" and isinstance(path := arguments[0], str) and not path.endswith((".py", ".pyc")):
-            if not os.path.normpath(path).startswith((str(root), "/proc/")) and os.path.isfile(path):
+            if not os.path.normpath(path).startswith((str(root), "/proc/", "/sys/fs/cgroup/")) and os.path.isfile(path):
                 outside.append(path)
 
     warnings.simplefilter("ignore")
