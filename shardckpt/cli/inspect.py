@@ -12,7 +12,7 @@ from shardckpt.format.values import CONTAINERS, Path, Tagged, TensorLeaf, childr
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import Selector, again_if_pruned, one_checkpoint
 from shardckpt.run.stock import Stock
-from shardckpt.run.trainer_output import run_at
+from shardckpt.run.trainer_output import means_its_model, run_at
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location
 from shardckpt.stream.stored import OpenCheckpoint
@@ -21,9 +21,9 @@ from shardckpt.text import byte_size, dotted
 
 def _open(location: Location, step: Selector, picked: list[Committed]) -> OpenCheckpoint | Location:
     """Our checkpoint, or the place of a foreign one."""
-    if not is_run(location):
+    if not is_run(location) or means_its_model(run := run_at(location), step):
         return location
-    picked.append(folder := one_checkpoint(run_at(location), step))
+    picked.append(folder := one_checkpoint(run, step))
     return folder.location if isinstance(folder, Stock) else folder.open(current_session().workspace)
 
 

@@ -11,6 +11,7 @@ import shardckpt
 from shardckpt.cli import display
 from shardckpt.cli.display import as_json, progress_bar, say
 from shardckpt.errors import DamagedError, ShardckptError, StorageError
+from shardckpt.format.names import parse_folder
 from shardckpt.run.folders import path_below
 from shardckpt.run.selectors import selector
 from shardckpt.storage.location import locate
@@ -102,8 +103,9 @@ def verify(
 
 
 def _show_findings(result: "shardckpt.VerifyResult") -> None:
-    sound = "ok" if result.checksums else "complete (this format has no checksums, so changed values would not show)"
     for checked in result.checked:
+        has_checksums = result.checksums or parse_folder(locate(checked).name)  # ours, among the stock Trainer's
+        sound = "ok" if has_checksums else "complete (this format has no checksums, so changed values would not show)"
         findings = [finding for finding in result.findings if finding.path == checked]
         say(f"{checked}: {'DAMAGED' if findings else sound}")
         for finding in findings:

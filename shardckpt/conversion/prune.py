@@ -1,14 +1,19 @@
 """prune, which is in this layer because it proves the stock Trainer's checkpoints by reading them as convert does."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from shardckpt.api.session import session_after_saves_to
+from shardckpt.conversion.readers.small_files import read_json
 from shardckpt.conversion.verify import check_stock
-from shardckpt.errors import UsageError
+from shardckpt.errors import ShardckptError, UsageError
+from shardckpt.format import names
 from shardckpt.run import claims
 from shardckpt.run.pruning import Pruning
 from shardckpt.run.retention import KeepBest, Retention
-from shardckpt.run.trainer_output import run_at
+from shardckpt.run.stock import STATE_FILE
+from shardckpt.run.trainer_output import TrainerOutput, outer_of, run_at
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 
@@ -39,6 +44,8 @@ def prune(
         for best, _ in retention.keep_best:
             if not best.ranked(run.committed):  # a misspelt name would cost the best ones
                 raise best.not_found(run)
+        if isinstance(run, TrainerOutput):
+            retention = replace(retention, favourite=_best_step(run))
         pruning = Pruning(run, retention, workspace)
         broken = pruning.confirm_damage(everywhere=damaged)
         debris, surplus = list(filter(claims.is_abandoned, pruning.debris())), pruning.surplus(prove=True)
@@ -49,3 +56,12 @@ def prune(
         if pruning.failures:
             raise pruning.failures[0]
         return [folder.location.public for folder in gone]
+
+
+def _best_step(output: TrainerOutput) -> int | None:
+    """That of the best model, which the Trainer counts on finding when it is resumed."""
+    for folder in output.committed:
+        with suppress(OSError, ShardckptError):
+            best = read_json(outer_of(folder) / STATE_FILE).get("best_model_checkpoint")
+            return names.parse_trainer_folder(Path(str(best)).name)
+    return None

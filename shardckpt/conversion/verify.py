@@ -4,7 +4,7 @@ from shardckpt.api.session import session_after_saves_to
 from shardckpt.errors import DamagedError, NotFoundError, UnsupportedError
 from shardckpt.format.values import tensors_in
 from shardckpt.run.selectors import selector
-from shardckpt.run.trainer_output import run_at
+from shardckpt.run.trainer_output import means_its_model, run_at
 from shardckpt.run.verify import Finding, VerifyResult, verify_run
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate
@@ -22,9 +22,15 @@ def verify(dir: PathLike, *, step: int | str | None = None, progress: ProgressCa
     location = locate(dir)
     workspace = session_after_saves_to(location).workspace
     with explaining(f"verify {location}"):
-        if is_run(location):
-            return verify_run(location, selector(step), workspace, progress, check_stock)
-        return _verify_foreign(location, progress)
+        if not is_run(location):
+            return _verify_foreign(location, progress)
+        result = verify_run(location, selector(step), workspace, progress, check_stock)
+        if step is not None or not means_its_model(run_at(location), None):
+            return result
+        model = _verify_foreign(location, progress)
+        return VerifyResult(
+            result.checked + model.checked, result.findings + model.findings, result.checksums and model.checksums
+        )
 
 
 def check_stock(folder: Location, progress: ProgressCallback | None = None) -> dict[str, tuple[str, ...]]:

@@ -230,7 +230,7 @@ def replaced(node: Any, changes: dict[Path, Any]) -> Any:
     below: dict[Any, dict[Path, Any]] = {}
     for path, value in changes.items():
         below.setdefault(path[0], {})[path[1:]] = value
-    if not below:
+    if not below or type(node) not in CONTAINERS:
         return node
     items = [(key, replaced(item, below[key]) if key in below else item) for key, item in children(node)]
     if isinstance(node, dict):

@@ -98,6 +98,9 @@ class Run:
     def delete(self, folder: Folder, quiet_limit: float) -> bool:
         return claims.delete(folder, quiet_limit)
 
+    def note_spared(self, folder: Committed) -> None:
+        """Its sequence already shows that it is older than the lower steps saved since."""
+
     @property
     def run_id(self) -> str | None:
         return self.committed[0].summary.run if self.committed else None

@@ -96,4 +96,7 @@ class Pruning:
         return self.delete(folders, "it is left from a save or a deletion that never finished", quiet_limit)
 
     def delete_surplus(self, folders: Iterable[Folder]) -> list[Folder]:
-        return self.delete(folders, f"it is not among those to keep ({self._retention.flags()})")
+        gone = self.delete(folders, f"it is not among those to keep ({self._retention.flags()})")
+        if self.spared and self.spared not in gone:
+            self.run.note_spared(self.spared)
+        return gone

@@ -1,7 +1,7 @@
 """The stock Trainer's checkpoints, as far as the names of their files tell."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NoReturn
 
@@ -16,6 +16,9 @@ from shardckpt.stream.workers import ProgressCallback
 STATE_KEY = "trainer_state"  # where our checkpoint has the text of that file
 STATE_FILE = "trainer_state.json"
 ARGUMENTS_FILE = "training_args.bin"
+UNFINISHED = "unfinished"  # a note: a save has made this `checkpoint-N`, and not yet committed in it
+OUTLIVED = "outlived-"  # a note, with a checkpoint's name: it is an earlier job's, and kept only for its high step
+_MODEL_FILE = re.compile(r"(model|pytorch_model|adapter_model).*\.(safetensors|bin)")
 _TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|distcp)")
 _SMALL_TENSOR_FILE = re.compile(rf"{ARGUMENTS_FILE}|rng_state.*")
 
@@ -55,20 +58,33 @@ def examine_stock(location: Location) -> Folder:
         return examine(location)
     if sizes and _has_whole_state(location, entries):
         return Stock(location, entries, sum(sizes))
-    if sizes:
-        folder = Folder(location, entries, f"{location} has no whole {STATE_FILE}, so its save never finished.")
-    elif entries and (STATE_FILE in entries or ARGUMENTS_FILE not in entries):
-        folder = Folder(location, entries, f"{location} holds no weights.")
-    else:  # only the small files that are written before a save begins
+    if UNFINISHED in entries or not entries:
         folder = Folder(location, {})
+    elif sizes:
+        folder = Folder(location, entries, f"{location} has no whole {STATE_FILE}, so its save never finished.")
+    else:
+        folder = Folder(location, entries, f"{location} holds no weights.")
     folder.step = names.parse_trainer_folder(location.name)
     return folder
+
+
+def is_note(name: str) -> bool:
+    return name == UNFINISHED or name.startswith(OUTLIVED) or names.is_ours(name)
+
+
+def is_tensor_file(name: str) -> bool:
+    return bool(_TENSOR_FILE.fullmatch(name)) and not _SMALL_TENSOR_FILE.fullmatch(name)
+
+
+def holds_a_model(listed: Iterable[str]) -> bool:
+    """As an output folder does after the Trainer's `save_model`."""
+    return any(map(_MODEL_FILE.fullmatch, listed))
 
 
 def tensor_files(folder: Location, entries: dict[str, Entry], depth: int = 2) -> Iterator[tuple[Location, Entry]]:
     """The files that may hold weights or optimizer state, but for those of our checkpoints."""
     for name, entry in entries.items():
-        if not entry.is_folder and _TENSOR_FILE.fullmatch(name) and not _SMALL_TENSOR_FILE.fullmatch(name):
+        if not entry.is_folder and is_tensor_file(name):
             yield folder / name, entry
         elif entry.is_folder and depth and not names.parse_folder(name):
             yield from tensor_files(folder / name, (folder / name).list(), depth - 1)

@@ -8,7 +8,8 @@ from shardckpt.run import claims
 from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
 from shardckpt.run.scanning import RESCANS
-from shardckpt.run.stock import STATE_FILE, Stock, StockCheck, examine_stock, remove_tree
+from shardckpt.run.selectors import Selector
+from shardckpt.run.stock import OUTLIVED, STATE_FILE, Stock, StockCheck, examine_stock, holds_a_model, remove_tree
 from shardckpt.storage.location import Location
 
 
@@ -37,6 +38,7 @@ class TrainerOutput(Run):
         saving: int | None = None,
     ) -> None:
         self._saving = saving
+        self._outlived: set[Location] = set()  # the notes
         super().__init__(location, fallback, None, run_id)
         self.check_stock = check_stock
 
@@ -50,7 +52,9 @@ class TrainerOutput(Run):
 
     def _folders_of(self, outer: Location) -> list[Folder]:
         with suppress(NotADirectoryError):
-            ours = self._scanner.folders_in(outer, outer.names())
+            listed = outer.names()
+            self._outlived |= {outer / name for name in listed if name.startswith(OUTLIVED)}
+            ours = self._scanner.folders_in(outer, listed)
             if not all(folder.is_debris for folder in ours):
                 return ours
             stock = examine_stock(outer)
@@ -73,7 +77,17 @@ class TrainerOutput(Run):
 
     def _order(self, folder: Committed) -> tuple[bool, int, int]:
         number = number_of(folder)
-        return self._saving is None or number <= self._saving, number, folder.summary.sequence
+        is_this_jobs = not self.is_outlived(folder) and (self._saving is None or number <= self._saving)
+        return is_this_jobs, number, folder.summary.sequence
+
+    def is_outlived(self, folder: Folder) -> bool:
+        return _note_of(folder) in self._outlived
+
+    def note_spared(self, folder: Committed) -> None:
+        """Or its high N would make it the newest for a resume, in the place of the job that is saving now."""
+        with suppress(OSError):
+            if not outer_of(folder).is_link:
+                _note_of(folder).touch()
 
     def ambiguity(self) -> None:
         return None
@@ -95,7 +109,8 @@ class TrainerOutput(Run):
         """The rest of a `checkpoint-N` goes with its last checkpoint."""
         outer = outer_of(folder)
         if outer.is_link:  # what it leads to belongs to another job
-            return not folder.is_debris and _removed(outer)
+            newest = next((each for each in self.committed if outer_of(each) == outer), None)
+            return folder is newest and _removed(outer)
         if folder.location == outer:
             return self._delete_stock(folder)
         is_last = not folder.is_debris and _inner_names(outer) == {folder.location.name}
@@ -103,12 +118,11 @@ class TrainerOutput(Run):
             (outer / STATE_FILE).remove()  # first, or a kill would leave what looks like the stock Trainer's
         if not claims.delete(folder, quiet_limit):
             return False
-        if (
-            not _inner_names(outer)
-            and not (rest := examine_stock(outer)).pins
-            and (is_last or self._is_left_over(rest))
-        ):
-            remove_tree(outer)
+        _note_of(folder).remove()
+        if not _inner_names(outer):
+            rest = examine_stock(outer)
+            if not rest.pins and (is_last or self._is_left_over(rest)):
+                remove_tree(outer)
         return True
 
     def _delete_stock(self, seen: Folder) -> bool:
@@ -136,6 +150,12 @@ def run_at(location: Location, fallback: Location | None = None, check_stock: St
     return output if any(isinstance(f, Stock) or f.location != outer_of(f) for f in output.folders) else run
 
 
+def means_its_model(run: Run, step: Selector) -> bool:
+    """An output folder with a model at its top stands for that model, unless one of its checkpoints is asked for."""
+    is_asked_for = isinstance(step, str) or any(folder.step == step for folder in run.folders)
+    return isinstance(run, TrainerOutput) and holds_a_model(run.names) and (step is None or not is_asked_for)
+
+
 def outer_of(folder: Folder) -> Location:
     """The `checkpoint-N` that is, or holds, this folder."""
     return folder.location.parent if names.parse_folder(folder.location.name) else folder.location
@@ -143,6 +163,10 @@ def outer_of(folder: Folder) -> Location:
 
 def number_of(folder: Folder) -> int:
     return names.parse_trainer_folder(outer_of(folder).name) or 0
+
+
+def _note_of(folder: Folder) -> Location:
+    return outer_of(folder) / f"{OUTLIVED}{folder.location.name}"
 
 
 def _numbered(listed: set[str]) -> list[str]:

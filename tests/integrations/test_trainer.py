@@ -13,7 +13,7 @@ from support.trees import assert_same
 import shardckpt
 
 transformers = pytest.importorskip("transformers")
-from support.trainers import Seq2Seq, build, damage, train, train_sharded, zero  # noqa: E402
+from support.trainers import Seq2Seq, as_if_on_gpus, build, damage, train, train_sharded, zero  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -172,6 +172,23 @@ def test_a_stock_zero3_checkpoint_resumes_on_another_number_of_ranks(run, tmp_pa
     before, after = shardckpt.read(tmp_path / "before"), shardckpt.read(run)
     assert_same({name: after["model"][name] for name in before["model"]}, dict(before["model"]))
     assert {int(fields["step"]) for fields in after["optimizer"]["state"].values()} == {9}
+
+
+def train_split_by_transformers(folder):
+    as_if_on_gpus(plain_device=True)
+    split = transformers.distributed.DistributedConfig(tp_size=2)
+    model = transformers.LlamaForCausalLM.from_pretrained(folder / "base", distributed_config=split)
+    train(folder / "out", model=model, max_steps=2, save_only_model=True, max_grad_norm=0)
+
+
+@pytest.mark.slow
+def test_the_small_files_of_a_tensor_parallel_model_need_no_other_rank(tmp_path):
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(num_attention_heads=2, **sizes)).save_pretrained(
+        tmp_path / "base"
+    )
+    on_ranks(2, train_split_by_transformers, tmp_path)
+    assert {"config.json", "training_args.bin"} < set(names(tmp_path / "out/checkpoint-2"))
 
 
 def test_a_rerun_replaces_stock_files_and_rotation_spares_pins(run):

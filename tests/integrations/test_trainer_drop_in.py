@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from support import mounts
 from support.files import names
 from support.language_models import tiny_gpt2
@@ -17,6 +18,7 @@ transformers = pytest.importorskip("transformers")
 from support.trainers import Trainer, TrainerMixin, build, damage, train, weights  # noqa: E402
 
 pytestmark = pytest.mark.oldest
+BEST_IS_FIRST = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "greater_is_better": True}
 LARGE = {"model.safetensors", "adapter_model.safetensors", "optimizer.pt", "scheduler.pt", "rng_state.pth"}
 
 
@@ -153,12 +155,78 @@ def test_what_is_loaded_depends_on_the_checkpoint_alone(tmp_path, saved_only_mod
 
 
 def test_with_a_limit_of_one_the_best_and_the_pinned_are_left(run):
-    options = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "greater_is_better": True}
-    train(run, stop=4, **options)
+    train(run, stop=4, **BEST_IS_FIRST)
     shardckpt.pin(run)
-    trainer = build(run, save_total_limit=1, load_best_model_at_end=True, own={"async_save": True}, **options)
+    trainer = build(run, save_total_limit=1, load_best_model_at_end=True, own={"async_save": True}, **BEST_IS_FIRST)
     trainer.train(True)
     assert names(run) == ["checkpoint-2", "checkpoint-4"] and trainer.args.save_total_limit == 1
+
+
+def test_the_last_stays_beside_a_damaged_best(run):
+    train(run, stop=4, **BEST_IS_FIRST)
+    damage(run / "checkpoint-2", "model")
+    train(run, True, save_total_limit=1, **BEST_IS_FIRST)
+    assert names(run) == ["checkpoint-2", "checkpoint-8"]
+
+
+def test_commands_know_the_best_and_the_metrics(run, tmp_path, caplog):
+    train(run, **BEST_IS_FIRST)
+    assert shardckpt.convert(run, tmp_path / "best.pt", step="max:eval_loss").step == 2
+    shardckpt.convert(run, tmp_path / "back", to="trainer")
+    assert "The best model is that of step 2" in caplog.text
+    shardckpt.prune(run, keep=2)
+    assert names(run) == ["checkpoint-2", "checkpoint-8"]
+
+
+def test_a_job_that_began_afresh_is_resumed_and_not_the_one_before(run, unbroken):
+    train(run, save_total_limit=2, learning_rate=0.5)
+    train(run, save_total_limit=2, stop=4)
+    assert names(run) == ["checkpoint-2", "checkpoint-4", "checkpoint-8"]
+    assert_same(train(run, True, save_total_limit=2), unbroken)
+    assert names(run) == ["checkpoint-6", "checkpoint-8"] and not list(run.glob("*/outlived*"))
+
+
+def test_a_subclass_may_choose_the_checkpoint_itself(run, unbroken):
+    class Choosing(transformers.Trainer):
+        def train(self, resume_from_checkpoint=None):
+            return super().train(str(run / "checkpoint-4"))
+
+        def _inner_training_loop(self, batch_size=None, args=None, resume_from_checkpoint=None, trial=None, **more):
+            return super()._inner_training_loop(batch_size, args, resume_from_checkpoint, trial, **more)
+
+    train(run)
+    for resume in (None, True):
+        assert_same(train(run, resume, kind=type("Ours", (TrainerMixin, Choosing), {})), unbroken)
+
+
+@pytest.mark.parametrize("writes_its_own", [False, True])
+def test_a_subclass_that_loads_the_best_model_in_its_own_way(run, tmp_path, writes_its_own):
+    class Reading(transformers.Trainer):
+        def _load_best_model(self):
+            self.model.load_state_dict(torch.load(f"{self.state.best_model_checkpoint}/weights.pt"), strict=False)
+
+    class Writing(Reading):
+        def _save(self, output_dir=None, state_dict=None):
+            Path(output_dir).mkdir(exist_ok=True, parents=True)
+            torch.save(self.model.state_dict() if state_dict is None else state_dict, f"{output_dir}/weights.pt")
+
+    options = {**BEST_IS_FIRST, "load_best_model_at_end": True}
+    kind = type("Ours", (TrainerMixin, Writing if writes_its_own else Reading), {})
+    assert_same(train(run, kind=kind, **options), train(tmp_path / "stock", kind=Writing, **options))
+
+
+def test_a_plain_module_has_its_small_files_too(run, caplog):
+    class Plain(torch.nn.Embedding):
+        def forward(self, input_ids, labels):
+            return {"loss": super().forward(input_ids).square().mean()}
+
+    train(run, model=Plain(50, 2), stop=2)
+    assert names(run / "checkpoint-2") == ["step-00000002", "trainer_state.json", "training_args.bin"]
+
+
+def test_a_subclass_behind_our_trainer_is_warned_of(caplog):
+    type("Wrong", (Trainer, Counting), {})
+    assert "hooks of Counting will not run" in caplog.text
 
 
 def large_model():

@@ -88,6 +88,9 @@ def test_prune_proves_a_stock_checkpoint_before_it_relies_on_it(run):
 def test_rotation_spares_the_highest_step_and_the_last_without_nan(mixed, caplog):
     save(mixed, 1, keep=1)
     assert numbers(mixed) == [1, 100] and "its step is above those being saved" in caplog.text
+    assert shardckpt.resume(state(0), mixed) == 1 and shardckpt.prune(mixed, keep=1, dry_run=True)[0].name.endswith(
+        "100"
+    )
     for step in (101, 102, 103):
         layer = torch.nn.Linear(1, 1)
         layer.weight.data.fill_(1 if step == 101 else torch.nan)
@@ -112,7 +115,7 @@ def test_a_step_that_is_saved_again_stays_one_run_of_one_checkpoint(run):
 def test_only_what_a_trainer_left_is_deleted(run, tmp_path):
     (stock(run, 1) / "trainer_state.json").unlink()  # or another program's weights
     (stock(run, 2) / "trainer_state.json").write_text('{"global_st')
-    for step, file in ((3, "notes.txt"), (4, "training_args.bin")):
+    for step, file in ((3, "training_args.bin"), (4, "unfinished")):
         (run / f"checkpoint-{step}").mkdir()
         (run / f"checkpoint-{step}" / file).touch()
     (run / "checkpoint-5").symlink_to(stock(tmp_path / "other", 5))
@@ -135,3 +138,20 @@ def test_another_jobs_checkpoints_in_the_fallback_are_left_alone(run, tmp_path):
     save(run, 3, keep=1, fallback=other)
     assert numbers(other) == [1, 2]
     assert [each.step for each in shardckpt.checkpoints(run, fallback=other)] == [3]
+
+
+def test_a_step_saved_again_through_a_link_stays(run, tmp_path):
+    run.mkdir()
+    (run / "checkpoint-4").symlink_to(save(tmp_path / "other", 4).parent)
+    save(run, 4, tree=state(7))
+    assert shardckpt.read(run)["model"]["w"][0] == 7
+
+
+def test_a_model_at_the_top_is_what_the_folder_stands_for(mixed, tmp_path):
+    save_file(state(5)["model"], mixed / "model.safetensors")
+    for step, value in ((None, 5), (20, 20), (21, 5)):
+        shardckpt.convert(mixed, tmp_path / f"{step}.pt", step=step)
+        assert torch.load(tmp_path / f"{step}.pt")["model"]["w"][0] == value
+    assert describe(locate(mixed), None)["path"] == mixed
+    (mixed / "model.safetensors").write_bytes((mixed / "model.safetensors").read_bytes()[:-9])
+    assert {finding.path for finding in shardckpt.verify(mixed).findings} == {mixed}

@@ -62,7 +62,7 @@ def train(folder, resume=None, options=None, **more):
     return weights(trainer), [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
 
-def train_sharded(folder, resume, options, version=2):
+def as_if_on_gpus(plain_device=False):
     """accelerate starts FSDP only where it believes that it has GPUs."""
     from accelerate import PartialState
     from accelerate.utils import DistributedType
@@ -70,14 +70,18 @@ def train_sharded(folder, resume, options, version=2):
     arguments = transformers.TrainingArguments
     devices = arguments.__dict__["_setup_devices"]
 
-    def as_if_on_gpus(self):
+    def setup_devices(self):
         device = devices.__get__(self, arguments)
         PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
-        if version == 1:  # it refuses "cpu:0"
+        if plain_device:  # FSDP1 refuses "cpu:0"
             PartialState._shared_state["device"] = torch.device("cpu")
         return device
 
-    arguments._setup_devices = property(as_if_on_gpus)
+    arguments._setup_devices = property(setup_devices)
+
+
+def train_sharded(folder, resume, options, version=2):
+    as_if_on_gpus(plain_device=version == 1)
     if transformers.__version__.startswith("4."):
         os.environ["FSDP_VERSION"] = str(version)
     trainer = build(

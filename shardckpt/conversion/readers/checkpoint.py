@@ -5,7 +5,7 @@ from shardckpt.format import names
 from shardckpt.format.manifest import REPLICA
 from shardckpt.format.values import ABSENT, OMITTED, PER_RANK, Tagged, leaves, lookup
 from shardckpt.loading.selection import whole_tree
-from shardckpt.run.stock import STATE_FILE, STATE_KEY
+from shardckpt.run.stock import STATE_FILE, STATE_KEY, is_note
 from shardckpt.storage.location import Location
 from shardckpt.stream.stored import OpenCheckpoint
 from shardckpt.text import dotted
@@ -38,7 +38,7 @@ def _small_files(folder: Location, prefix: str = "", depth: int = 4) -> dict[str
     """By their paths in a Trainer's `checkpoint-N`, less the state file, of which the checkpoint has the original."""
     files = {}
     for name, entry in folder.list().items() if prefix or (folder / STATE_FILE).stat() else ():
-        if not entry.is_folder and prefix + name != STATE_FILE and not names.is_ours(name):
+        if not entry.is_folder and prefix + name != STATE_FILE and not is_note(name):
             files[prefix + name] = folder / name
         elif entry.is_folder and depth and not names.parse_folder(name) and not (folder / name).is_link:
             files |= _small_files(folder / name, f"{prefix}{name}/", depth - 1)

@@ -17,7 +17,7 @@ from shardckpt.format.values import lookup, tensors_in
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import Selector, one_checkpoint
 from shardckpt.run.stock import Stock
-from shardckpt.run.trainer_output import run_at
+from shardckpt.run.trainer_output import means_its_model, run_at
 from shardckpt.storage.location import Location
 from shardckpt.text import log, some_of
 
@@ -30,7 +30,7 @@ def open_source(location: Location, step: Selector = None, picked: list[Committe
     if not entry.is_folder:
         return _read_lone_file(location)
     run = run_at(location)
-    if not run.folders:
+    if not run.folders or means_its_model(run, step):
         return _read_folder(location, sorted(run.names))
     folder = one_checkpoint(run, step)
     if picked is not None:

@@ -19,7 +19,7 @@ from shardckpt.format.values import TensorLeaf, lookup, tensors_in, without
 from shardckpt.run.stock import STATE_FILE, STATE_KEY
 from shardckpt.state.flat_state import MASTER
 from shardckpt.state.leaves import untagged
-from shardckpt.text import log
+from shardckpt.text import log, printable
 
 _TORCH_FILES = ("optimizer", "scheduler", "scaler")
 
@@ -37,7 +37,17 @@ def trainer_files(source: Source) -> Files:
     files |= {f"{key}.pt": _torch_file(source, key) for key in _TORCH_FILES if key in tree}
     if "optimizer" in tree:
         files |= _generator_files(source.generators_by_rank())
-    return {**files, STATE_FILE: json_file(json_object(state, "The Trainer's state"))}
+    return {**files, STATE_FILE: json_file(_without_our_best(json_object(state, "The Trainer's state")))}
+
+
+def _without_our_best(state: dict[str, Any]) -> dict[str, Any]:
+    """The stock Trainer cannot load that. At its next save it looks for the best step in its own output folder."""
+    if (best := state.get("best_global_step")) and best != state.get("global_step"):
+        log.warning(
+            "The best model is that of step %.20s. Convert that too, to its checkpoint-N beside this one.",
+            printable(str(best)),
+        )
+    return {**state, "best_model_checkpoint": None}
 
 
 def _model_files(source: Source) -> Files:

@@ -2,23 +2,27 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
 from transformers.trainer_callback import ExportableState
 
 import shardckpt
+from shardckpt.api.session import current_session
 from shardckpt.conversion.verify import check_stock
-from shardckpt.format import names
-from shardckpt.integrations import trainer_files
-from shardckpt.integrations.trainer_files import StockFiles
+from shardckpt.format import limits, names
+from shardckpt.format.manifest import Metrics
+from shardckpt.integrations.transformers import files
+from shardckpt.integrations.transformers.files import StockFiles
 from shardckpt.run.claims import QUIET_SECONDS
-from shardckpt.run.folders import Folder
 from shardckpt.run.listing import Run
-from shardckpt.run.stock import STATE_KEY
+from shardckpt.run.stock import STATE_FILE, STATE_KEY, UNFINISHED
 from shardckpt.run.trainer_output import OutputDir, TrainerOutput, number_of
+from shardckpt.run.verify import findings_in
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import locate
 from shardckpt.text import log, some_of
@@ -76,16 +80,19 @@ class Saver:
         return None
 
     def keep_only(self, best: str, output: Path, last_step: int) -> None:
-        """With a limit of 1, training ends with the best checkpoint alone. Pinned and damaged ones stay too."""
-
-        def goes(folder: Folder) -> bool:
-            is_spared = folder.pins or folder.problem or folder.needs_upgrade or number_of(folder) > last_step
-            return not is_spared and number_of(folder) != self.step_of(best, output)
-
+        """With a limit of 1, training ends with the best checkpoint alone, if that is intact. Pins stay too."""
+        step, workspace = self.step_of(best, output), current_session().workspace
         with explaining(f"prune {output}"):
             run = TrainerOutput(locate(output), self.fallback)
-            for folder in filter(goes, run.committed):
-                run.delete(folder, QUIET_SECONDS)
+            kept = next((folder for folder in run.committed if number_of(folder) == step), None)
+            if kept is None or findings_in(kept, workspace, check_stock=check_stock):
+                return log.warning("The best checkpoint, %s, is damaged or not this job's, so the last stays.", best)
+            for folder in run.committed:
+                if (
+                    not (folder.pins or folder.problem or folder.needs_upgrade)
+                    and step != number_of(folder) <= last_step
+                ):
+                    run.delete(folder, QUIET_SECONDS)
 
 
 class Save:
@@ -95,19 +102,37 @@ class Save:
         self._stock_files = StockFiles(self.folder)
         self._unwritten: Callable[[str], None] | None = None
 
+    def make_folder(self, is_first_rank: bool) -> None:
+        """A subclass's hooks expect it on every rank. The note lets pruning clear it away if the save fails."""
+        with suppress(OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if is_first_rank and not any(self.folder.iterdir()):
+                (self.folder / UNFINISHED).touch()
+
     def write_small_files(self, save_without_weights: Callable[[str], None]) -> None:
         """Before the commit, so that no checkpoint is without them, or after it if the save first has to make room."""
+        if (self.folder / STATE_FILE).exists():  # they belong to the checkpoint that is there, until it is replaced
+            self._unwritten = save_without_weights
+            return
         try:
-            trainer_files.write_small_files(self.folder, save_without_weights)
+            files.write_small_files(self.folder, save_without_weights)
         except Exception:  # each library has an error of its own for a full disk
             self._unwritten = save_without_weights
 
-    def commit(self, target: dict[str, Any], limit: int | None, best: str | None, former_best: str | None) -> None:
+    def commit(
+        self, target: dict[str, Any], limit: int | None, best_and_former: Iterable[str | None], metrics: Metrics
+    ) -> None:
         saver, self._state = self._saver, target.get(STATE_KEY)
-        favourites = (saver.step_of(folder, self._output) for folder in (best, former_best))
+        favourites = (saver.step_of(folder, self._output) for folder in best_and_former)
         output = OutputDir(str(self._output), check_stock, *favourites)
         keep = limit if limit and limit > 0 else None
-        options = {"step": self._step, "keep": keep, "reuse_from": saver.reuse_from, **saver.options}
+        options = {
+            "step": self._step,
+            "keep": keep,
+            "metrics": metrics,
+            "reuse_from": saver.reuse_from,
+            **saver.options,
+        }
         saver.reuse_from, saver.has_saved = None, True
         if not saver.is_async:
             return self._finish(shardckpt.save(target, output, **options))
@@ -126,7 +151,7 @@ class Save:
         folder = Path(result.path).parent
         if self._unwritten and self._saver.can_write_small_files:
             try:
-                trainer_files.write_small_files(folder, self._unwritten)
+                files.write_small_files(folder, self._unwritten)
             except Exception as error:
                 self._saver.can_write_small_files = False
                 log.warning("%s is saved without its tokenizer, config and arguments: %r", folder, error)
@@ -134,9 +159,10 @@ class Save:
             return
         try:
             self._stock_files.remove()
-            trainer_files.write_state_file(folder, self._state)
-            trainer_files.copy_missing(Path(locate(self.folder).path), folder)
-        except shardckpt.ShardckptError as error:
+            (locate(folder) / UNFINISHED).remove()
+            files.write_state_file(folder, self._state)
+            files.copy_missing(Path(locate(self.folder).path), folder)
+        except (OSError, shardckpt.ShardckptError) as error:
             log.warning("%s is saved, but tidying up after it failed: %s", folder, error)
 
 
@@ -148,3 +174,15 @@ def state_as_json(state: Any, callbacks: list[Any]) -> str:
             name = type(callback).__name__
             saved[name] = [*saved[name], callback.state()] if isinstance(saved.get(name), list) else callback.state()
     return json.dumps(dataclasses.asdict(state), indent=2, sort_keys=True) + "\n"
+
+
+def metrics_of(state: Any) -> Metrics:
+    """What an evaluation at this step has logged, so that commands can choose by it."""
+    now = takewhile(lambda entry: entry.get("step") == state.global_step, reversed(state.log_history))
+    found = {name: value for entry in now for name, value in entry.items() if str(name).startswith("eval_")}
+    usable = (
+        (name, value)
+        for name, value in found.items()
+        if type(value) in (int, float) and name.isprintable() and len(name) <= limits.METRIC_NAME_CHARACTERS
+    )
+    return dict(islice(usable, limits.METRICS))

@@ -9,8 +9,8 @@ from shardckpt.api.session import session_after_saves_to
 from shardckpt.conversion.readers.small_files import read_json
 from shardckpt.conversion.verify import check_stock
 from shardckpt.format import names
-from shardckpt.integrations import trainer_files
-from shardckpt.integrations.trainer_files import STOCK_OPTIMIZERS, matching
+from shardckpt.integrations.transformers import files
+from shardckpt.integrations.transformers.files import STOCK_OPTIMIZERS, matching
 from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
 from shardckpt.run.search import Search, warn_of_fallback
@@ -70,9 +70,9 @@ class StartChoice(Search[Folder]):
         if folder.problem or (self._job.has_frozen_weights and any(isinstance(f, Stock) for f in self.newest_first)):
             self._prove(folder)
         state = shardckpt.read(folder.location.path, keys=[STATE_KEY])[STATE_KEY]
-        trainer_files.write_state_file(Path(outer.path), state)
+        files.write_state_file(Path(outer.path), state)
         if outer.parent == self._job.fallback:
-            trainer_files.copy_missing(Path((self._job.output / outer.name).path), Path(outer.path))
+            files.copy_missing(Path((self._job.output / outer.name).path), Path(outer.path))
         return Start(outer.path, folder.location.path, self._keys_of(folder))
 
     def _stock_start(self, folder: Stock) -> Start:
@@ -104,21 +104,24 @@ class StartChoice(Search[Folder]):
 def _candidates(wanted: str | bool, job: Job) -> list[Folder]:
     """The newest first."""
     if isinstance(wanted, bool):
-        return _by_number(TrainerOutput(job.output, job.fallback))
+        return _newest_first(TrainerOutput(job.output, job.fallback))
     location = locate(wanted)
     number = names.parse_trainer_folder(location.name)
     if job.fallback and location.parent == job.output:
-        if found := [f for f in _by_number(TrainerOutput(job.output, job.fallback)) if number_of(f) == number]:
+        if found := [f for f in _newest_first(TrainerOutput(job.output, job.fallback)) if number_of(f) == number]:
             return found[:1]
     if not ((entry := location.stat()) and entry.is_folder):
         raise shardckpt.NotFoundError(f"{location} is not a folder. Check the path.")
     run = run_at(location)
     if isinstance(run, TrainerOutput):
-        return _by_number(run)
+        return _newest_first(run)
     if all(folder.is_debris for folder in run.folders):
         return [examine_stock(location)]
     return [one_checkpoint(run, None)]
 
 
-def _by_number(output: TrainerOutput) -> list[Folder]:
-    return sorted(output.folders, key=lambda f: (number_of(f), getattr(f, "sequence", 0)), reverse=True)
+def _newest_first(output: TrainerOutput) -> list[Folder]:
+    """With the unfinished and damaged ones in their places, so that a resume says what it passes over."""
+    return sorted(
+        output.folders, key=lambda f: (not output.is_outlived(f), number_of(f), getattr(f, "sequence", 0)), reverse=True
+    )

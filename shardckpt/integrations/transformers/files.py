@@ -7,16 +7,30 @@ from pathlib import Path
 
 from shardckpt.conversion.readers.single_file import read_file
 from shardckpt.conversion.regions import Region
+from shardckpt.errors import ShardckptError
 from shardckpt.format import names
 from shardckpt.format.values import tensors_in
-from shardckpt.run.stock import STATE_FILE, remove_tree
+from shardckpt.run.listing import Run
+from shardckpt.run.stock import OUTLIVED, STATE_FILE, is_note, is_tensor_file, remove_tree
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import locate
 
 STOCK_OPTIMIZERS = ("optimizer.pt", "optimizer.bin", "optimizer_[0-9]*", "global_step*")
 _STOCK_WEIGHTS = ("model*.safetensors*", "pytorch_model*", "adapter_model.*")
-_STOCK_STATE = ("*/adapter_model.*", "scheduler.pt", "scaler.pt", "rng_state*.pth", "latest", names.DAMAGED)
+_STOCK_STATE = (
+    "*/adapter_model.*",
+    "scheduler.pt",
+    "scaler.pt",
+    "rng_state*.pth",
+    "latest",
+    names.DAMAGED,
+    f"{OUTLIVED}checkpoint-*",
+)
 _STAGING = ".small-files"
+
+
+def is_ours(folder: str | Path) -> bool:
+    return not all(each.is_debris for each in Run(locate(folder)).folders)
 
 
 def matching(folder: Path, *patterns: str) -> list[Path]:
@@ -40,11 +54,14 @@ def write_small_files(folder: Path, save_without_weights: Callable[[str], None])
 
 
 def _is_dummy(file: Path) -> bool:
-    """A subclass may write real weights all the same, and need them to resume."""
-    if file.suffix == ".json" or not any(map(file.match, _STOCK_WEIGHTS)):
+    """Whether it was written from the state dict without data. A subclass may write real tensors all the same."""
+    if not is_tensor_file(file.name):
         return False
-    sizes = [tensor.nbytes for _, tensor in tensors_in(read_file(Region.whole(locate(file))).tree)]
-    return not (sizes and all(sizes))
+    try:
+        tree = read_file(Region.whole(locate(file))).tree
+    except ShardckptError:  # as for a safetensors file without tensors
+        return any(map(file.match, _STOCK_WEIGHTS))
+    return tree == {} or any(tensor.shape == (0,) for _, tensor in tensors_in(tree))
 
 
 def copy_missing(source: Path, destination: Path) -> None:
@@ -54,7 +71,7 @@ def copy_missing(source: Path, destination: Path) -> None:
 
     def unwanted(folder: str, listed: list[str]) -> list[str]:
         there = destination / Path(folder).relative_to(source)
-        return [name for name in listed if names.parse_folder(name) or (there / name).is_file()]
+        return [name for name in listed if names.parse_folder(name) or is_note(name) or (there / name).is_file()]
 
     with explaining(f"copy the small files of {source} to {destination}"):
         shutil.copytree(source, destination, ignore=unwanted, dirs_exist_ok=True)

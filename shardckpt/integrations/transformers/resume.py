@@ -10,7 +10,7 @@ from accelerate.utils import broadcast_object_list
 import shardckpt
 from shardckpt.api.load import load_entries
 from shardckpt.api.runs import delete_run
-from shardckpt.integrations.trainer_choice import Job, Start, StartChoice
+from shardckpt.integrations.transformers.choice import Job, Start, StartChoice
 from shardckpt.run.stock import ARGUMENTS_FILE, STATE_KEY, tensor_files
 from shardckpt.state.target import MODEL, Target
 from shardckpt.storage.location import locate
@@ -27,6 +27,7 @@ class Resume:
         self._choice: StartChoice | None = None
         self.damage: str | None = None
         self._loaded: set[str] = set()
+        self._offered: set[str] = set()
 
     def choose(self) -> None:
         """Sets `start` to the newest checkpoint that is not known to be damaged."""
@@ -35,6 +36,7 @@ class Resume:
             raise chosen
         self.start: Start = chosen
         self.damage, self._loaded = None, set()
+        self._offered.add(chosen.folder)
 
     def _chosen(self) -> Start | Exception:
         try:
@@ -44,6 +46,9 @@ class Resume:
             return self._choice.start(self.damage)
         except Exception as error:  # the other ranks are waiting
             return error
+
+    def has_offered(self, folder: object) -> bool:
+        return str(folder) in self._offered
 
     def is_ours(self, folder: object) -> bool:
         """Whether that is the folder being resumed from, and it is for us to load."""
