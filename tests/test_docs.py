@@ -14,7 +14,7 @@ from support.ranks import free_port, in_new_process
 import shardckpt
 from shardckpt.cli.main import app
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page):
@@ -38,12 +38,17 @@ def test_the_code_on_a_page_runs(page, tmp_path):
     assert in_new_process(run_blocks, page, tmp_path) is True
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.M)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             file = page.parent / path if path else page
             assert file.exists(), (page, path)
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in file.read_text().lower(), (page, anchor)
+            assert not anchor or anchor in anchors(file), (page, anchor)
 
 
 def run_example(name, folder):
