@@ -25,7 +25,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-SYSTEM_FIXTURES = {"s3_server", "gcs_server", "azure_server", "sftp_server", "gluster", "disk", "mount"}
+SYSTEM_FIXTURES = {"s3_server", "gcs_server", "azure_server", "sftp_server", "disk", "mount"}
 EXPECTED_SKIPS = ("needs a GPU", "needs the git history")
 
 
@@ -90,33 +90,20 @@ def one_writer(monkeypatch):
     monkeypatch.setattr("shardckpt.stream.host.threads", lambda in_background=False: 1)
 
 
-def serving(kind, tmp_path_factory):
-    if missing := kind.missing():
-        pytest.skip(f"needs {missing}")
-    server = kind(tmp_path_factory.mktemp(kind.__name__))
-    server.start()
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in server.environment.items():
-            patch.setenv(name, value)
-        yield server
-    server.stop()
+def fixture_for(kind):
+    @pytest.fixture(scope="session")
+    def serving(tmp_path_factory):
+        if missing := kind.missing():
+            pytest.skip(f"needs {missing}")
+        server = kind(tmp_path_factory.mktemp(kind.__name__))
+        server.start()
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in server.environment.items():
+                patch.setenv(name, value)
+            yield server
+        server.stop()
+
+    return serving
 
 
-@pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    yield from serving(S3Server, tmp_path_factory)
-
-
-@pytest.fixture(scope="session")
-def gcs_server(tmp_path_factory):
-    yield from serving(GcsServer, tmp_path_factory)
-
-
-@pytest.fixture(scope="session")
-def azure_server(tmp_path_factory):
-    yield from serving(AzureServer, tmp_path_factory)
-
-
-@pytest.fixture(scope="session")
-def sftp_server(tmp_path_factory):
-    yield from serving(SftpServer, tmp_path_factory)
+s3_server, gcs_server, azure_server, sftp_server = map(fixture_for, (S3Server, GcsServer, AzureServer, SftpServer))

@@ -53,6 +53,8 @@ class FsspecStorage(RemoteStorage):
         except OSError as error:
             if error.errno in _SOUND_REPLIES:
                 self._idle.append(fs)
+            else:
+                self._idle.clear()  # they may all be broken, and would use up the retries
             raise
         self._idle.append(fs)
 

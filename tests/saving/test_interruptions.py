@@ -14,6 +14,7 @@ import torch.distributed as dist
 from support import mounts
 from support.callbacks import stop_halfway
 from support.files import names
+from support.kills import kill_after_a_save
 from support.ranks import in_new_process, on_ranks, processes
 from support.trees import assert_same, blank, tensors
 
@@ -44,14 +45,7 @@ def save_forever(run, acknowledged):
 def test_30_sigkills_lose_nothing(run):
     chance, acknowledged = random.Random(0), processes.Value("i", 0, lock=False)
     for _ in range(30):
-        before, child = acknowledged.value, processes.Process(target=save_forever, args=(run, acknowledged))
-        child.start()
-        while acknowledged.value == before and child.is_alive():
-            time.sleep(0.001)
-        time.sleep(chance.uniform(0, 0.03))
-        child.kill()
-        child.join()
-        assert child.exitcode == -signal.SIGKILL
+        kill_after_a_save(save_forever, run, acknowledged, chance.uniform(0, 0.03))
         assert_whole(run, acknowledged.value)
     shardckpt.save(state(0), run, step=0, keep=1)
     assert len(names(run)) == 2 and names(run)[0] == "step-00000000"  # and the highest step, which is spared

@@ -3,14 +3,13 @@
 import itertools
 import os
 import random
-import signal
-import time
 
 import pytest
 import torch
 import torch.distributed as dist
 from support import network_mounts
 from support.files import names
+from support.kills import kill_after_a_save
 from support.rank_states import load_mixed, save_mixed
 from support.ranks import on_ranks, processes
 from support.trees import assert_same
@@ -64,17 +63,10 @@ def test_after_each_of_10_kills_the_other_client_resumes_from_a_whole_checkpoint
     chance, acknowledged = random.Random(0), processes.Value("i", 0, lock=False)
     for trial in range(10):
         run, other = clients[trial % 2] / "kills", clients[1 - trial % 2] / "kills"
-        before = acknowledged.value
-        child = processes.Process(target=save_until_killed, args=(run, acknowledged, reuse))
-        child.start()
-        while acknowledged.value == before and child.is_alive():
-            time.sleep(0.002)
-        time.sleep(chance.uniform(0, 0.15))
-        child.kill()
-        child.join()
+        kill_after_a_save(save_until_killed, run, acknowledged, chance.uniform(0, 0.15), reuse)
         target = state(0)
         step = shardckpt.resume(target, other)
-        assert child.exitcode == -signal.SIGKILL and step >= acknowledged.value
+        assert step >= acknowledged.value
         assert_same([target["step"], list(target["model"])], [step, list(state(step)["model"])])
     result = shardckpt.save(state(step + 1), other, step=step + 1, keep=1, reuse=reuse)
     assert (result.bytes_reused > 1_000_000) == reuse and names(other) == [result.path.name]

@@ -100,6 +100,7 @@ def test_a_password_logs_in_and_shows_nowhere(sftp_server, run, caplog, monkeypa
 def test_a_dropped_ssh_connection_is_made_again(sftp_server, caplog):
     file = locate(f"{sftp_server.url}/{uuid.uuid4().hex}")
     file.write(b"abc")
+    file.storage._idle *= 9  # more than there are retries
     for connection in file.storage._idle:
         connection.client.close()
     assert file.read(9) == b"abc" and "trying again" in caplog.text
