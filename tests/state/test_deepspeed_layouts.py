@@ -73,7 +73,8 @@ def state_in(run):
         ),
         (
             4,
-            "zero3+autotp2+tied zero2+muon zero2+tp2+opaque zero2+autoep4 zero1+pipe2+ep2 zero2+autotp2+fused_qkv",
+            "zero3+autotp2+tied zero2+muon zero2+tp2+opaque zero2+autoep4+unmapped zero1+pipe2+ep2 "
+            "zero2+autotp2+fused_qkv",
             2,
             "zero2+autotp1+tied zero3+muon+allreduce zero1+tp2+opaque zero3+autoep2 zero1+pipe1+ep1 "
             "zero2+fused_qkv+autotp1",

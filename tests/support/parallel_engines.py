@@ -72,8 +72,8 @@ class Mixture(nn.Module):
         return self.moe(x)[0]
 
 
-def _gather_flat(output, tensor, group):
-    dist.all_gather_into_tensor(output.view(-1), tensor.reshape(-1), group)
+def _gather_flat(output, tensor, group=None, async_op=False):
+    return dist.all_gather_into_tensor(output.view(-1), tensor.reshape(-1), group, async_op)
 
 
 def _mpu(size):
@@ -193,6 +193,8 @@ class Parallel:
         self.engine = deepspeed.initialize(
             model=model, model_parameters=groups, optimizer=optimizer, lr_scheduler=schedule, mpu=mpu, config=config
         )[0]
+        for parameter in model.parameters() if "unmapped" in options else ():  # as AutoEP was at first
+            vars(parameter).pop("ds_autoep_uc_meta", None)
 
     def _batch(self, seed):
         torch.manual_seed(seed)  # MoE's gate draws from it too

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardckpt.errors import UnsupportedError
 from shardckpt.state.frameworks.deepspeed import affine
 from shardckpt.state.frameworks.deepspeed.parameters import shape_of, splits
-from shardckpt.state.frameworks.deepspeed.versions import internals
+from shardckpt.state.frameworks.deepspeed.versions import USE_STOCK, internals
 from shardckpt.state.frameworks.pytorch import is_instance
 from shardckpt.state.frameworks.splits import ModelPart, Place, Split, Spread
 
@@ -26,7 +27,7 @@ def is_marked(tensor: torch.Tensor) -> bool:
 
 def needs_engine(tensor: Any) -> bool:
     """Whether it is a ZeRO-3 partition of a slice, which would pass for a partition of the whole."""
-    if not splits(tensor) or not (is_marked(tensor) or hasattr(tensor, _AUTOEP_FACTS)):
+    if not splits(tensor) or not (is_marked(tensor) or _is_expert(tensor)):
         return False
     return torch.distributed.get_world_size(tensor.ds_process_group) < torch.distributed.get_world_size()
 
@@ -80,6 +81,12 @@ class _Spreads:
     def __init__(self, engine: Any, place: Place) -> None:
         self._engine, self.slice = engine, place
         self._has_stages = engine.pipeline_parallelism and engine.num_stages > 1
+        self._stacks = {
+            id(parameter)
+            for layer in (engine.module.modules() if engine.has_moe_layers else ())
+            if is_instance(layer, "deepspeed.module_inject.auto_ep_layer", "AutoEPMoELayer")
+            for parameter in layer.experts.parameters()
+        }
         questions = sys.modules["deepspeed.utils.bwc"]
         tensor_parallel = _ALONE
         if place != _ALONE:
@@ -95,8 +102,8 @@ class _Spreads:
     def of(self, name: str, tensor: Any) -> Spread:
         with internals():
             is_tied = self._has_stages and name.startswith(TIED)
-            if facts := getattr(tensor, _AUTOEP_FACTS, None):
-                return self._of_stacked_experts(tensor, facts)
+            if id(tensor) in self._stacks:
+                return Spread(self._split_of_stack(tensor), True)
             if self.slice.total == 1:
                 return Spread(is_repeated=is_tied)
             if _is_expert(tensor) and self._ignores_slices(tensor.group_name):
@@ -108,10 +115,17 @@ class _Spreads:
                 return Spread(is_repeated=True)
             return Spread(self._split(tensor, mapping), True, is_tied)
 
-    def _of_stacked_experts(self, tensor: Any, facts: dict[str, Any]) -> Spread:
-        if (split := affine.split_in(facts["affine_map"], facts["ep_rank"], shape_of(tensor))) is None:
-            raise AttributeError("the map of its experts is not one of boxes")
-        return Spread(split, True)
+    def _split_of_stack(self, tensor: Any) -> Split:
+        """AutoEP holds a rank's experts in one tensor. Before it had a map of them, it dealt them out in order."""
+        facts, place = (
+            getattr(tensor, _AUTOEP_FACTS, {}),
+            _place_in(self._engine.expert_parallel_group[tensor.group_name]),
+        )
+        if "affine_map" not in facts:
+            return Split.even(0, shape_of(tensor), place)
+        if (split := affine.split_in(facts["affine_map"], place.number, shape_of(tensor))) is None:
+            raise UnsupportedError(f"AutoEP's map of its experts is of a kind that is not supported. {USE_STOCK}")
+        return split
 
     def _ignores_slices(self, group: str) -> bool:
         """Without expert tensor parallelism, the experts are dealt out over the tensor-parallel ranks too."""
