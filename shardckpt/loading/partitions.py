@@ -1,5 +1,7 @@
 """Plans the load of optimizer state that only the rank which had it can use."""
 
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from shardckpt.stream.tensors import Request
 from shardckpt.text import dotted, shown, some_of
 
 _GROUPS = ("param_groups",)
+_RANK = re.compile(r"(rank|mp)[0-9]+of[0-9]+(-[de]p[0-9]+of[0-9]+)?")
 
 
 def plan_partition(plan: LoadPlan, optimizer: Any, saved: dict[str, Any], path: Path) -> bool:
@@ -30,7 +33,8 @@ def plan_partition(plan: LoadPlan, optimizer: Any, saved: dict[str, Any], path: 
     if plan.target.engines or isinstance(optimizer, FlatOptimizer):
         names.insert(0, own_partition_name())
     own = next((partitions[name] for name in names if name in partitions), None)
-    if own is None and saved["param_groups"]:
+    # On another layout, some of what the other ranks kept for themselves may be this rank's.
+    if own is None and saved["param_groups"] and _layouts(partitions) <= _layouts(names):
         return False
     plan.matched = True
     plan.overwritten.add(path)
@@ -45,6 +49,11 @@ def plan_partition(plan: LoadPlan, optimizer: Any, saved: dict[str, Any], path: 
         state = plan.stage(own, path, libraries=libraries_of(optimizer))
         plan.steps.append(lambda: optimizer.load_state_dict(state()))
     return True
+
+
+def _layouts(names: Iterable[object]) -> set[str]:
+    """The names of ranks, without their numbers."""
+    return {re.sub(r"[0-9]+of", "of", name) for name in map(str, names) if _RANK.fullmatch(name)}
 
 
 def _fits(optimizer: Any, own: Tree) -> bool:

@@ -17,7 +17,9 @@ def with_steps_for(optimizer: torch.optim.Optimizer, saved: dict[str, Any], is_f
     """The saved state, with each group's count where this optimizer will look for it."""
     homes = {kind.__module__.partition(".")[0] for kind in type(questions.step_counter(optimizer)).__mro__[:-2]}
     is_apex = "apex" in homes and any("bias_correction" in group for group in optimizer.param_groups)
-    if not is_apex and homes.isdisjoint(("torch", "deepspeed")):
+    # A subclass of torch's that has the fused optimizers' settings may well count as they do.
+    is_torch = "torch" in homes and "bias_correction" not in getattr(optimizer, "defaults", {})
+    if not (is_apex or is_torch or "deepspeed" in homes):
         return saved
     state, groups = dict(saved["state"]), []
     for group in saved["param_groups"]:

@@ -43,6 +43,23 @@ def test_the_count_moves_between_apex_and_torch(tmp_path):
     assert [group["step"] for group in stepped(target, 1)["optimizer"].param_groups] == [6, 6]
 
 
+class OwnCount(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, momentum=0.9)
+        self.defaults["bias_correction"] = True
+
+    def step(self):
+        super().step()
+        for group in self.param_groups:
+            group.update(step=group.get("step", 0) + 1, bias_correction=True)
+
+
+def test_a_subclass_of_torch_s_optimizers_keeps_a_count_of_its_own(tmp_path):
+    shardckpt.save(stepped(with_optimizer(OwnCount), 3), tmp_path)
+    shardckpt.load(target := with_optimizer(OwnCount), tmp_path)
+    assert [group["step"] for group in stepped(target, 1)["optimizer"].param_groups] == [4, 4]
+
+
 def from_fused_adam_and_back(root):
     fused = build("zero0+fused", 0)
     fused.train(range(3))

@@ -30,6 +30,9 @@ def read_zero(folder: Location) -> Source:
     tag.models.require([(0, 0)], "model_states.pt")
     with parsing(folder):
         parts = _parts(tag)
+        if any(part.partitions for part in parts):  # slices join only if they have the same fields
+            for part in parts:
+                optimizers.keep_by_rank(part)
         slices = _slices(tag, parts)
         experts.require_experts(parts, tag, slices)
         for number in range(slices) if parts[0].saved["module"] is None else ():

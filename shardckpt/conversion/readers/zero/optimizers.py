@@ -69,17 +69,22 @@ def add_stage0(part: Part, tag: Tag) -> None:
 
 def join_zero(part: Part, wrappers: list[dict[str, Any]]) -> None:
     """Takes what each data-parallel rank of the part saved."""
-    part.wrapper = wrappers[0]
+    part.wrapper, part.zero_wrappers = wrappers[0], wrappers
     try:
         groups = _groups(part, wrappers)
         _add_fields(part, groups, wrappers)
     except NotByParameterError:
         if is_stage3(wrappers[0]) and not part.state:
             raise UnsupportedError("Its files do not say which rank has which expert.") from None
-        part.state = {name: {MASTER: fields[MASTER]} for name, fields in part.state.items()}
-        for rank, wrapper in enumerate(wrappers):
-            name = partition_name(part.place, "dp", Place(rank, len(wrappers)))
-            part.partitions[name] = as_partition(wrapper, with_masters=not part.state)
+        keep_by_rank(part)
+
+
+def keep_by_rank(part: Part) -> None:
+    """Only the masters stay by parameter."""
+    part.state, part.groups = {name: {MASTER: fields[MASTER]} for name, fields in part.state.items()}, []
+    for rank, wrapper in enumerate(part.zero_wrappers):
+        name = partition_name(part.place, "dp", Place(rank, len(part.zero_wrappers)))
+        part.partitions[name] = as_partition(wrapper, with_masters=not part.state)
 
 
 _Groups = list[tuple[ExpertGroup, list[FlatGroup]]]  # for each master: its parameters on each expert-parallel rank

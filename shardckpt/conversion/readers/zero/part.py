@@ -24,6 +24,7 @@ class Part:
     groups: list[dict[str, Any]] = field(default_factory=list)  # with the names in `params`
     partitions: dict[str, Any] = field(default_factory=dict)  # state that cannot be told apart by parameter
     wrapper: dict[str, Any] = field(default_factory=dict)  # the first rank's state of DeepSpeed's optimizer
+    zero_wrappers: list[dict[str, Any]] = field(default_factory=list)  # under ZeRO, each rank's
 
 
 def is_same(a: Any, b: Any) -> bool:

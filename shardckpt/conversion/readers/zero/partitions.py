@@ -40,7 +40,7 @@ class FlatGroup:
     def state(self, states: list[dict[str, Any]], uses_muon: bool) -> dict[str, dict[str, Any]]:
         """From each rank's state of its master to each parameter's."""
         by_name: dict[str, dict[str, Any]] = {name: {} for name in self._shapes}
-        for field in states[0]:
+        for field in dict.fromkeys(field for state in states for field in state):
             values = [state.get(field, ABSENT) for state in states]
             for name, value in self._field(field, values, uses_muon).items():
                 by_name[name][field] = value
@@ -54,7 +54,7 @@ class FlatGroup:
             if not all(map(self._is_like_master, values, self._masters)):
                 raise NotByParameterError
             return self.cut(values)
-        if not isinstance(first, TensorLeaf) and any(tensors_in(first)):
+        if first is ABSENT or (not isinstance(first, TensorLeaf) and any(tensors_in(first))):
             raise NotByParameterError
         if field != "step" and not all(is_same(first, value) for value in values[1:]):
             raise NotByParameterError

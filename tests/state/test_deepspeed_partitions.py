@@ -1,0 +1,77 @@
+"""Jobs in which only some ranks have optimizer state that is not per element."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import parallel_engines
+from support.parallel_engines import Parallel
+from support.ranks import on_ranks
+
+import shardckpt
+
+pytest.importorskip("deepspeed")
+pytestmark = pytest.mark.slow
+
+
+class Lopsided(torch.optim.Optimizer):
+    """Each rank has momentum for blocks of a size of its own, or none."""
+
+    def __init__(self, parameters, lr, sizes):
+        super().__init__(parameters, {"lr": lr})
+        self.size = sizes[dist.get_rank()]
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"] if self.size else ():
+            state, blocks = self.state[parameter], parameter.grad.split(self.size)
+            state["mean"] = state.get("mean", 0) / 2 + torch.stack([block.mean() for block in blocks])
+            parameter -= state["mean"].repeat_interleave(self.size)[: len(parameter)] / 10
+
+
+# With these, the conversion joins the slices.
+INFO = {
+    "tp_replicated_parameter_patterns": [r"0.\w+", r"2.\w+", r"\d+.row.bias"],
+    "parameter_with_row_parallelism_patterns": [r".*row.w"],
+}
+
+
+def exact_resumes(root, kind, sizes, runs):
+    parallel_engines._optimizer = lambda _: partial(Lopsided, sizes=sizes)
+    (first := Parallel(kind, 0)).train(range(2))
+    if "live" in runs:
+        shardckpt.save(first.engine, root / "live")
+    first.engine.save_checkpoint(str(root / "stock"), client_state={"universal_checkpoint_info": INFO})
+    if dist.get_rank() == 0:
+        shardckpt.convert(root / "stock", root / "converted")
+    dist.barrier()
+    expected = first.train(range(2, 5))
+    for run in runs:
+        shardckpt.resume((second := Parallel(kind, 1)).engine, root / run)
+        yield second.train(range(2, 5)) == expected
+
+
+def save_and_resume(root):
+    return [
+        *exact_resumes(root, "zero1", (None, 5), ["live", "converted"]),
+        *exact_resumes(root / "slices", "zero1+tp2", (5, 1), ["converted"]),
+    ]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("lopsided")
+    return root, on_ranks(2, save_and_resume, root)
+
+
+def test_the_same_layout_resumes_exactly_also_from_a_conversion(saved):
+    assert saved[1] == [[True] * 3] * 2
+
+
+@pytest.mark.parametrize("name", ["live", "converted"])
+def test_another_layout_does_not_start_afresh_in_silence(saved, name):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 13), torch.nn.Tanh(), torch.nn.Linear(13, 8))
+    target = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    with pytest.raises(shardckpt.MismatchError, match="loads only into an engine of the same layout"):
+        shardckpt.load(target, saved[0] / name)
