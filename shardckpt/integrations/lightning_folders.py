@@ -33,10 +33,10 @@ class Saves:
             self.previous = None
 
 
-def staging_for(path: PathLike, is_replaced: bool = False) -> str | None:
+def staging_for(path: PathLike) -> str | None:
     """Lightning resumes from whatever has the name, so a new folder is written here, and gets it once it is whole."""
     location = locate(path)
-    if location.is_remote or (os.path.isdir(path) and not os.path.islink(path) and not is_replaced):
+    if location.is_remote or (os.path.isdir(path) and not os.path.islink(path)):
         return None
     return (location.parent / f".saving-{digest(os.fsencode(location.name)).hex()}").path
 
@@ -50,8 +50,9 @@ def move_into_place(staged: str, path: PathLike) -> None:
 
 
 def is_folder(path: PathLike) -> bool:
-    with explaining(f"look at {path}"):
-        entry = locate(path).stat()
+    location = locate(path)
+    with explaining(f"look at {location}"):
+        entry = location.stat()
     return bool(entry and entry.is_folder)
 
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch.distributed.checkpoint as dcp
@@ -19,12 +20,15 @@ from shardckpt.integrations import lightning_folders
 from shardckpt.integrations.dcp import Reader, Writer
 from shardckpt.integrations.dcp.reader import holds_a_run
 from shardckpt.integrations.dcp.whole_values import WithWholeValues, load_whole_values
-from shardckpt.storage.location import PathLike
+from shardckpt.storage.explain import explaining
+from shardckpt.storage.location import PathLike, locate
 
 __all__ = ["DeepSpeedStrategy", "FSDPStrategy", "ModelParallelStrategy"]
 
 _MODEL, _OPTIMIZERS = "state_dict", "optimizer_states"
 _STOCK_MARKS = ("meta.pt", "latest")  # of a sharded checkpoint, and of DeepSpeed's
+_STOCK_FILES = (*_STOCK_MARKS, ".metadata", "*.distcp", "zero_to_*.py")
+_STOCK_TAG = "checkpoint"  # the folder that Lightning has DeepSpeed write
 _TRAINER = "lightning"  # beside DeepSpeed's entries
 
 
@@ -33,12 +37,18 @@ def _is_lightnings_own(path: PathLike) -> bool:
 
 
 def _is_ours(path: PathLike) -> bool:
-    """Where a folder has both kinds, Lightning's own was written last: ours takes the place of the whole folder."""
+    """Where a folder has both kinds, Lightning's own is the last that was finished: ours removes it."""
     return holds_a_run(path) and not _is_lightnings_own(path)
 
 
-def _staging_for(path: PathLike) -> str | None:
-    return lightning_folders.staging_for(path, is_replaced=_is_lightnings_own(path))
+def _remove_lightnings_own(folder: Path) -> None:
+    """Its marks go first, so that it is never loaded in part. What the user has put beside it stays."""
+    with explaining(f"remove Lightning's own checkpoint from {folder}"):
+        for file in [file for pattern in _STOCK_FILES for file in folder.glob(pattern)]:
+            file.unlink()
+        locate(folder).sync()
+        if (tag := folder / _STOCK_TAG).is_dir() and not tag.is_symlink():
+            shutil.rmtree(tag)
 
 
 class _Storing(strategies.Strategy):
@@ -53,15 +63,15 @@ class _Storing(strategies.Strategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: PathLike, storage_options: Any = None) -> None:
         if not self._is_sharded:
             return super().save_checkpoint(checkpoint, filepath, storage_options)
-        path, staged = self.broadcast((filepath, self.is_global_zero and _staging_for(filepath)))
+        path, staged = self.broadcast((filepath, self.is_global_zero and lightning_folders.staging_for(filepath)))
         # The rest is the first rank's, as in Lightning's own checkpoints, so that it loads on any number of ranks.
         rest = {key: value for key, value in checkpoint.items() if key not in (_MODEL, _OPTIMIZERS)}
         options = self._saves.options_for(checkpoint, storage_options)
         self._write(checkpoint, rest if self.is_global_zero else {}, staged or path, options)
         if staged and self.is_global_zero:
-            if _is_lightnings_own(path) and not os.path.islink(path):
-                shutil.rmtree(path)
             lightning_folders.move_into_place(staged, path)
+        elif self.is_global_zero and _is_lightnings_own(path):
+            _remove_lightnings_own(Path(path))
         self.barrier()
         self._saves.previous = path
 

@@ -87,7 +87,12 @@ class BucketStorage(RemoteStorage):
         """The entries of those folders of `parent` that fit on one page, from the first that is wanted onwards."""
         prefix, first = f"{parent}/{os.path.commonprefix(list(wanted))}", _key(f"{parent}/{min(wanted)}").name
         just_before = f"{first[:-1]}{chr(ord(first[-1]) - 1)}~"  # given a folder's own name, some servers skip it
-        files, _, token = self._page(prefix, PAGE_KEYS, is_flat=True, after=just_before)
+        try:
+            files, _, token = self._page(prefix, PAGE_KEYS, is_flat=True, after=just_before)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOSYS):
+                raise
+            return {}  # S3's directory buckets list only whole folders, and from their beginning
         found: dict[str, dict[str, Entry]] = {}
         for key, entry in files.items():
             folder, _, inner = key.removeprefix(_key(parent + "/").name).partition("/")

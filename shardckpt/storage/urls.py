@@ -24,11 +24,12 @@ def remote_storage(url: str) -> tuple[Storage, str]:
     if not parts or re.search(r"::\w+://", url):
         raise UsageError("A URL is SCHEME://HOST/PATH, and cannot be a chain with '::'.")
     scheme, login, host, path = parts["scheme"].lower(), parts["login"] or "", parts["host"], parts["path"]
-    # After a colon that begins no port, a later @ may be the end of a password with a slash in it.
-    if "?" in url or ("@" in path and ":" in login + re.sub(r":\d{1,5}$", "", host)):
+    cloud = _CLOUDS.get(scheme)
+    # After a colon that begins no port, a later @ may end a password with a slash in it. A bucket has no port.
+    without_port = host if cloud else re.sub(r":\d{1,5}$", "", host)
+    if "?" in url or ("@" in path and ":" in login + without_port):
         raise UsageError(f"A URL cannot carry options, or a password with '/' or '?'. {_NO_SECRETS}")
     user, _, password = login.partition(":")
-    cloud = _CLOUDS.get(scheme)
     if cloud == "azure" and "." in host and not user:  # the account, and then the container
         user, slash, inner = path.removeprefix("/").partition("/")
         path = slash + inner

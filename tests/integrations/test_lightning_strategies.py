@@ -106,6 +106,8 @@ def first(kind, folder):
     for name, module in (("stock", strategies), ("ours", lightning_strategies)):
         fit(kind, module, folder / name, 2)
     expected = fit(kind, strategies, folder / "unused", 3, folder / "stock/last.ckpt")
+    for name in ("stock", "ours"):
+        (folder / name / "last.ckpt/notes.txt").touch()
     for name in ("stock", "ours"):  # so a run can switch midway
         found = fit(kind, lightning_strategies, folder / name, 3, folder / name / "last.ckpt")
         assert found.losses == expected.losses and len(found.losses) == 3
@@ -138,7 +140,9 @@ def test_resumes_as_lightning_does_and_on_another_number_of_ranks(tmp_path):
     expected = on_ranks(2, with_every_kind, first, tmp_path)[0]
     for folder in (tmp_path / kind / name for kind in KINDS for name in ("stock", "ours")):
         assert names(folder) == ["epoch=2.ckpt", "last.ckpt"]
-        assert names(folder / "last.ckpt") == ["step-00000009"] and shardckpt.verify(folder / "last.ckpt").ok
+        assert (
+            names(folder / "last.ckpt") == ["notes.txt", "step-00000009"] and shardckpt.verify(folder / "last.ckpt").ok
+        )
         saved = shardckpt.read(folder / "last.ckpt")
         assert saved.get("lightning", saved)["hyper_parameters"] == {"rate": 0.01}
     found = on_ranks(1, with_every_kind, second, tmp_path)[0]

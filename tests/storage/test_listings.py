@@ -45,3 +45,13 @@ def test_a_shared_listing_shows_the_pins_and_the_damage_that_pruning_must_heed(u
         ("step-00000003", "damaged"),
         ("step-00000004", "committed"),
     ]
+
+
+@pytest.mark.parametrize("status, code", [(400, "InvalidRequest"), (501, "NotImplemented")])
+def test_a_server_that_refuses_a_shared_listing_is_asked_for_each_folder(s3_server, url, status, code):
+    refusal = (status, {}, f"<Error><Code>{code}</Code></Error>".encode())
+    with in_front_of(s3_server) as proxy:
+        proxy.interfere = lambda line, _: refusal if "start-after=" in line else None
+        for step in range(1, 5):
+            shardckpt.save({"x": step}, url, step=step, keep=2)
+        assert [each.step for each in shardckpt.checkpoints(url)] == [3, 4]

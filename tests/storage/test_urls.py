@@ -12,6 +12,7 @@ from support.proxy import connecting_with
 from support.trees import assert_same, tensors
 
 import shardckpt
+from shardckpt.integrations.lightning_folders import is_folder
 from shardckpt.storage.location import locate
 
 pytestmark = pytest.mark.xdist_group("servers")
@@ -56,6 +57,7 @@ def test_each_host_and_port_is_a_place_of_its_own():
         "s3://me:hunter2@bucket/run",
         "s3://me:hunter2@bucket:9000/run",
         "s3://me:hunter2/more@bucket/run",
+        "s3://me:12/hunter2@bucket/run",
         "s3://hunter2@bucket/run",
         "az://bucket/run?sig=hunter2",
         "az://bucket:hunter2@account.dfs.core.windows.net/run",
@@ -78,6 +80,12 @@ def test_a_secret_that_cannot_be_used_is_refused_and_not_repeated(url, caplog):
 def test_a_library_that_quotes_the_password_is_not_repeated(caplog):
     with pytest.raises(shardckpt.StorageError, match="hosts://me@locked:22/run") as raised:
         shardckpt.save({"x": 1}, "hosts://me:hunter2@locked:22/run")
+    assert "hunter2" not in everything_said(raised, caplog)
+
+
+def test_lightning_s_look_at_a_folder_does_not_repeat_the_password(caplog):
+    with pytest.raises(shardckpt.StorageError, match="look at hosts://me@locked/run") as raised:
+        is_folder("hosts://me:hunter2@locked/run")
     assert "hunter2" not in everything_said(raised, caplog)
 
 
