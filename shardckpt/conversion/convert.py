@@ -8,7 +8,7 @@ from shardckpt.api.session import session_after_saves_to
 from shardckpt.conversion import peft_adapter
 from shardckpt.conversion.destination import ConvertResult, Destination
 from shardckpt.conversion.edits.casting import take_masters
-from shardckpt.conversion.edits.lora import merge_adapters
+from shardckpt.conversion.edits.lora import merge_adapters, picks_an_adapted_model
 from shardckpt.conversion.edits.weights import model_path, open_pickled_modules
 from shardckpt.conversion.readers.detect import open_source
 from shardckpt.conversion.readers.hub import folder_or_download
@@ -61,15 +61,22 @@ def convert(
             add_config(source, locate(config))
         if cast_to:
             take_masters(source, cast_to)
+        picks_first = keys is not None and merge_lora and picks_an_adapted_model(source, keys)
+        if picks_first:
+            _pick(source, keys, origin)
         if merge_lora:
             merge_adapters(source, adapter, None if base is None else open_source(folder_or_download(base)), cast_to)
-        if keys is not None:
-            source.tree, source.generators, source.own_to_ranks = select(source.tree, keys, origin), None, []
+        if keys is not None and not picks_first:
+            _pick(source, keys, origin)
         return destination.write(source, is_selection=only is not None, salvage=salvage, adapter=adapter, dtype=cast_to)
 
     session_after_saves_to(origin, destination.location)
     with explaining(f"convert {origin} to {destination.location}"):
         return again_if_pruned(convert_one)
+
+
+def _pick(source: Source, keys: list[Key] | None, origin: Location) -> None:
+    source.tree, source.generators, source.own_to_ranks = select(source.tree, keys, origin), None, []
 
 
 def _check_options(to: str, merge_lora: bool, base: object, adapter: object) -> None:

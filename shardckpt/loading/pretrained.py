@@ -32,7 +32,7 @@ def as_in_memory(plan: LoadPlan, view: ModuleView, saved: dict[Any, Tree], path:
         if not weights or huggingface.adapter_configs(model):
             continue
         try:
-            fit = fitted(Blueprint(*huggingface.shipped_class_and_config(model)), weights, is_as_in_files)
+            fit = fitted(Blueprint.of(model, len(view.keys)), weights, is_as_in_files)
         except NoAnswer:
             continue  # the names are compared as they are, and any that differ are reported
         if fit.conversions is None or not _suits(view, prefix, weights.keys(), fit.weights.keys()):

@@ -68,6 +68,9 @@ def save_as_verl_and_as_a_run(root):
     torch.save(model.state_dict(), root / f"actor/model_world_size_3_rank_{rank}.pt")
     torch.save({}, root / f"actor/optim_world_size_3_rank_{rank}.pt")
     shardckpt.save({"w": torch.ones(2), "seen": rank}, root / "ranks")
+    shardckpt.save(layer := frozen_linear(0), root / "drifted")
+    layer.weight.fill_(rank)
+    shardckpt.save(layer, root / "drifted", metrics={"loss": 1})
 
 
 @pytest.mark.slow
@@ -76,6 +79,9 @@ def test_files_and_values_of_single_ranks(tmp_path, run, caplog):
     on_ranks(3, save_as_verl_and_as_a_run, tmp_path)
     result = shardckpt.convert(tmp_path / "ranks", run)
     assert result.left_out == ("which rank gets which seen", "each rank's random generators")
+    drifted, dropped = tmp_path / "drifted", ("the other ranks' copies of model.weight", "the metrics")
+    assert shardckpt.convert(drifted, tmp_path / "drifted.safetensors").left_out == dropped
+    assert shardckpt.average([drifted, drifted], tmp_path / "mean").left_out == dropped
 
     actor = tmp_path / "actor"
     assert describe(locate(actor), None)["tensors"] == len(frozen(tiny_mixtral())) and shardckpt.verify(actor).ok
@@ -175,3 +181,13 @@ def test_verify_asks_safetensors_whether_a_file_opens(tmp_path, run):
     assert "safetensors does not open" in shardckpt.verify(file).findings[0].problem
     shardckpt.convert(file, tmp_path / "out.safetensors")
     assert shardckpt.verify(tmp_path / "out.safetensors").ok
+
+
+def test_plain_tensors_that_differ_between_the_ranks_files(tmp_path, run):
+    files = [tmp_path / f"model_world_size_2_rank_{rank}.pt" for rank in range(2)]
+    for rank, file in enumerate(files):
+        torch.save({"same": torch.ones(2), "own": torch.full((2,), rank)}, file)
+    assert shardckpt.convert(tmp_path, run).left_out == ("the other ranks' copies of model.own",)
+    torch.save({"same": torch.ones(2), "own": torch.ones(2), "later stage": torch.ones(2)}, files[1])
+    with pytest.raises(shardckpt.UnsupportedError, match="Only some ranks have later stage"):
+        shardckpt.convert(tmp_path, tmp_path / "never")

@@ -144,3 +144,24 @@ def test_a_head_that_got_its_own_copy_is_untied_and_the_other_ties_hold(tmp_path
     shardckpt.save(model, run)
     shardckpt.convert(run, tmp_path / "out", to="hf", merge_lora=True)
     assert_same(frozen(kind.from_pretrained(tmp_path / "out")), frozen(model.merge_and_unload()))
+
+
+@pytest.mark.parametrize(
+    "arrange, key",
+    [
+        (lambda actor, critic: {"actor": actor, "critic": critic}, "critic"),
+        (lambda actor, critic: {"model": actor, "critic": critic}, "critic"),
+        (lambda actor, critic: nn.ModuleDict({"actor": actor, "critic": critic}), "model.critic"),
+    ],
+)
+def test_only_picks_the_model_to_merge(run, assert_merges, arrange, key):
+    actor, critic = (peft.get_peft_model(tiny_llama(), lora(target)) for target in ("q_proj", "v_proj"))
+    shardckpt.save(arrange(actor, critic), run)
+    assert_merges(run, critic, only=[key])
+
+
+def test_only_still_picks_among_the_merged_weights(tmp_path, run):
+    shardckpt.save(model := peft.get_peft_model(tiny_llama(), lora("q_proj")), run)
+    shardckpt.convert(run, tmp_path / "part.pt", merge_lora=True, only=["*.q_proj.weight"])
+    merged = {name: x for name, x in frozen(model.merge_and_unload()).items() if "q_proj" in name}
+    assert_same(dict(torch.load(tmp_path / "part.pt")["model"]), merged)

@@ -134,7 +134,10 @@ def test_the_base_models_config_serves_for_another_head(tmp_path, stock, out, ca
 def test_the_names_that_a_model_was_loaded_from_are_written_again(tmp_path, run, out):
     config = transformers.BertConfig(vocab_size=9, hidden_size=4, num_hidden_layers=1, num_attention_heads=1)
     model = transformers.BertModel(config)
-    old = {name.replace("LayerNorm.weight", "LayerNorm.gamma"): x for name, x in model.state_dict().items()}
+    old = {
+        name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta"): tensor
+        for name, tensor in model.state_dict().items()
+    }
     model.save_pretrained(tmp_path / "old", state_dict=old)
     model = transformers.BertModel.from_pretrained(tmp_path / "old")
     model.save_pretrained(tmp_path / "stock")
@@ -179,3 +182,19 @@ def test_dtype_keeps_in_fp32_what_from_pretrained_does(tmp_path, out, dtype):
     assert_same(saved_weights(out), saved_weights(tmp_path / "stock"))
     assert len({tensor.dtype for tensor in saved_weights(out).values()}) == (2 if dtype is torch.float16 else 1)
     assert kind.from_pretrained(out, dtype="auto").dtype == dtype
+
+
+@pytest.mark.parametrize(
+    "change, reason",
+    [
+        ({"n_layer": 10**12}, "n_layer is 1,000,000,000,000, and the limit"),
+        ({"num_labels": 10**9}, "num_labels is 1,000,000,000, and the limit"),
+        ({"n_layer": 99_999}, "far larger than the source's"),
+    ],
+)
+def test_an_absurd_config_is_not_built_to_its_end(tmp_path, out, caplog, change, reason):
+    (model := tiny_gpt2()).save_pretrained(tmp_path / "stock")
+    (tmp_path / "config.json").write_text(json.dumps(model.config.to_dict() | change))
+    shardckpt.convert(tmp_path / "stock", out, to="hf", config=tmp_path / "config.json")
+    assert "were not checked" in caplog.text and reason in caplog.text
+    assert_same(saved_weights(out), saved_weights(tmp_path / "stock"))

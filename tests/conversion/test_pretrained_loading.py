@@ -94,3 +94,12 @@ def test_a_model_that_was_pickled_whole_gives_its_weights(tmp_path, run, wrap):
     shardckpt.convert(tmp_path / "whole.pt", run)
     shardckpt.load(target := network(1), run)
     assert_same(frozen(target), frozen(saved))
+
+
+def test_a_config_that_is_no_json_does_not_stop_a_loose_load(run):
+    saved, target = (nn.ModuleDict({"lm": tiny_gpt2(), name: nn.Linear(1, 1)}) for name in ("old", "new"))
+    target.lm.config.loss = nn.MSELoss()
+    nn.init.zeros_(target.lm.lm_head.weight)
+    shardckpt.save(saved, run)
+    shardckpt.load(target, run, strict=False)
+    assert_same(frozen(target.lm), frozen(saved.lm))

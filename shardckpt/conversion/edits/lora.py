@@ -7,13 +7,15 @@ from typing import Any
 from shardckpt.conversion.edits.casting import cast_weights, quantized_names
 from shardckpt.conversion.edits.lora_base import Base
 from shardckpt.conversion.edits.lora_merge import adapted_names, merge_into, plain_name, require_mergeable
-from shardckpt.conversion.edits.recorded_models import recorded_model
+from shardckpt.conversion.edits.recorded_models import recorded_model, recorded_models
 from shardckpt.conversion.edits.weights import model_path, named_weights
+from shardckpt.conversion.omissions import other_ranks_copies
 from shardckpt.conversion.peft_adapter import DEFAULT, PREFIX, adapter_part, adapters_of
 from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source, beside, json_object
-from shardckpt.errors import UnsupportedError, UsageError
+from shardckpt.errors import NotFoundError, UnsupportedError, UsageError
 from shardckpt.format.manifest import MODULE, SALVAGED, TRAINABLE_ONLY, Role
-from shardckpt.format.values import TensorLeaf, leaves, lookup
+from shardckpt.format.values import TensorLeaf, leaves, lookup, tensors_in
+from shardckpt.loading.selection import Key, select
 from shardckpt.state.frameworks.pytorch import WRAPPER_NAMES
 from shardckpt.state.pretrained_weights import AS_IN_FILES
 from shardckpt.state.target import MODEL
@@ -21,6 +23,19 @@ from shardckpt.stream.joint import Weights
 from shardckpt.text import dotted, log, some_of
 
 _DETAILS_OF_THE_MODEL = ("config", "generation_config", "conversions", CONFIG_IS_GIVEN, AS_IN_FILES)
+
+
+def picks_an_adapted_model(source: Source, keys: list[Key]) -> bool:
+    """Whether the keys take a whole PEFT model. Otherwise they name parts of the merged one."""
+    try:
+        picked = {dotted(at) for at, _ in tensors_in(select(source.tree, keys, source.kind))}
+    except NotFoundError:
+        return False
+    homes = {name.partition(PREFIX)[0] for name in picked if PREFIX in name}
+    homes |= {prefix for prefix, details in recorded_models(source) if "adapters" in details}
+    names = [dotted(at) for at, _ in tensors_in(source.tree)]
+    models = ([name for name in names if name.startswith(home)] for home in homes)
+    return any(model and picked.issuperset(model) for model in models)
 
 
 def keep_adapted_model(source: Source) -> None:
@@ -37,7 +52,7 @@ def keep_adapted_model(source: Source) -> None:
         return ".".join(part for part in parts if part == "module" or part not in WRAPPER_NAMES)
 
     kept = {inner(name): at for name, at in paths.items() if name.startswith(prefix)}
-    source.left_out += beside(source.tree, kept.values())
+    source.left_out += beside(source.tree, kept.values()) + other_ranks_copies(source)
     digests = source.base_digests.items()
     source.base_digests = {(inner(dotted(at)),): saved for at, saved in digests if dotted(at).startswith(prefix)}
     source.tree = {name: lookup(source.tree, at) for name, at in kept.items()}

@@ -45,10 +45,12 @@ class Base:
             log.info("The base model's names are taken as they are: %s.", why)
 
     def _blueprints(self, task: object) -> Iterator[Blueprint]:
-        ending = _NEW_HEADS.get(str(task))
-        headed = [name for name in classes_for(self._config) if ending and name.endswith(ending)]
-        named = [Blueprint(name, self._config) for name in filter(None, [named_class(self._config)])]
-        return chain((Blueprint(name, self._config) for name in headed[:1]), named, other_blueprints(self._config))
+        config, tensors, ending = self._config, len(self.weights), _NEW_HEADS.get(str(task))
+        headed = [name for name in classes_for(config) if ending and name.endswith(ending)]
+        named = [Blueprint(name, config, tensors) for name in filter(None, [named_class(config)])]
+        return chain(
+            (Blueprint(name, config, tensors) for name in headed[:1]), named, other_blueprints(config, tensors)
+        )
 
     def _has(self, blueprint: Blueprint, wanted: set[str]) -> bool:
         """An adapter from another version of transformers may have the names that the files have."""

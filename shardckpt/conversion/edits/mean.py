@@ -7,6 +7,7 @@ import torch
 
 from shardckpt.conversion.edits.casting import quantized_names, take_masters
 from shardckpt.conversion.edits.weights import open_pickled_modules, optimizer_paths, weights_of
+from shardckpt.conversion.omissions import other_ranks_copies
 from shardckpt.conversion.source import Source, beside
 from shardckpt.conversion.tensors import Derived
 from shardckpt.errors import MismatchError, UnsupportedError
@@ -44,6 +45,7 @@ def averaged(sources: Sequence[tuple[object, Source]], dtype: str | None) -> Sou
         source.tree = without(source.tree, optimizers)
         found.append(weights_of(source))
         left_out += [*source.left_out, *map(dotted, optimizers), *beside(source.tree, [found[-1][0]])]
+        left_out += other_ranks_copies(source) + ["the metrics"] * bool(source.metrics)
     (last_origin, last), (path, weights) = sources[-1], found[-1]
     for (origin, source), (at, others) in zip(sources, found, strict=True):
         if problem := _mismatch(others, weights, _digests(source, at) != _digests(last, path)):
@@ -64,7 +66,9 @@ def averaged(sources: Sequence[tuple[object, Source]], dtype: str | None) -> Sou
     tree = {MODEL: map_leaves(lookup(last.tree, path), mean)}
     roles = {(MODEL,): last.roles[path]} if path in last.roles else {}
     kind = f"mean of {len(sources)} checkpoints"
-    return Source(kind, tree, roles, last.step, last.partial, base_digests=_digests(last, path), left_out=left_out)
+    result = Source(kind, tree, roles, last.step, last.partial, base_digests=_digests(last, path), left_out=left_out)
+    result.small_files = last.small_files
+    return result
 
 
 def _digests(source: Source, path: Path) -> dict[Path, Any]:

@@ -47,6 +47,6 @@ def with_ties(weights: Weights, blueprint: Blueprint) -> tuple[Weights, list[str
 def untied(weights: Weights, blueprint: Blueprint, config: dict[str, Any]) -> Weights:
     """Changes the config as PEFT does. That may undo other ties too, whose weights then each need a copy."""
     model_config.untie(config)
-    intact = Blueprint(blueprint.name, config).ties
+    intact = Blueprint(blueprint.name, config, len(blueprint.shapes)).ties
     loose = {name for names in blueprint.ties if names not in intact for name in names}
     return {name: Derived(leaf.dtype, leaf) if name in loose else leaf for name, leaf in weights.items()}

@@ -77,12 +77,12 @@ def named_class(config: dict[str, Any]) -> str | None:
     return str(names[0]) if isinstance(names, list) and names else None
 
 
-def other_blueprints(config: dict[str, Any], dtype: str | None = None) -> Iterator[Blueprint]:
+def other_blueprints(config: dict[str, Any], tensors: int, dtype: str | None = None) -> Iterator[Blueprint]:
     """Of the classes for the config's type of model, but for the one that it names."""
     for name in classes_for(config):
         if name != named_class(config):
             with suppress(NoAnswer):
-                yield Blueprint(name, config, dtype)
+                yield Blueprint(name, config, tensors, dtype)
 
 
 class Search:
@@ -94,10 +94,10 @@ class Search:
 
     def best(self, config: dict[str, Any], dtype: str | None) -> Found:
         """A config is often that of the base model, so another head is taken if it fits exactly."""
-        name = named_class(config)
-        found = [self._best_for(Blueprint(name, config, dtype))] if name else []
+        name, tensors = named_class(config), len(self._inventory.paths)
+        found = [self._best_for(Blueprint(name, config, tensors, dtype))] if name else []
         if not found or (found[0].fit.faults and self._scope is None):
-            others = map(self._best_for, other_blueprints(config, dtype))
+            others = map(self._best_for, other_blueprints(config, tensors, dtype))
             found += [each for each in others if not name or self._is_exact(each, found[0])]
         if not found:
             raise NoAnswer("the config names no class, and transformers has none for its model_type")

@@ -21,8 +21,7 @@ def read_checkpoint(checkpoint: OpenCheckpoint) -> Source:
     source.base_digests = {path: mark.value for path, mark in marks if mark.kind == OMITTED}
     replicas = {path for path, role in checkpoint.roles.items() if role.kind == REPLICA}
     source.own_to_ranks = [
-        f"the other ranks' copies of {dotted(path)}" if path in replicas else f"which rank gets which {dotted(path)}"
-        for path in dict.fromkeys((*sorted(replicas, key=dotted), *(at for at, mark in marks if mark == PER_RANK)))
+        f"which rank gets which {dotted(path)}" for path, mark in marks if mark == PER_RANK and path not in replicas
     ]
     if checkpoint.ranks == 1:
         source.generators = checkpoint.generators(0)

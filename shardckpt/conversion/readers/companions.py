@@ -17,7 +17,7 @@ from shardckpt.storage.location import Location
 _STATE_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt", "optimizer.bin", "scheduler.bin")
 _MEGATRON_FILE = "common.pt"
 # They only say where the tensors are, or hold parts of them.
-_STRUCTURE = ("latest", ".metadata", "zero_to_fp32.py")
+_STRUCTURE = ("latest", ".metadata", "zero_to_fp32.py", "zero_to_torch.py")
 _STRUCTURE_ENDINGS = ("_model_states.pt", "_optim_states.pt", ".distcp")
 
 

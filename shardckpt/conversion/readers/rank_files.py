@@ -15,6 +15,7 @@ from shardckpt.errors import DamagedError, UnsupportedError
 from shardckpt.format.boxes import Box, Shape
 from shardckpt.format.envelope import parsing, typed
 from shardckpt.format.values import Tagged, leaves, lookup
+from shardckpt.loading.differences import is_equal
 from shardckpt.state.saved_trees import kind_of
 from shardckpt.storage.location import Location
 from shardckpt.text import log, shown, some_of
@@ -52,14 +53,25 @@ def read_rank_files(folder: Location, names: list[str]) -> Source:
         raise DamagedError(f"{folder} lacks {some_of(missing, 3)}. Copy each machine's files into this folder.")
     states = [read_whole_file(Region.whole(folder / name)).tree for name in files]
     with parsing(folder):
-        weights = OrderedDict((key, _joined(key, [state[key] for state in states])) for key in states[0].keys())
+        if odd := sorted({key for state in states for key in state.keys() ^ states[0].keys()}):
+            raise UnsupportedError(f"Only some ranks have {some_of(odd, 3)}, so FSDP did not write it. {_WAY_FORWARD}")
+        by_rank = {key: [state[key] for state in states] for key in states[0].keys()}
+        weights = OrderedDict((key, _joined(key, copies)) for key, copies in by_rank.items())
     source = Source("verl checkpoint", {"model": weights})
+    if drifted := [f"model.{key}" for key, copies in by_rank.items() if _differ(copies)]:
+        log.warning("%s differed between the ranks. The first rank's copy is taken.", some_of(drifted, 3))
+        source.left_out += [f"the other ranks' copies of {name}" for name in drifted]
     list_unread(source, folder, names, [*files, _CONFIGS])
     if _CONFIGS in names:
         inner = sorted((folder / _CONFIGS).list())
         read = huggingface.read_configs(folder / _CONFIGS, inner, source.details(("model",)))
         source.left_out += [f"{_CONFIGS}/{name}" for name in inner if name not in read]
     return source
+
+
+def _differ(copies: list[Any]) -> bool:
+    tensors = [each for each in copies if isinstance(each, FileTensor)]
+    return not all(is_equal(each, tensors[0]) for each in tensors[1:])
 
 
 def _part(name: str, node: Tagged) -> _Part:

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from shardckpt.state.frameworks import pretrained_v4, pretrained_v5
+from shardckpt.state.frameworks import build_limits, pretrained_v4, pretrained_v5
+from shardckpt.state.frameworks.huggingface import shipped_class_and_config
 from shardckpt.stream.joint import Weights
 from shardckpt.stream.tensors import DTYPE_NAMES
 from shardckpt.text import printable
@@ -64,9 +65,10 @@ def _harmless(config: Any) -> Any:
     }
 
 
-def _built(name: str, config: dict[str, Any], dtype: str) -> Any:
+def _built(name: str, config: dict[str, Any], tensors: int, dtype: str) -> Any:
     library, modeling = _library(), _library(".modeling_utils")
     with _asking(f"build {name}"):
+        build_limits.check_counts(config)
         kind: Any = getattr(library, name, None)
         if modeling.PreTrainedModel not in getattr(kind, "__mro__", ()):
             raise NoAnswer(printable(f"transformers {library.__version__} has no model class {name:.100}"))
@@ -76,23 +78,34 @@ def _built(name: str, config: dict[str, Any], dtype: str) -> Any:
         settings = config_class.from_dict(decoded(_harmless(config)))
         # In a job with ZeRO-3, transformers would otherwise split this model over the ranks too.
         with torch.random.fork_rng(devices=[]), modeling.set_zero3_state(), torch.device("meta"):
-            model = kind._from_config(settings, dtype=getattr(torch, dtype), attn_implementation="eager")
+            with build_limits.parts_in_proportion(tensors):
+                model = kind._from_config(settings, dtype=getattr(torch, dtype), attn_implementation="eager")
             model.tie_weights()  # which 5.0 leaves undone on the meta device
         return model
 
 
 class Blueprint:
-    """Only a class that transformers ships is built, never code that a config names."""
+    """Only a class that transformers ships is built, never code that a config names.
 
-    def __init__(self, name: str, config: dict[str, Any], dtype: str | None = None) -> None:
+    `tensors` is how many weights are to be compared with it, which bounds how large it may get.
+    """
+
+    def __init__(self, name: str, config: dict[str, Any], tensors: int, dtype: str | None = None) -> None:
         self.name, self._dtype = name, dtype or "float32"
-        self._model = model = _built(name, config, self._dtype)
+        self._model = model = _built(name, config, tensors, self._dtype)
         self._version = pretrained_v4 if _library().__version__.startswith("4.") else pretrained_v5
         state = model.state_dict(keep_vars=True)
         self._tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, torch.Tensor)}
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
         self.parameters = [name for name, _ in model.named_parameters()]
         self.unsaved = frozenset(model._keys_to_ignore_on_save or ())
+
+    @classmethod
+    def of(cls, model: Any, tensors: int) -> "Blueprint":
+        """For a live model."""
+        with _asking("write the model's config as JSON"):
+            name, config = shipped_class_and_config(model)
+        return cls(name, config, tensors)
 
     @cached_property
     def ties(self) -> list[list[str]]:

@@ -40,8 +40,13 @@ def from_files(model: Any, expected: Tensors, weights: Weights) -> tuple[Weights
     conversions = _all_conversions(model)
     converted = transformed(weights, partial(_loaded, model, expected, conversions))
     if not all(hasattr(each, "was_used") for each in conversions):  # early releases do not keep track
-        return converted, list(map(_label, _all_conversions(model, add_legacy=False)))
+        own = set(map(_label, _all_conversions(model, add_legacy=False)))
+        return converted, [_label(each) for each in conversions if _label(each) in own or _matches_any(each, weights)]
     return converted, [_label(each) for each in conversions if each.was_used()]
+
+
+def _matches_any(conversion: Any, weights: Weights) -> bool:
+    return any(conversion.rename_source_key(name)[1] is not None for name in weights)
 
 
 def _loaded(model: Any, expected: Tensors, conversions: list[Any], tensors: Tensors) -> Tensors:
