@@ -61,9 +61,7 @@ def _load(
         raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
     call = f"{'resume' if resuming else 'load'}(step={step})"
     session = current_session()
-    team = team_for(
-        call, session.store_clients, options.get("group"), options.get("alone", False), options.get("timeout")
-    )
+    team = team_for(call, session.store_clients, options)
     with session.one_at_a_time, team, explaining(f"load from {locate(dir)}"), paused_collection():
         fallback = options.get("fallback")
         read_options = ReadOptions(

@@ -7,7 +7,7 @@ import torch
 
 from shardckpt.api.session import session_after_saves_to
 from shardckpt.loading.choice import Choice
-from shardckpt.loading.selection import Key, select, whole_tree
+from shardckpt.loading.selection import Key, keys_from, select, whole_tree
 from shardckpt.loading.whole import Placing, materialize
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import selector
@@ -35,7 +35,7 @@ def read(
     With `skip_damaged`, it reads the newest checkpoint even if that is damaged, and leaves out the lost tensors.
     """
     location, placing = locate(dir), Placing.checked(dtype, device)
-    wanted = None if keys is None else [keys] if isinstance(keys, str) else list(keys)
+    wanted = keys_from(keys)
     spare = locate(fallback) if fallback else None
 
     def read_one(folder: Committed) -> Any:

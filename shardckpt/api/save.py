@@ -114,11 +114,7 @@ def _prepare(
     """Everything before the first byte is copied. A background save begins later, since that waits for the disk."""
     if unknown := options.keys() - SaveOptions.__annotations__.keys():
         raise TypeError(f"save() got an unexpected keyword argument {min(unknown)!r}")
-    team = stack.enter_context(
-        team_for(
-            "save", session.store_clients, options.get("group"), options.get("alone", False), options.get("timeout")
-        )
-    )
+    team = stack.enter_context(team_for("save", session.store_clients, options))
     stack.enter_context(explaining("save"))
     session.one_at_a_time.raise_unobserved_failure()
     write_options, target = checked_options(session, options, dir), Target(given)

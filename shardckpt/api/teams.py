@@ -1,5 +1,6 @@
 """Finds the ranks that take part in a call."""
 
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -14,17 +15,18 @@ from shardckpt.state.frameworks.pytorch import default_store
 
 
 def seconds_of(timeout: float | timedelta | None) -> float:
-    seconds = (
-        timeout.total_seconds() if isinstance(timeout, timedelta) else DEFAULT_TIMEOUT if timeout is None else timeout
-    )
+    if timeout is None:
+        return DEFAULT_TIMEOUT
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if not isinstance(seconds, int | float) or not seconds > 0:
         raise UsageError(f"timeout is a positive number of seconds, not {timeout!r}.")
     return seconds
 
 
-def team_for(call: str, clients: StoreClients, group: Any, alone: bool, timeout: float | timedelta | None) -> Team:
-    seconds = seconds_of(timeout)
-    if alone or not is_distributed():
+def team_for(call: str, clients: StoreClients, options: Mapping[str, Any]) -> Team:
+    """By the caller's `group`, `alone` and `timeout`."""
+    group, seconds = options.get("group"), seconds_of(options.get("timeout"))
+    if options.get("alone") or not is_distributed():
         return Team()
     if dist.get_rank(group) < 0:
         raise UsageError(f"Rank {dist.get_rank()} is not in the group that was passed.")

@@ -3,12 +3,12 @@
 import reprlib
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardckpt.api.session import current_session
 from shardckpt.cli import display
 from shardckpt.conversion.verify import is_run
-from shardckpt.format.values import CONTAINERS, Path, Tagged, TensorLeaf, children, lookup, tensors_in
+from shardckpt.format.values import CONTAINERS, Path, Tagged, TensorLeaf, children, distinct_tensors, lookup
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import Selector, again_if_pruned, one_checkpoint
 from shardckpt.run.stock import Stock
@@ -17,6 +17,14 @@ from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location
 from shardckpt.stream.stored import OpenCheckpoint
 from shardckpt.text import byte_size, dotted
+
+
+class _Facts(NamedTuple):
+    path: object
+    kind: str
+    step: int | None
+    ranks: int
+    partial: str | None
 
 
 def _open(location: Location, step: Selector, picked: list[Committed]) -> OpenCheckpoint | Location:
@@ -29,31 +37,24 @@ def _open(location: Location, step: Selector, picked: list[Committed]) -> OpenCh
 
 def describe(location: Location, step: Selector) -> dict[str, Any]:
     with explaining(f"inspect {location}"):
-        checkpoint = again_if_pruned(partial(_open, location, step))
-        if isinstance(checkpoint, OpenCheckpoint):
-            tree, manifest = checkpoint.tree, checkpoint.manifest
-            facts = (
-                checkpoint.folder.public,
-                "shardckpt checkpoint",
-                manifest.step,
-                len(manifest.indexes),
-                manifest.partial,
-            )
-        else:
-            from shardckpt.conversion.readers.detect import open_source  # imports torch
-
-            source = open_source(checkpoint)
-            tree, facts = (
-                source.tree,
-                (checkpoint.public, source.kind, source.step, 1, source.problem or source.partial),
-            )
-    tensors = {id(tensor): tensor for _, tensor in tensors_in(tree)}.values()
+        tree, facts = _tree_and_facts(again_if_pruned(partial(_open, location, step)))
+    tensors = distinct_tensors(tree)
     return {
-        **dict(zip(("path", "kind", "step", "ranks", "partial"), facts, strict=True)),
+        **facts._asdict(),
         "tensors": len(tensors),
         "bytes": sum(tensor.nbytes for tensor in tensors),
         "entries": list(_entries(tree, (), {})),
     }
+
+
+def _tree_and_facts(opened: OpenCheckpoint | Location) -> tuple[Any, _Facts]:
+    if isinstance(opened, OpenCheckpoint):
+        step, partial_kind = opened.manifest.step, opened.manifest.partial
+        return opened.tree, _Facts(opened.folder.public, "shardckpt checkpoint", step, opened.ranks, partial_kind)
+    from shardckpt.conversion.readers.detect import open_source  # imports torch
+
+    source = open_source(opened)
+    return source.tree, _Facts(opened.public, source.kind, source.step, 1, source.problem or source.partial)
 
 
 def _entries(node: Any, path: Path, seen: dict[int, str]) -> Iterator[dict[str, Any]]:
@@ -62,15 +63,17 @@ def _entries(node: Any, path: Path, seen: dict[int, str]) -> Iterator[dict[str, 
         tie = {"tied_to": seen[id(node)]} if id(node) in seen else {}
         seen.setdefault(id(node), entry["key"])
         yield {**entry, "dtype": node.dtype, "shape": node.shape, "bytes": node.nbytes, **tie}
-    elif (
-        type(node) in CONTAINERS
-        and node
-        and (isinstance(node, dict) or any(type(x) in CONTAINERS or isinstance(x, TensorLeaf) for x in node))
-    ):
+    elif _takes_several_lines(node):
         for key, child in children(node):
             yield from _entries(child, (*path, key), seen)
     else:
         yield {**entry, "value": _short(node)}
+
+
+def _takes_several_lines(node: Any) -> bool:
+    if type(node) not in CONTAINERS or not node:
+        return False
+    return isinstance(node, dict) or any(type(item) in CONTAINERS or isinstance(item, TensorLeaf) for item in node)
 
 
 def _short(value: Any) -> str:

@@ -8,14 +8,12 @@ from typing import Annotated
 import typer
 
 import shardckpt
-from shardckpt.cli import display
+from shardckpt.cli import display, reports
 from shardckpt.cli.display import as_json, progress_bar, say
 from shardckpt.errors import DamagedError, ShardckptError, StorageError
-from shardckpt.format.names import parse_folder
-from shardckpt.run.folders import path_below
 from shardckpt.run.selectors import selector
 from shardckpt.storage.location import locate
-from shardckpt.text import byte_size, log, printable, some_of
+from shardckpt.text import log, printable
 
 FOUND_DAMAGE, BAD_REQUEST, STORAGE_FAILED = 1, 2, 3
 
@@ -64,17 +62,7 @@ def ls(run: RunFolder, fallback: Fallback = None, json: Json = False) -> None:
     found = shardckpt.checkpoints(run, fallback=fallback)
     if json:
         return as_json(found)
-    rows: list[tuple[object, ...]] = [("FOLDER", "STEP", "STATUS", "SIZE", "RANKS", "SAVED", "METRICS", "NOTES")]
-    for each in found:
-        saved = each.created and each.created.astimezone().strftime("%Y-%m-%d %H:%M:%S")
-        notes = "; ".join(
-            filter(None, (*(f"pin: {pin}" for pin in each.pins), each.partial, "NaN" * each.nan, each.problem))
-        )
-        metrics = " ".join(f"{name}={value:.6g}" for name, value in each.metrics.items())
-        name = each.path if fallback else path_below(locate(run), locate(each.path)) or locate(run).name
-        rows.append((name, each.step, each.status, byte_size(each.size), each.ranks, saved, metrics, notes))
-    has_metrics = any(each.metrics for each in found)
-    display.table([row if has_metrics else (*row[:-2], row[-1]) for row in rows])
+    reports.show_checkpoints(found, None if fallback else run)
 
 
 @app.command()
@@ -97,21 +85,9 @@ def verify(
     if json:
         as_json({"ok": result.ok, **vars(result)})
     else:
-        _show_findings(result)
+        reports.show_findings(result)
     if not result.ok:
         raise typer.Exit(FOUND_DAMAGE)
-
-
-def _show_findings(result: "shardckpt.VerifyResult") -> None:
-    for checked in result.checked:
-        has_checksums = result.checksums or parse_folder(locate(checked).name)  # ours, among the stock Trainer's
-        sound = "ok" if has_checksums else "complete (this format has no checksums, so changed values would not show)"
-        findings = [finding for finding in result.findings if finding.path == checked]
-        say(f"{checked}: {'DAMAGED' if findings else sound}")
-        for finding in findings:
-            say(f"  {finding.problem}")
-            if finding.tensors:
-                say(f"    It costs {some_of(finding.tensors, 20)}.")
 
 
 @app.command()
@@ -153,7 +129,7 @@ def convert(
             check_space=not no_check_space,
             progress=progress,
         )
-    (as_json if json else _show_conversion)(result)
+    (as_json if json else reports.show_conversion)(result)
 
 
 @app.command()
@@ -181,18 +157,7 @@ def average(
             check_space=not no_check_space,
             progress=progress,
         )
-    (as_json if json else _show_conversion)(result)
-
-
-def _show_conversion(result: "shardckpt.ConvertResult") -> None:
-    say(f"Wrote {result.path} ({_sizes(result.bytes_written, result.bytes_reused)}) from a {result.source}.")
-    if result.left_out:
-        say(f"Left out: {some_of(result.left_out, 20)}.")
-    for heading, names in (("Kept as inert data", result.objects), ("PARTIAL RESULT. Lost", result.lost)):
-        if names:
-            say(f"{heading}:")
-        for name in names:
-            say(f"  {name}")
+    (as_json if json else reports.show_conversion)(result)
 
 
 @app.command()
@@ -206,9 +171,7 @@ def cp(
     """Copy one checkpoint, verified. Repeat the command to finish an interrupted copy."""
     with progress_bar("Copying") as progress:
         result = shardckpt.copy(src, dst, step=step, check_space=not no_check_space, progress=progress)
-    if json:
-        return as_json(result)
-    say(f"Copied to {result.path} ({_sizes(result.bytes_written, result.bytes_reused)}).")
+    (as_json if json else reports.show_copy)(result)
 
 
 @app.command()
@@ -273,10 +236,6 @@ def unpin(run: RunFolder, step: Step = None, json: Json = False) -> None:
 def _best_and_count(text: str) -> tuple[str, int]:
     best, _, count = text.rpartition("=")
     return (best, int(count)) if best and count.isdecimal() else (text, 1)
-
-
-def _sizes(written: int, reused: int) -> str:
-    return f"{byte_size(written)} written, {byte_size(reused)} already there" if reused else byte_size(written)
 
 
 class _Warnings(logging.Handler):

@@ -15,7 +15,7 @@ from shardckpt.conversion.readers.hub import folder_or_download
 from shardckpt.conversion.readers.small_files import read_json
 from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source
 from shardckpt.errors import UsageError
-from shardckpt.loading.selection import Key, select
+from shardckpt.loading.selection import Key, keys_from, select
 from shardckpt.run.folders import Committed
 from shardckpt.run.numbers import step_number
 from shardckpt.run.selectors import again_if_pruned, selector
@@ -47,7 +47,7 @@ def convert(
     origin, step = locate(src), selector(step)
     destination = Destination.of(dst, to, compress, force, progress, check_space)
     _check_options(destination.format, merge_lora, base, adapter)
-    keys = None if only is None else [only] if isinstance(only, str) else list(only)
+    keys = keys_from(only)
     cast_to = None if dtype is None else float_name(dtype, "--dtype")
 
     def convert_one(picked: list[Committed]) -> ConvertResult:
@@ -61,13 +61,14 @@ def convert(
             add_config(source, locate(config))
         if cast_to:
             take_masters(source, cast_to)
-        picks_first = keys is not None and merge_lora and picks_an_adapted_model(source, keys)
-        if picks_first:
-            _pick(source, keys, origin)
+        to_pick = keys
+        if to_pick is not None and merge_lora and picks_an_adapted_model(source, to_pick):
+            _pick(source, to_pick, origin)
+            to_pick = None
         if merge_lora:
             merge_adapters(source, adapter, None if base is None else open_source(folder_or_download(base)), cast_to)
-        if keys is not None and not picks_first:
-            _pick(source, keys, origin)
+        if to_pick is not None:
+            _pick(source, to_pick, origin)
         return destination.write(source, is_selection=only is not None, salvage=salvage, adapter=adapter, dtype=cast_to)
 
     session_after_saves_to(origin, destination.location)
@@ -75,7 +76,7 @@ def convert(
         return again_if_pruned(convert_one)
 
 
-def _pick(source: Source, keys: list[Key] | None, origin: Location) -> None:
+def _pick(source: Source, keys: list[Key], origin: Location) -> None:
     source.tree, source.generators, source.own_to_ranks = select(source.tree, keys, origin), None, []
 
 

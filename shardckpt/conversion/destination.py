@@ -29,6 +29,7 @@ from shardckpt.format.values import (
     Path,
     Tagged,
     TensorLeaf,
+    distinct_tensors,
     leaves,
     lookup,
     map_leaves,
@@ -222,5 +223,5 @@ def _files(source: Source, destination: Location, to: str, adapter: str | None) 
         return destination, dcp_files(source)
     if to == "safetensors":
         return destination.parent, {destination.name: safetensors_file(source.tree, source.details(()).get(METADATA))}
-    size = sum(tensor.nbytes for tensor in {id(tensor): tensor for _, tensor in tensors_in(source.tree)}.values())
+    size = sum(tensor.nbytes for tensor in distinct_tensors(source.tree))
     return destination.parent, {destination.name: Output(size, partial(write_pt, source))}

@@ -2,9 +2,6 @@
 
 from shardckpt.conversion.edits.recorded_models import recorded_models
 from shardckpt.conversion.source import METADATA, Source
-from shardckpt.format.manifest import REPLICA
-from shardckpt.format.values import ABSENT, lookup
-from shardckpt.text import dotted
 
 _DETAILS = {
     "config": "the model's config",
@@ -33,7 +30,7 @@ def omissions(source: Source, to: str) -> list[str]:
     if to != "trainer":
         rewritten = _REWRITTEN_FILES.get(to, ())
         found += [name for name in source.small_files if name.rpartition("/")[2] not in rewritten]
-    found += other_ranks_copies(source)
+    found += source.other_ranks_copies()
     if to in ("run", "pt", "dcp"):
         found += source.own_to_ranks
     if to in ("pt", "dcp") and source.generators is not None:
@@ -41,9 +38,3 @@ def omissions(source: Source, to: str) -> list[str]:
     if to != "run":
         found += ["the metrics"] * bool(source.metrics) + ["the base model's digests"] * bool(source.base_digests)
     return found
-
-
-def other_ranks_copies(source: Source) -> list[str]:
-    """Of a tensor that had drifted apart between the ranks, every format gets only the first rank's."""
-    paths = [at for at, role in source.roles.items() if role.kind == REPLICA and lookup(source.tree, at) is not ABSENT]
-    return [f"the other ranks' copies of {name}" for name in sorted(map(dotted, paths))]

@@ -7,8 +7,8 @@ from typing import Any
 
 from shardckpt.errors import DamagedError
 from shardckpt.format import limits
-from shardckpt.format.manifest import MODULE, Metrics, Role
-from shardckpt.format.values import Path, children, lookup
+from shardckpt.format.manifest import MODULE, REPLICA, Metrics, Role
+from shardckpt.format.values import ABSENT, Path, children, lookup
 from shardckpt.storage.location import Location
 from shardckpt.text import dotted
 
@@ -38,6 +38,11 @@ class Source:
     def details(self, path: Path) -> dict[str, Any]:
         """What is known of the module at `path`, such as its config."""
         return self.roles.setdefault(path, Role(MODULE, {})).details
+
+    def other_ranks_copies(self) -> list[str]:
+        """Of a tensor that had drifted apart between the ranks, every format gets only the first rank's."""
+        paths = [at for at, role in self.roles.items() if role.kind == REPLICA and lookup(self.tree, at) is not ABSENT]
+        return [f"the other ranks' copies of {name}" for name in sorted(map(dotted, paths))]
 
 
 def beside(tree: Any, kept: Iterable[Path]) -> list[str]:

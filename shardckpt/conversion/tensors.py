@@ -1,13 +1,12 @@
 """Tensors that are read from foreign files, or computed from others, one box at a time."""
 
 from collections.abc import Iterator, Sequence
-from math import prod
 from typing import Any
 
 import torch
 
 from shardckpt.conversion.regions import Region
-from shardckpt.format.boxes import Box, Shape, checked_shape, cut, flat_boxes, intersect, tiles, whole
+from shardckpt.format.boxes import Box, checked_shape, cut, flat_boxes, intersect, row_major, tiles, whole
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.values import TensorLeaf
 from shardckpt.stream.joint import Joint
@@ -16,10 +15,6 @@ from shardckpt.stream.tensors import DTYPE_NAMES, allocate, as_bits, bytes_of
 
 SCRATCH_BYTES = 8 << 20
 _MOST_EXPANSION = 1 << 30
-
-
-def row_major(shape: Shape) -> Shape:
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class FileTensor(Computed):

@@ -43,6 +43,11 @@ def whole(shape: Shape) -> Box:
     return Box((0,) * len(shape), shape)
 
 
+def row_major(shape: Shape) -> Shape:
+    """The strides, in elements."""
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def checked_shape(numbers: Sequence[int]) -> Shape:
     """A shape or offset from a file, or ValueError."""
     limits.enforce("A tensor's number of dimensions", len(numbers), limits.DIMENSIONS)
@@ -65,7 +70,7 @@ def intersect(a: Box, b: Box) -> Box | None:
 
 def flat_boxes(outer: Box, start: int, stop: int) -> Iterator[Box]:
     """The few boxes that make up elements start..stop of `outer`, in row-major order."""
-    strides = [prod(outer.size[axis + 1 :]) for axis in range(len(outer.size))]
+    strides = row_major(outer.size)
     if not strides and start < stop:
         yield outer
     while strides and start < stop:

@@ -203,6 +203,11 @@ def tensors_in(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield from tensors_in(leaf.value, at)
 
 
+def distinct_tensors(tree: Any) -> list[TensorLeaf]:
+    """Tied ones count once."""
+    return list({id(tensor): tensor for _, tensor in tensors_in(tree)}.values())
+
+
 class _Absent:
     def __repr__(self) -> str:
         return "ABSENT"

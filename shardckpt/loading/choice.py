@@ -1,6 +1,7 @@
 """Chooses the checkpoint to read, and the next one when that proves damaged."""
 
 from shardckpt.errors import DamagedError, ShardckptError
+from shardckpt.format.manifest import SALVAGED
 from shardckpt.run.folders import Committed
 from shardckpt.run.scanning import RESCANS
 from shardckpt.run.search import Search
@@ -47,6 +48,8 @@ class Choice(Search[Committed]):
                 f"Falling back has gone up from step {passed[0]} to step {step}: {chosen.location} was saved earlier, "
                 "probably before the job was started again from a lower step."
             )
+        if chosen.summary.partial == SALVAGED:
+            remarks.append(f"{chosen.location} was salvaged from a damaged file, so part of its state is missing.")
         if chosen.summary.nan:
             older = (f for f in self.run.committed if f.sequence < chosen.sequence and not (f.problem or f.summary.nan))
             good = next(older, None)

@@ -6,10 +6,9 @@ import torch
 
 from shardckpt.format.boxes import whole
 from shardckpt.format.values import Path, lookup
-from shardckpt.loading.optimizers import step_for
 from shardckpt.loading.pairing import Pairing, in_place_of
 from shardckpt.loading.plan import LoadPlan
-from shardckpt.loading.steps import with_steps_for
+from shardckpt.loading.steps import step_for, with_steps_for
 from shardckpt.state.flat_state import MASTER
 from shardckpt.state.frameworks.neutral import FlatOptimizer, Master, Stretch
 from shardckpt.state.placement import hold_stretch

@@ -10,7 +10,7 @@ import torch
 
 from shardckpt.errors import DamagedError, MismatchError, ShardckptError
 from shardckpt.format import names, values
-from shardckpt.format.manifest import SALVAGED, Manifest
+from shardckpt.format.manifest import Manifest
 from shardckpt.loading.leader import TOUCHED, Leader
 from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore, Unlike
 from shardckpt.loading.options import ReadOptions
@@ -24,6 +24,7 @@ from shardckpt.state.target import Target
 from shardckpt.stream.joint import Joint, fill_by_group
 from shardckpt.stream.lazy import Scatter
 from shardckpt.stream.stored import IncompleteFileError, OpenCheckpoint
+from shardckpt.stream.tensors import tell_autograd
 from shardckpt.stream.workspace import Workspace
 from shardckpt.text import log, shown, some_of
 
@@ -83,8 +84,7 @@ class Loader:
         plan = self._plan
         try:
             with torch.no_grad():
-                # The reads went around autograd, which must learn that these tensors changed.
-                torch.autograd.graph.increment_version([r.out for r in plan.requests if not r.out.is_inference()])
+                tell_autograd(plan.requests)
                 for step in plan.steps:
                     step()
             if self._generators is not None:
@@ -107,8 +107,6 @@ class Loader:
             log.warning("%s", warning)
         if loaded.unused_skips:
             log.warning("skip= names %s, which is not in the target or the checkpoint.", some_of(loaded.unused_skips))
-        if checkpoint.manifest.partial == SALVAGED:
-            log.warning("%s was salvaged from a damaged file, so part of its state is missing.", checkpoint.folder)
         if skipped and self._options.resuming:  # which returns only the step
             log.warning("Not restored from %s: %s.", checkpoint.folder, some_of(skipped))
         log.info("Loaded %s.", checkpoint.folder)

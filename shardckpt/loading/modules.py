@@ -188,9 +188,8 @@ class _ModuleLoad:
                 for name, version in versions.items():
                     name = f"{name}.".removeprefix(self._prefix).rstrip(".") if path == home else name
                     place = self._path if path == home else path
-                    by_name[plan.renaming.to_live(dotted((*place, self._view.without_wrappers(name))).rstrip("."))] = (
-                        version
-                    )
+                    saved_name = dotted((*place, self._view.without_wrappers(name))).rstrip(".")
+                    by_name[plan.renaming.to_live(saved_name)] = version
         prefixes = pytorch.module_versions(self._view.state_dict) or {}
         names = {key: dotted((*self._path, self._view.plain_name(key))).rstrip(".") for key in prefixes}
         found = {key: untagged(by_name[name]) for key, name in names.items() if name in by_name}

@@ -9,26 +9,14 @@ from shardckpt.format.values import ABSENT, Path, children, lookup
 from shardckpt.loading.optimizer_state import StatePlanner
 from shardckpt.loading.pairing import Pairing, in_place_of
 from shardckpt.loading.plan import LoadPlan, Value
-from shardckpt.loading.steps import with_steps_for
+from shardckpt.loading.steps import step_for, with_steps_for
 from shardckpt.state import placement
-from shardckpt.state.capture import MASTER
+from shardckpt.state.flat_state import MASTER
 from shardckpt.state.frameworks import pytorch, questions
 from shardckpt.state.objects import libraries_of
 from shardckpt.state.reviving import template_for
 from shardckpt.state.saved_trees import unowned_state
 from shardckpt.text import shown
-
-
-def step_for(optimizer: torch.optim.Optimizer, group: dict[str, Any], parameter: torch.Tensor, step: Any) -> Any:
-    """DeepSpeed's and Apex's optimizers count in ints, and torch's in tensors."""
-    homes = [kind.__module__ for kind in type(questions.step_counter(optimizer)).__mro__[:-2]]
-    if any(home.startswith(("deepspeed.", "apex.")) for home in homes):
-        return int(step)
-    if not isinstance(step, torch.Tensor):
-        if not any(home.startswith("torch.optim.") and "sparse" not in home for home in homes):
-            return step
-        step = torch.tensor(float(step))
-    return step.to(parameter.device if group.get("fused") or group.get("capturable") else "cpu")
 
 
 def plan_optimizer(plan: LoadPlan, optimizer: torch.optim.Optimizer, saved: dict[str, Any], path: Path) -> None:

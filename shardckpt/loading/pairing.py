@@ -9,8 +9,8 @@ import torch
 from shardckpt.format.boxes import Shape
 from shardckpt.format.values import ABSENT, Path, TensorLeaf, Tree, leaves, lookup, map_leaves
 from shardckpt.loading.plan import LoadPlan
-from shardckpt.state.capture import MASTER
 from shardckpt.state.dcp_entries import names_by_path
+from shardckpt.state.flat_state import MASTER
 from shardckpt.state.frameworks import pytorch
 from shardckpt.stream.lazy import read_box
 from shardckpt.text import dotted, shown, some_of

@@ -8,8 +8,8 @@ import torch
 
 from shardckpt.format.boxes import whole
 from shardckpt.format.values import Path, Tree, lookup, without
-from shardckpt.loading.optimizers import step_for
 from shardckpt.loading.plan import LoadPlan
+from shardckpt.loading.steps import step_for
 from shardckpt.state.flat_state import MASTER, extent_of, own_partition_name
 from shardckpt.state.frameworks.neutral import FlatOptimizer, Master
 from shardckpt.state.objects import libraries_of

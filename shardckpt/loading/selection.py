@@ -1,6 +1,6 @@
 """Picks parts of a saved tree."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -22,6 +22,13 @@ from shardckpt.stream.stored import OpenCheckpoint
 from shardckpt.text import dotted, log, shown, some_of
 
 Key = str | int | tuple[Any, ...]
+
+
+def keys_from(given: Iterable[Key] | None) -> list[Key] | None:
+    """A caller may give one dotted path in the place of a list."""
+    if isinstance(given, str):
+        return [given]
+    return None if given is None else list(given)
 
 
 def whole_tree(

@@ -13,9 +13,26 @@ from shardckpt.state.frameworks import questions
 from shardckpt.stream.lazy import read_box
 
 
+def _homes_of(optimizer: torch.optim.Optimizer) -> list[str]:
+    """The modules of its class and its bases, short of torch's Optimizer, which all have."""
+    return [kind.__module__ for kind in type(questions.step_counter(optimizer)).__mro__[:-2]]
+
+
+def step_for(optimizer: torch.optim.Optimizer, group: dict[str, Any], parameter: torch.Tensor, step: Any) -> Any:
+    """DeepSpeed's and Apex's optimizers count in ints, and torch's in tensors."""
+    homes = _homes_of(optimizer)
+    if any(home.startswith(("deepspeed.", "apex.")) for home in homes):
+        return int(step)
+    if not isinstance(step, torch.Tensor):
+        if not any(home.startswith("torch.optim.") and "sparse" not in home for home in homes):
+            return step
+        step = torch.tensor(float(step))
+    return step.to(parameter.device if group.get("fused") or group.get("capturable") else "cpu")
+
+
 def with_steps_for(optimizer: torch.optim.Optimizer, saved: dict[str, Any], is_flat: bool = False) -> dict[str, Any]:
     """The saved state, with each group's count where this optimizer will look for it."""
-    homes = {kind.__module__.partition(".")[0] for kind in type(questions.step_counter(optimizer)).__mro__[:-2]}
+    homes = {home.partition(".")[0] for home in _homes_of(optimizer)}
     is_apex = "apex" in homes and any("bias_correction" in group for group in optimizer.param_groups)
     # A subclass of torch's that has the fused optimizers' settings may well count as they do.
     is_torch = "torch" in homes and "bias_correction" not in getattr(optimizer, "defaults", {})

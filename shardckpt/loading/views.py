@@ -6,6 +6,7 @@ from collections import defaultdict
 import torch
 
 from shardckpt.loading.plan import Value
+from shardckpt.stream.tensors import extent_of
 
 
 class Views:
@@ -18,10 +19,9 @@ class Views:
 
     def claim(self, live: torch.Tensor) -> bool:
         """Whether it may be read into directly, since no tensor before it can overlap it."""
-        if not live.numel() or not (start := live.data_ptr()):
+        start, stop = extent_of(live)
+        if start in (0, stop):
             return True
-        last = sum((size - 1) * stride for size, stride in zip(live.shape, live.stride(), strict=True))
-        stop = start + (last + 1) * live.element_size()
         at = bisect_left(self._extents, (stop,))
         if at and self._extents[at - 1][1] > start:
             return False

@@ -11,6 +11,7 @@ from shardckpt.format.boxes import Shape
 from shardckpt.format.manifest import MODULE, OPTIMIZER, Role
 from shardckpt.format.values import SCALARS, Path, Tagged, TensorLeaf, check_depth, children, rebuilt, tensors_in
 from shardckpt.state import flat_state, generators, leaves, objects
+from shardckpt.state.flat_state import MASTER
 from shardckpt.state.frameworks import huggingface, pytorch, questions, torchdata
 from shardckpt.state.frameworks.neutral import FlatOptimizer
 from shardckpt.state.holding import Holder, Ties
@@ -19,8 +20,6 @@ from shardckpt.state.part_names import PARTITIONS
 from shardckpt.state.target import Target, is_container, plain_loader_problem, stateful
 from shardckpt.stream.tensors import Pace, Sharing
 from shardckpt.text import shown
-
-MASTER = flat_state.MASTER
 
 
 class Capture:

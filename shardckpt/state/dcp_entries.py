@@ -104,7 +104,7 @@ def _bytes(data: Any) -> TensorLeaf:
 def _with_names_in_the_model(optimizer: dict[str, Any], tree: Tree) -> dict[str, Any]:
     """A checkpoint names a parameter by its path in the whole tree, and DCP by its first name within the model."""
     paths = {key for group in optimizer["param_groups"] for key in group["params"]}
-    for at, model in _branches(tree):
+    for at, model in branches(tree):
         prefix = dotted((*at, ""))
         if paths and all(type(key) is str and key.startswith(prefix) and key[len(prefix) :] in model for key in paths):
             first = {id(weight): name for name, weight in reversed(model.items())}
@@ -118,16 +118,16 @@ def _with_names_in_the_model(optimizer: dict[str, Any], tree: Tree) -> dict[str,
 def names_by_path(tree: Tree, names: Collection[Any]) -> dict[Any, Any]:
     """The other way round: from the dotted path of each parameter to DCP's name, where only one model has them all."""
     models = {
-        at: model for at, model in _branches(tree) if all(isinstance(model.get(name), TensorLeaf) for name in names)
+        at: model for at, model in branches(tree) if all(isinstance(model.get(name), TensorLeaf) for name in names)
     }
     homes = list(models) if len(models) == 1 else [at for at in models if at[-1:] == (MODEL,)]
     return {dotted((*homes[0], name)): name for name in names} if len(homes) == 1 else {}
 
 
-def _branches(node: Tree, path: Path = ()) -> Iterator[tuple[Path, dict[Any, Any]]]:
+def branches(node: Tree, path: Path = ()) -> Iterator[tuple[Path, dict[Any, Any]]]:
     """Every dict that is reached through dicts and lists."""
     if isinstance(node, dict):
         yield path, node
     if isinstance(node, dict | list):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _branches(child, (*path, key))
+            yield from branches(child, (*path, key))

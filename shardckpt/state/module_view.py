@@ -111,8 +111,6 @@ class ModuleView:
             return None
         if type(entry) is not torch.Tensor or entry.is_meta:
             return tensor if type(entry) is type(tensor) or entry.is_meta else None
-        same = entry.layout is torch.strided and (entry.data_ptr(), entry.stride()) == (
-            tensor.data_ptr(),
-            tensor.stride(),
-        )
-        return tensor if same else None
+        if entry.layout is not torch.strided:
+            return None
+        return tensor if (entry.data_ptr(), entry.stride()) == (tensor.data_ptr(), tensor.stride()) else None

@@ -11,7 +11,7 @@ from shardckpt.format.values import (
     leaves,
     lookup,
 )
-from shardckpt.state.capture import MASTER
+from shardckpt.state.flat_state import MASTER
 from shardckpt.state.frameworks import pytorch
 from shardckpt.state.leaves import untagged
 from shardckpt.state.target import MODEL

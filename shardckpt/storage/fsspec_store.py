@@ -5,6 +5,7 @@ import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from typing import Any
 
 from shardckpt.storage.interface import Entry
@@ -145,5 +146,7 @@ class _Staged:
 
 def _entry(info: dict[str, Any]) -> Entry:
     stamp = next((info[key] for key in ("mtime", "last_modified", "created") if info.get(key)), 0.0)
-    modified = stamp.timestamp() if hasattr(stamp, "timestamp") else stamp if isinstance(stamp, float) else 0.0
+    if isinstance(stamp, datetime):
+        stamp = stamp.timestamp()
+    modified = float(stamp) if isinstance(stamp, int | float) else 0.0
     return Entry(info["type"] == "directory", info["size"] or 0, modified, modified)

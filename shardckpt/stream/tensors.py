@@ -1,6 +1,6 @@
 """Tensors as the pipeline sees them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -101,6 +101,17 @@ def slabs(tensor: torch.Tensor, most_bytes: int) -> Iterator[tuple[Box, torch.Te
     box = whole(tuple(tensor.shape))
     for slab in cut(box, most_bytes // tensor.element_size()):
         yield slab, tensor[slab.slices_in(box)]
+
+
+def extent_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """The address of its first element, and that just past its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + ((last + 1) * tensor.element_size() if tensor.numel() else 0)
+
+
+def tell_autograd(filled: Iterable[Request]) -> None:
+    """Reads go around autograd, which must learn that these tensors have changed."""
+    torch.autograd.graph.increment_version([request.out for request in filled if not request.out.is_inference()])
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:

@@ -196,7 +196,8 @@ def test_salvage_recovers_every_whole_tensor_wherever_the_file_ends(tmp_path, la
     for length in range(1, len(data), 97):
         file.write_bytes(data[:length])
         expected = {name: tensor for name, tensor in saved.items() if tensor.numpy().tobytes() in data[:length]}
-        assert not shardckpt.verify(file).ok if length > 20 else True
+        if length > 20:
+            assert not shardckpt.verify(file).ok
         with pytest.raises(shardckpt.ShardckptError):
             shardckpt.convert(file, tmp_path / "never", salvage=not expected)
         if expected:
@@ -204,6 +205,15 @@ def test_salvage_recovers_every_whole_tensor_wherever_the_file_ends(tmp_path, la
             assert set(shardckpt.convert(file, run, salvage=True).lost) == saved.keys() - expected.keys()
             assert_same(shardckpt.read(run), expected)
             assert shardckpt.checkpoints(run)[0].partial == "salvaged"
+
+
+def test_whoever_reads_a_salvaged_run_is_told(tmp_path, run, caplog):
+    torch.save(tensors(0, count=4, elements=300), file := tmp_path / "cut.pt")
+    file.write_bytes(file.read_bytes()[:-2000])
+    shardckpt.convert(file, run, salvage=True)
+    caplog.clear()
+    shardckpt.load(shardckpt.read(run), run)
+    assert caplog.text.count("was salvaged from a damaged file") == 2
 
 
 def test_safetensors_in_and_out(tmp_path, run):

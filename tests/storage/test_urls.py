@@ -3,6 +3,7 @@
 import errno
 import logging
 import uuid
+from datetime import datetime, timezone
 
 import fsspec
 import pytest
@@ -87,6 +88,12 @@ def test_lightning_s_look_at_a_folder_does_not_repeat_the_password(caplog):
     with pytest.raises(shardckpt.StorageError, match="look at hosts://me@locked/run") as raised:
         is_folder("hosts://me:hunter2@locked/run")
     assert "hunter2" not in everything_said(raised, caplog)
+
+
+@pytest.mark.parametrize("stamp", [1234, 1234.0, datetime.fromtimestamp(1234, timezone.utc)])
+def test_a_file_s_time_is_read_in_each_form_that_filesystems_give(monkeypatch, stamp):
+    monkeypatch.setattr(Hosts, "info", lambda *_: {"type": "file", "size": 1, "mtime": stamp})
+    assert locate("hosts://alpha/file").stat().modified == 1234
 
 
 def test_a_password_logs_in_and_shows_nowhere(sftp_server, run, caplog, monkeypatch):

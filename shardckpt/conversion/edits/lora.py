@@ -9,7 +9,6 @@ from shardckpt.conversion.edits.lora_base import Base
 from shardckpt.conversion.edits.lora_merge import adapted_names, merge_into, plain_name, require_mergeable
 from shardckpt.conversion.edits.recorded_models import recorded_model, recorded_models
 from shardckpt.conversion.edits.weights import model_path, named_weights
-from shardckpt.conversion.omissions import other_ranks_copies
 from shardckpt.conversion.peft_adapter import DEFAULT, PREFIX, adapter_part, adapters_of
 from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source, beside, json_object
 from shardckpt.errors import NotFoundError, UnsupportedError, UsageError
@@ -22,6 +21,7 @@ from shardckpt.state.target import MODEL
 from shardckpt.stream.joint import Weights
 from shardckpt.text import dotted, log, some_of
 
+_QUANTIZED_BASE = "The base model is quantized. Pass the unquantized model with --base."
 _DETAILS_OF_THE_MODEL = ("config", "generation_config", "conversions", CONFIG_IS_GIVEN, AS_IN_FILES)
 
 
@@ -52,7 +52,7 @@ def keep_adapted_model(source: Source) -> None:
         return ".".join(part for part in parts if part == "module" or part not in WRAPPER_NAMES)
 
     kept = {inner(name): at for name, at in paths.items() if name.startswith(prefix)}
-    source.left_out += beside(source.tree, kept.values()) + other_ranks_copies(source)
+    source.left_out += beside(source.tree, kept.values()) + source.other_ranks_copies()
     digests = source.base_digests.items()
     source.base_digests = {(inner(dotted(at)),): saved for at, saved in digests if dotted(at).startswith(prefix)}
     source.tree = {name: lookup(source.tree, at) for name, at in kept.items()}
@@ -79,7 +79,7 @@ def merge_adapters(source: Source, adapter: str | None, base_source: Source | No
         own = {**(cast_weights(base.weights, dtype) if dtype and is_wide else base.weights), **own}
         kept = base.details
     elif quantized_names(own):
-        raise UnsupportedError("The base model is quantized. Pass the unquantized model with --base.")
+        raise UnsupportedError(_QUANTIZED_BASE)
     are_ties_known = base is None or base.blueprint is not None
     kept["untied"] = merge_into(own, weights, adapters, details, None if are_ties_known else kept)
     if base and "config" in kept and "config" not in details:
@@ -116,7 +116,7 @@ def _base(source: Source, base: Source, own: Weights, kept: dict[str, Any], adap
     """It also takes the parts of quantized layers out of `own`, and their config out of `kept`."""
     path, weights, _ = named_weights(base, picked=False)
     if quantized_names(weights):
-        raise UnsupportedError("The base model is quantized. Pass the unquantized model with --base.")
+        raise UnsupportedError(_QUANTIZED_BASE)
     digests = {plain_name(str(at[-1])): saved for at, saved in source.base_digests.items()}
     # A digest has the dtype of its tensor, which is all that is asked of it here.
     omitted = {name: SimpleNamespace(dtype=str(lookup(saved, ("dtype",)))) for name, saved in digests.items()}

@@ -17,6 +17,7 @@ from shardckpt.format.envelope import parsing
 from shardckpt.format.values import TensorLeaf
 from shardckpt.stream.joint import Weights
 from shardckpt.stream.lazy import read_box
+from shardckpt.stream.tensors import FLOATS
 from shardckpt.text import some_of
 
 # Any other setting that is switched on may change what the adapter computes.
@@ -131,7 +132,7 @@ def _merge_layer(
         raise MismatchError(
             f"{key} has the shape {base.shape}, which does not fit its adapter. Is the base model right?"
         )
-    if base.dtype not in ("float16", "bfloat16", "float32", "float64"):
+    if base.dtype not in FLOATS:
         raise UnsupportedError(f"{key} is quantized ({base.dtype}). Pass the unquantized model with --base.")
     scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
     return _Merged(base, a, b, scale, bool(transposed), slot == "lora_A" and len(shape) == 2)

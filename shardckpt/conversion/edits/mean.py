@@ -7,7 +7,6 @@ import torch
 
 from shardckpt.conversion.edits.casting import quantized_names, take_masters
 from shardckpt.conversion.edits.weights import open_pickled_modules, optimizer_paths, weights_of
-from shardckpt.conversion.omissions import other_ranks_copies
 from shardckpt.conversion.source import Source, beside
 from shardckpt.conversion.tensors import Derived
 from shardckpt.errors import MismatchError, UnsupportedError
@@ -16,9 +15,8 @@ from shardckpt.format.values import Path, TensorLeaf, lookup, map_leaves, tensor
 from shardckpt.loading.differences import is_equal
 from shardckpt.state.target import MODEL
 from shardckpt.stream.lazy import read_box
+from shardckpt.stream.tensors import FLOATS
 from shardckpt.text import dotted, log, shown, some_of
-
-_AVERAGED = ("float16", "bfloat16", "float32", "float64")
 
 
 def _wide(inputs: Sequence[TensorLeaf]) -> str:
@@ -45,7 +43,7 @@ def averaged(sources: Sequence[tuple[object, Source]], dtype: str | None) -> Sou
         source.tree = without(source.tree, optimizers)
         found.append(weights_of(source))
         left_out += [*source.left_out, *map(dotted, optimizers), *beside(source.tree, [found[-1][0]])]
-        left_out += other_ranks_copies(source) + ["the metrics"] * bool(source.metrics)
+        left_out += source.other_ranks_copies() + ["the metrics"] * bool(source.metrics)
     (last_origin, last), (path, weights) = sources[-1], found[-1]
     for (origin, source), (at, others) in zip(sources, found, strict=True):
         if problem := _mismatch(others, weights, _digests(source, at) != _digests(last, path)):
@@ -85,7 +83,7 @@ def _mismatch(a: dict[str, TensorLeaf], b: dict[str, TensorLeaf], has_other_base
 
 def _mean_of(inputs: list[TensorLeaf], is_wide: bool, path: Path) -> TensorLeaf:
     last = inputs[-1]
-    if all(each.dtype in _AVERAGED for each in inputs):
+    if all(each.dtype in FLOATS for each in inputs):
         return Mean(_wide(inputs) if is_wide else last.dtype, *inputs)
     if not all(is_equal(each, last) for each in inputs[:-1]):
         if last.shape:

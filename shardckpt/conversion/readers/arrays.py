@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardckpt.conversion.tensors import InMemory, row_major
-from shardckpt.format.boxes import Box, Shape, checked_shape, whole
+from shardckpt.conversion.tensors import InMemory
+from shardckpt.format.boxes import Box, Shape, checked_shape, row_major, whole
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.envelope import parsing
 from shardckpt.format.values import Path, Tagged, TensorLeaf, map_leaves

@@ -11,6 +11,7 @@ from shardckpt.conversion.regions import Region
 from shardckpt.conversion.source import Source, step_in
 from shardckpt.conversion.tensors import file_tensors
 from shardckpt.format.values import tensors_in
+from shardckpt.run.stock import STATE_FILE
 from shardckpt.storage.location import Location
 
 # The Trainer's names, and then accelerate's.
@@ -32,8 +33,8 @@ def add_trainer_files(source: Source, folder: Location, names: list[str]) -> Non
         if name in names and (key := name.partition(".")[0]) not in source.tree:
             source.tree[key] = read_whole_file(Region.whole(folder / name)).tree
             read.append(name)
-    if source.step is None and "trainer_state.json" in names:
-        source.step = step_in(read_json(folder / "trainer_state.json"), "global_step")
+    if source.step is None and STATE_FILE in names:
+        source.step = step_in(read_json(folder / STATE_FILE), "global_step")
     list_unread(source, folder, names, read)
 
 

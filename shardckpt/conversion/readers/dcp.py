@@ -15,6 +15,7 @@ from shardckpt.format.boxes import Box, checked_shape
 from shardckpt.format.envelope import parsing
 from shardckpt.format.manifest import OPTIMIZER, Role, parse_dtype
 from shardckpt.format.values import Path, check_depth
+from shardckpt.state.dcp_entries import branches
 from shardckpt.state.saved_trees import is_optimizer_state
 from shardckpt.storage.location import Location
 from shardckpt.text import dotted
@@ -30,9 +31,8 @@ def read_dcp(folder: Location) -> Source:
         places = {}
         for index, place in metadata["storage_data"].items():
             fields = fields_of(unpickling.named_keys[index])
-            places[fields["fqn"], None if fields.get("offset") is None else plain_shape(fields["offset"])] = fields_of(
-                place
-            )
+            offset = None if fields.get("offset") is None else plain_shape(fields["offset"])
+            places[fields["fqn"], offset] = fields_of(place)
 
         def item(name: str, offset: Any) -> Any:
             place = places[name, offset]
@@ -89,12 +89,12 @@ def _with_lists(node: dict[Any, Any]) -> Any:
 
 def _name_optimizer_state(source: Source) -> None:
     """DCP keys an optimizer's state by names within the model, and a checkpoint by paths within the whole tree."""
-    branches = dict(_branches(source.tree, ()))
-    for path, optimizer in branches.items():
+    dicts = dict(branches(source.tree))
+    for path, optimizer in dicts.items():
         if not is_optimizer_state(optimizer):
             continue
         names = {key for group in optimizer["param_groups"] for key in group["params"]}
-        homes = [at for at, branch in branches.items() if names <= branch.keys() and at[: len(path)] != path]
+        homes = [at for at, branch in dicts.items() if names <= branch.keys() and at[: len(path)] != path]
         if all(type(name) is int for name in names):
             optimizer["state"] = {int(key): fields for key, fields in optimizer["state"].items()}
         elif homes:
@@ -103,10 +103,3 @@ def _name_optimizer_state(source: Source) -> None:
             for group in optimizer["param_groups"]:
                 group["params"] = [dotted((*home, name)) for name in group["params"]]
             source.roles[path] = Role(OPTIMIZER, {"masters": False})
-
-
-def _branches(node: Any, path: Path) -> Any:
-    if isinstance(node, dict):
-        yield path, node
-        for key, child in node.items():
-            yield from _branches(child, (*path, key))

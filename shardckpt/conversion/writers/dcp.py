@@ -15,7 +15,7 @@ from shardckpt.conversion.writers.output import Append, Files, Output
 from shardckpt.conversion.writers.pt import write_pt
 from shardckpt.format.boxes import Box
 from shardckpt.format.envelope import parsing
-from shardckpt.format.values import TensorLeaf, tensors_in
+from shardckpt.format.values import TensorLeaf, distinct_tensors
 from shardckpt.state.dcp_entries import Entry, OpaqueBytes, OpaqueTensor, entries_of
 from shardckpt.state.dcp_metadata import Outline, metadata_of
 from shardckpt.stream.lazy import in_slabs, read_box
@@ -28,7 +28,7 @@ _DATA = "__0_0.distcp"
 def dcp_files(source: Source) -> Files:
     with parsing(f"The {source.kind}"):
         folder = _Folder(entries_of(source.tree, source.roles))
-    size = sum(tensor.nbytes for tensor in {id(tensor): tensor for _, tensor in tensors_in(source.tree)}.values())
+    size = sum(tensor.nbytes for tensor in distinct_tensors(source.tree))
     return {_DATA: Output(size, folder.write_data), ".metadata": Output(0, folder.write_metadata)}
 
 

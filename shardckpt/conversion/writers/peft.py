@@ -55,9 +55,7 @@ def _adapter_weights(
         if (part := adapter_part(key)) and part[2] == adapter:
             module, slot, _, rest = part
             wrapped.add(module)
-            own[
-                module + rest if slot == "modules_to_save" else f"{module}.{slot}{'' if slot == MAGNITUDE else rest}"
-            ] = tensor
+            own[_name_in_file(module, slot, rest)] = tensor
     if not own:
         raise NotFoundError(f"The source holds no weights of the adapter {adapter}.")
     for key, tensor in weights.items():
@@ -68,3 +66,9 @@ def _adapter_weights(
         if not adapter_part(key) and ".original_module." not in key and (trained_bias or key in (resized or ())):
             own.setdefault(key, tensor)
     return {PREFIX + key.removeprefix(PREFIX): tensor for key, tensor in own.items()}
+
+
+def _name_in_file(module: str, slot: str, rest: str) -> str:
+    if slot == "modules_to_save":
+        return module + rest
+    return f"{module}.{slot}" if slot == MAGNITUDE else f"{module}.{slot}{rest}"

@@ -13,9 +13,9 @@ import torch
 from shardckpt.api.session import current_session
 from shardckpt.conversion.dtype_names import STORAGE_DTYPES
 from shardckpt.conversion.source import Source
-from shardckpt.conversion.tensors import InMemory, row_major
+from shardckpt.conversion.tensors import InMemory
 from shardckpt.errors import UnsupportedError
-from shardckpt.format.boxes import whole
+from shardckpt.format.boxes import row_major, whole
 from shardckpt.format.manifest import MODULE, OPTIMIZER
 from shardckpt.format.values import ABSENT, Path, Tagged, TensorLeaf, lookup, map_leaves, replaced
 from shardckpt.state.frameworks import pytorch

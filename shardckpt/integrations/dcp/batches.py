@@ -8,7 +8,7 @@ import torch
 from shardckpt.format.boxes import Box
 from shardckpt.stream.lazy import fill
 from shardckpt.stream.stored import StoredTensor
-from shardckpt.stream.tensors import Request, allocate
+from shardckpt.stream.tensors import Request, allocate, extent_of
 
 T = TypeVar("T")
 _BATCH_BYTES = 256 << 20
@@ -22,11 +22,10 @@ def without_overlap(requests: list[Request]) -> list[list[Request]]:
     groups: list[list[Request]] = []
     ends: dict[torch.device, list[int]] = {}  # of the last output in each group
     for request in sorted(requests, key=lambda request: request.out.data_ptr()):
-        out, start = request.out, request.out.data_ptr()
-        last = sum((size - 1) * stride for size, stride in zip(out.shape, out.stride(), strict=True))
-        taken = ends.setdefault(out.device, [])
+        start, stop = extent_of(request.out)
+        taken = ends.setdefault(request.out.device, [])
         number = next((at for at, end in enumerate(taken) if end <= start), len(taken))
-        taken[number : number + 1] = [start + (last + 1) * out.element_size() if out.numel() else start]
+        taken[number : number + 1] = [stop]
         if number == len(groups):
             groups.append([])
         groups[number].append(request)

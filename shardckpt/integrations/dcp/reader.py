@@ -11,7 +11,6 @@ from torch.futures import Future
 from shardckpt.api.session import current_session, session_after_saves_to
 from shardckpt.api.teams import seconds_of, team_for
 from shardckpt.errors import DamagedError
-from shardckpt.format.manifest import SALVAGED
 from shardckpt.integrations.dcp.outline import outline_of, stored_entries
 from shardckpt.integrations.dcp.reads import Reads
 from shardckpt.integrations.dcp.seats import seated, team_of
@@ -74,7 +73,7 @@ class Reader(StorageReader):
         options = self._options()
         session = session_after_saves_to(options.dir, options.fallback)
         # Which rank this is tells whose own values to offer, in what shardckpt.save wrote.
-        team = team_for("", session.store_clients, **self._team_options)
+        team = team_for("", session.store_clients, self._team_options)
         self._place = team.rank, team.size
         with explaining(f"load from {options.dir}"), paused_collection():
             choice = Choice(options.dir, options.fallback, options.step)
@@ -114,8 +113,6 @@ class Reader(StorageReader):
         warn_of_fallback(folder, order.damage)
         for remark in (*self._remarks, *order.remarks):
             log.warning("%s", remark)
-        if manifest.partial == SALVAGED:
-            log.warning("%s was salvaged from a damaged file, so part of its state is missing.", folder)
         log.info("Loaded %s.", folder)
         self.result = self.result or LoadResult(folder.public, manifest.step, (), tuple(order.damage))
         self._loaded = folder

@@ -17,7 +17,7 @@ from shardckpt.state.leaves import untagged
 from shardckpt.state.reviving import Reviver
 from shardckpt.stream.lazy import Scatter, read_box
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
-from shardckpt.stream.tensors import Request, allocate
+from shardckpt.stream.tensors import Request, allocate, tell_autograd
 from shardckpt.stream.workers import ProgressCallback
 from shardckpt.text import shown
 
@@ -83,8 +83,7 @@ class Reads:
         """Raises DamagedError unless every byte matches its digest."""
         for number, scatter in enumerate(self._scatters):
             scatter.run(None if number else progress)  # the later ones fill only tied tensors
-        # The reads went around autograd, which must learn that these tensors changed.
-        torch.autograd.graph.increment_version([r.out for r in self._requests if not r.out.is_inference()])
+        tell_autograd(self._requests)
         for item, data in self._one_by_one():
             out = self._target(item)
             out.copy_(data)

@@ -37,7 +37,7 @@ def seated(plans: list[Plan]) -> list[Plan]:
 def team_of(plan: SavePlan | LoadPlan, call: str, options: Mapping[str, Any]) -> Team:
     seat, clients, timeout = plan.storage_data, current_session().store_clients, options.get("timeout")
     if not isinstance(seat, Seat):  # the planner has made a plan of its own
-        return team_for(call, clients, options.get("group"), options.get("alone", False), timeout)
+        return team_for(call, clients, options)
     if seat.size == 1:
         return Team()
     store = clients.of(dist.group.WORLD, default_store())

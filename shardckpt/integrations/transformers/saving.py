@@ -72,10 +72,8 @@ class Saver:
 
     def step_of(self, folder: str | None, output: Path) -> int | None:
         """None unless it is a `checkpoint-N` of this job."""
-        if folder and locate(folder).parent.physical in (
-            locate(output).physical,
-            self.fallback and self.fallback.physical,
-        ):
+        homes = (locate(output).physical, self.fallback and self.fallback.physical)
+        if folder and locate(folder).parent.physical in homes:
             return names.parse_trainer_folder(Path(folder).name)
         return None
 
@@ -88,10 +86,8 @@ class Saver:
             if kept is None or findings_in(kept, workspace, check_stock=check_stock):
                 return log.warning("The best checkpoint, %s, is damaged or not this job's, so the last stays.", best)
             for folder in run.committed:
-                if (
-                    not (folder.pins or folder.problem or folder.needs_upgrade)
-                    and step != number_of(folder) <= last_step
-                ):
+                is_spared = folder.pins or folder.problem or folder.needs_upgrade
+                if not is_spared and number_of(folder) != step and number_of(folder) <= last_step:
                     run.delete(folder, QUIET_SECONDS)
 
 

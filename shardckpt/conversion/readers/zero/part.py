@@ -3,15 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
-from shardckpt.format.boxes import cut, whole
 from shardckpt.format.values import CONTAINERS, Tagged, TensorLeaf, children
+from shardckpt.loading.differences import is_equal
 from shardckpt.state.frameworks.splits import Place
-from shardckpt.stream.lazy import read_box
-from shardckpt.stream.tensors import bytes_of
-
-_COMPARED_ELEMENTS = 1 << 22
 
 
 @dataclass
@@ -30,10 +24,7 @@ class Part:
 def is_same(a: Any, b: Any) -> bool:
     """Bit for bit. It reads the tensors, up to their first difference."""
     if isinstance(a, TensorLeaf) and isinstance(b, TensorLeaf):
-        slabs = cut(whole(a.shape), _COMPARED_ELEMENTS)
-        return (a.dtype, a.shape) == (b.dtype, b.shape) and all(
-            _has_same_bytes(read_box(a, box), read_box(b, box)) for box in slabs
-        )
+        return is_equal(a, b)
     if type(a) is not type(b):
         return False
     if type(a) is Tagged:
@@ -42,7 +33,3 @@ def is_same(a: Any, b: Any) -> bool:
         ours, theirs = dict(children(a)), dict(children(b))
         return ours.keys() == theirs.keys() and all(is_same(item, theirs[key]) for key, item in ours.items())
     return a == b or a != a and b != b
-
-
-def _has_same_bytes(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return bytes(bytes_of(a)) == bytes(bytes_of(b))

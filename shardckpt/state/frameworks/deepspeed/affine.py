@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from shardckpt.format.boxes import Box, Shape, checked_shape, tiles, whole
+from shardckpt.format.boxes import Box, Shape, checked_shape, row_major, tiles, whole
 from shardckpt.state.frameworks.splits import Split
 
 
@@ -38,7 +38,7 @@ def _blocks(shape: Shape, entry: dict[str, Any]) -> tuple[tuple[Box, Box], ...] 
 
 def _box(shape: Shape, size: Shape, first: int, strides: list[int]) -> Box | None:
     """A strided view of a row-major tensor, if it is a box of it."""
-    steps = [prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    steps = row_major(shape)
     if len(size) != len(shape) or not 0 <= first < prod(shape):
         return None
     if any(count > 1 and stride != step for count, stride, step in zip(size, strides, steps, strict=True)):

@@ -117,10 +117,8 @@ class _Spreads:
 
     def _split_of_stack(self, tensor: Any) -> Split:
         """AutoEP holds a rank's experts in one tensor. Before it had a map of them, it dealt them out in order."""
-        facts, place = (
-            getattr(tensor, _AUTOEP_FACTS, {}),
-            _place_in(self._engine.expert_parallel_group[tensor.group_name]),
-        )
+        facts = getattr(tensor, _AUTOEP_FACTS, {})
+        place = _place_in(self._engine.expert_parallel_group[tensor.group_name])
         if "affine_map" not in facts:
             return Split.even(0, shape_of(tensor), place)
         if (split := affine.split_in(facts["affine_map"], place.number, shape_of(tensor))) is None:
