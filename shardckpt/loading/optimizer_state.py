@@ -10,10 +10,11 @@ from shardckpt.format.values import ABSENT, CONTAINERS, Path, Tagged, Tree, chil
 from shardckpt.loading.pairing import Pairing
 from shardckpt.loading.plan import LoadPlan, Value, overlaps_itself
 from shardckpt.state import placement
+from shardckpt.state.axis_orders import order_of
 from shardckpt.state.frameworks import dtensor, pytorch, questions
 from shardckpt.state.leaves import LOCAL_PART, torch_name, type_name
 from shardckpt.stream.stored import StoredTensor
-from shardckpt.stream.tensors import torch_dtype
+from shardckpt.stream.tensors import allocate, torch_dtype
 from shardckpt.text import shown
 
 
@@ -46,8 +47,11 @@ class StatePlanner:
     def _tensor(self, saved: StoredTensor, current: Any, path: Path) -> torch.Tensor:
         plan, real = self._plan, self._real
         dtype, shape = self._dtype_for(saved, path), self._shape_for(saved, path)
-        if self._can_take(current, dtype, shape):
+        order = None if placement.is_declared(real) and shape == self._shape else plan.axis_orders.get(id(saved))
+        if self._can_take(current, dtype, shape) and order in (None, order_of(current)):
             tensor = current
+        elif order:
+            tensor = allocate(torch_name(dtype), shape, self._device, order)
         elif shape and shape == self._shape and (placement.is_dense(real) or questions.is_facade(real)):
             tensor = self._empty_like_parameter(dtype)
         elif saved.sharded and questions.is_facade(real):

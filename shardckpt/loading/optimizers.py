@@ -11,6 +11,7 @@ from shardckpt.loading.pairing import Pairing, in_place_of
 from shardckpt.loading.plan import LoadPlan, Value
 from shardckpt.loading.steps import step_for, with_steps_for
 from shardckpt.state import placement
+from shardckpt.state.axis_orders import recorded_orders
 from shardckpt.state.flat_state import MASTER
 from shardckpt.state.frameworks import pytorch, questions
 from shardckpt.state.objects import libraries_of
@@ -23,6 +24,7 @@ def plan_optimizer(plan: LoadPlan, optimizer: torch.optim.Optimizer, saved: dict
     libraries, saved = libraries_of(optimizer), with_steps_for(optimizer, saved)
     pairing = Pairing(plan, [group["params"] for group in optimizer.param_groups], saved, path, libraries)
     pairing.warn_of_another_kind(questions.kind_of_optimizer(optimizer), optimizer.param_groups)
+    plan.axis_orders |= recorded_orders(saved, pairing.details)
     made: dict[int, torch.Tensor] = {}
     planned: list[tuple[dict[str, Any], Any, dict[str, Value]]] = []
     for group in optimizer.param_groups:

@@ -14,6 +14,7 @@ from shardckpt.loading.options import ReadOptions
 from shardckpt.loading.renaming import Renaming, is_within
 from shardckpt.loading.selection import with_one_replica
 from shardckpt.state import placement
+from shardckpt.state.axis_orders import Order
 from shardckpt.state.frameworks import questions
 from shardckpt.state.leaves import flattened, type_name, untagged
 from shardckpt.state.placement import memory_identity
@@ -42,6 +43,7 @@ class LoadPlan(Findings):
         self.overwritten: set[Path] = set()  # what the reads change
         self.group_order: dict[int, tuple[list[int], int]] = {}  # see optimizers.group_key
         self.adapted: set[int] = set()  # ids of tensors whose module decides which saved names they get
+        self.axis_orders: dict[int, Order] = {}  # by the id of a saved tensor
         self.renaming = Renaming({})
         self.reviver = Reviver(self.skipped.append)
         self._rank, self._ranks = rank, ranks
@@ -100,7 +102,9 @@ class LoadPlan(Findings):
         if key not in self._staged:
             was_on_gpu = isinstance(stored, StoredTensor) and stored.device == "cuda"
             saved_on = "cuda" if was_on_gpu and torch.cuda.is_available() else "cpu"
-            self._staged[key] = out = allocate(stored.dtype, stored.shape, device or saved_on)
+            self._staged[key] = out = allocate(
+                stored.dtype, stored.shape, device or saved_on, self.axis_orders.get(key)
+            )
             self.requests.append(Request(stored, whole(stored.shape), out))
         return self._staged[key]
 

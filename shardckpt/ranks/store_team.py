@@ -140,10 +140,14 @@ class StoreTeam(Team):
             waited = time.monotonic() - start
             if waited > self._timeout:
                 raise RankError(self._give_up(self._who_is_missing()))
-            if waited > 0.05 and self._meeting and self._store.check([self._outcome]):
-                if (outcome := self._store.get(self._outcome)) != _COMMITTING:
-                    raise RankError(outcome.decode())
+            if waited > 0.05:
+                self.raise_if_given_up()
             pause(min(0.0002 + waited / 20, 0.02 + self.size / 10_000))
+
+    def raise_if_given_up(self) -> None:
+        if self._meeting and self._store.check([self._outcome]):
+            if (outcome := self._store.get(self._outcome)) != _COMMITTING:
+                raise RankError(outcome.decode())
 
     def _who_is_missing(self) -> str:
         absent = [at for at in range(self.size) if self._meeting and not self._store.check([self._key(at)])] or [0]

@@ -21,6 +21,9 @@ class Team:
         """Returns, on every rank, what `decide` made of all the reports on the first."""
         return decide([report])
 
+    def raise_if_given_up(self) -> None:
+        """For a rank that waits for anything but a message, which would not hear that the call is off."""
+
     def commit_or_fail(self) -> None:
         """Raises if a rank has given up, and otherwise keeps any from doing so unheard."""
 

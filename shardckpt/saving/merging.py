@@ -22,6 +22,7 @@ from shardckpt.format.values import (
     tensors_in,
 )
 from shardckpt.saving.description import Kind, Numbering
+from shardckpt.state.axis_orders import AXIS_ORDERS
 from shardckpt.text import shown
 
 
@@ -69,7 +70,7 @@ def _merge_distinct(outlines: list[Any]) -> Merged:
             at: {tuple(group["params"]): group for group in lookup(other, at)} for at in _group_paths(other_roles)
         }
         tree = _union(tree, replaced(other, groups), ())
-        roles = other_roles | {at: _with_versions(role, other_roles.get(at)) for at, role in roles.items()}
+        roles = other_roles | {at: _with_details_of(role, other_roles.get(at)) for at, role in roles.items()}
     tree = replaced(tree, {at: list(lookup(tree, at).values()) for at in _group_paths(roles)})
     numbering: Numbering[_Slot] = Numbering()
     packed = pack(encode(tree, lambda slot, path: numbering.number_of(slot.final(), path)))
@@ -79,12 +80,11 @@ def _merge_distinct(outlines: list[Any]) -> Merged:
     return Merged(packed, pack(encode(roles, numbering.number_of)), [slot.kind for slot in numbering.tensors], numbers)
 
 
-def _with_versions(role: Any, other: Any) -> Any:
-    """Pipeline stages and experts each know the versions of their own submodules."""
-    kind, details = role
-    if other is None or "versions" not in details or "versions" not in other[1]:
-        return role
-    return kind, {**details, "versions": {**details["versions"], **other[1]["versions"]}}
+def _with_details_of(role: Any, other: Any) -> Any:
+    """Each rank knows these only of its own submodules and optimizer state."""
+    (kind, details), theirs = role, other[1] if other else {}
+    both = {name: {**details.get(name, {}), **theirs[name]} for name in ("versions", AXIS_ORDERS) if name in theirs}
+    return kind, {**details, **both}
 
 
 def _group_paths(roles: dict[Path, Any]) -> list[Path]:

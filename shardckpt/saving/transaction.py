@@ -79,7 +79,7 @@ class Transaction:
             return Written(shards, indexes, writer.bytes_missing_in(folder), tuple(sorted(writer.nan_in)[:4]))
 
         try:
-            if self.team.rank and not _appears(folder / order.owner, self.team.patience):
+            if self.team.rank and not _appears(folder / order.owner, self.team):
                 return Unshared()
             if order.distrust:
                 self.workspace.trusted.revoke_all()
@@ -119,10 +119,11 @@ class Transaction:
         return known
 
 
-def _appears(file: Location, patience: float) -> bool:
-    deadline = time.monotonic() + patience
+def _appears(file: Location, team: Team) -> bool:
+    deadline = time.monotonic() + team.patience
     while not (file.stat() or file.stat_afresh()):
         if time.monotonic() > deadline:
             return False
+        team.raise_if_given_up()  # an interrupted first rank takes the file away
         pause(0.1)
     return True

@@ -11,6 +11,7 @@ from shardckpt.format.boxes import Shape
 from shardckpt.format.manifest import MODULE, OPTIMIZER, Role
 from shardckpt.format.values import SCALARS, Path, Tagged, TensorLeaf, check_depth, children, rebuilt, tensors_in
 from shardckpt.state import flat_state, generators, leaves, objects
+from shardckpt.state.axis_orders import AXIS_ORDERS, Noticing
 from shardckpt.state.flat_state import MASTER
 from shardckpt.state.frameworks import huggingface, pytorch, questions, torchdata
 from shardckpt.state.frameworks.neutral import FlatOptimizer
@@ -28,6 +29,7 @@ class Capture:
         self.roles: dict[Path, Role] = {}
         self.objects: set[Path] = set()  # where a state_dict() of no known form begins
         self._libraries: frozenset[str] = frozenset()  # of the optimizer that is being walked
+        self._noticing: Noticing | None = None  # likewise
         ties = Ties({}, [])
         self._tensors = Holder(ties, Sharing.REPLICATED)
         self._buffers = Holder(ties, Sharing.LOWEST_RANK)
@@ -62,9 +64,9 @@ class Capture:
         if isinstance(node, FlatOptimizer):
             return self._flat_optimizer(node, path)
         if path in self.target.optimizers:
-            self._libraries = objects.libraries_of(node)
+            self._libraries, self._noticing = objects.libraries_of(node), Noticing(path)
             tree = self._optimizer(node, path)
-            self._libraries = frozenset()
+            self._libraries, self._noticing = frozenset(), None
             if tree is not None:
                 return tree
         if (special := leaves.tagged(node, path)) is not None:
@@ -89,6 +91,8 @@ class Capture:
         return key if plain is None else plain
 
     def _tensor(self, tensor: torch.Tensor, path: Path) -> Any:
+        if self._noticing:
+            self._noticing.notice(tensor, path)
         return self._tensors.hold(tensor, path) or self._tagged_tensor(tensor, path)
 
     def _tagged_tensor(self, tensor: torch.Tensor, path: Path) -> Tagged:
@@ -146,8 +150,8 @@ class Capture:
                 for name, value in fields.items():
                     # A plain tensor is the usual field, and is worth a call less.
                     place = at + (name,)
-                    held = type(value) is torch.Tensor and hold(value, place, parameter)
-                    entry[name] = held or self._state(value, place, parameter)
+                    is_plain = type(value) is torch.Tensor and value.layout is torch.strided and value.is_contiguous()
+                    entry[name] = (is_plain and hold(value, place, parameter)) or self._state(value, place, parameter)
             elif type(position) is str and not any(position in names for names in keys):  # it belongs to no parameter
                 state[position] = self.walk(fields, (*path, "state", position), len(path))
             else:
@@ -156,12 +160,16 @@ class Capture:
         details = {"masters": False, "type": questions.kind_of_optimizer(optimizer)}
         if strangers := {key: _dtype_and_shape(p) for key, p in by_position.values() if type(key) is int}:
             details["strangers"] = strangers
+        if self._noticing and self._noticing.orders:
+            details[AXIS_ORDERS] = self._noticing.orders
         self.roles[path] = Role(OPTIMIZER, details)
         return {"state": state, "param_groups": self._groups(saved["param_groups"], keys, path), **rest}
 
     def _state(self, value: Any, path: Path, parameter: Any = None) -> Any:
         if not isinstance(value, torch.Tensor):
             return self.walk(value, path, len(path))
+        if self._noticing:
+            self._noticing.notice(value, path, parameter)
         return self._stepped.hold(value, path, parameter) or self._tagged_tensor(value, path)
 
     def _groups(self, groups: list[dict[str, Any]], keys: list[list[str | int]], path: Path) -> Any:

@@ -79,8 +79,11 @@ def torch_dtype(name: str) -> torch.dtype:
     return TORCH_DTYPES[name]
 
 
-def allocate(dtype: str, shape: Shape, device: torch.device | str = "cpu") -> torch.Tensor:
+def allocate(dtype: str, shape: Shape, device: torch.device | str = "cpu", axes: Shape | None = None) -> torch.Tensor:
+    """`axes` is their order in memory, from the slowest to the fastest."""
     try:
+        if axes:
+            return torch.empty_permuted(shape, axes, dtype=torch_dtype(dtype), device=device)
         return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
     except RuntimeError as error:
         size = byte_size(whole(shape).volume * ITEMSIZE[dtype])

@@ -1,6 +1,7 @@
 """Real training under each sharded strategy. The right answer is what Lightning's own strategy resumes to."""
 
 import os
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -136,13 +137,14 @@ def with_every_kind(check, folder):
     return losses
 
 
-def test_resumes_as_lightning_does_and_on_another_number_of_ranks(tmp_path):
+def test_resumes_as_lightning_does_and_on_another_number_of_ranks(tmp_path, monkeypatch):
+    if version("deepspeed").startswith("0.15."):  # whose own files today's torch.load refuses
+        monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     expected = on_ranks(2, with_every_kind, first, tmp_path)[0]
     for folder in (tmp_path / kind / name for kind in KINDS for name in ("stock", "ours")):
         assert names(folder) == ["epoch=2.ckpt", "last.ckpt"]
-        assert (
-            names(folder / "last.ckpt") == ["notes.txt", "step-00000009"] and shardckpt.verify(folder / "last.ckpt").ok
-        )
+        assert names(folder / "last.ckpt") == ["notes.txt", "step-00000009"]
+        assert shardckpt.verify(folder / "last.ckpt").ok
         saved = shardckpt.read(folder / "last.ckpt")
         assert saved.get("lightning", saved)["hyper_parameters"] == {"rate": 0.01}
     found = on_ranks(1, with_every_kind, second, tmp_path)[0]

@@ -1,5 +1,8 @@
 """After load, an optimizer or scheduler is as after its own load_state_dict."""
 
+from operator import itemgetter
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support.rank_states import failure_of
@@ -48,6 +51,36 @@ def test_a_capturable_optimizer_gets_its_scalars_beside_the_parameter(run, monke
     monkeypatch.setattr("shardckpt.loading.optimizers.step_for", lambda *given: given[-1])
     shardckpt.load(target, run)
     assert {fields["mu_product"].is_meta for fields in target["optimizer"].state.values()} == {capturable}
+
+
+def with_transposed_state(model):
+    state = with_optimizer(optim.SGD, model)
+    weight, basis = next(model.parameters()), torch.randn(2, 3, 4).permute(2, 0, 1)
+    alike = torch.randn(weight.shape[::-1]).T
+    helper = SimpleNamespace(basis=basis + 1)
+    state["optimizer"].state[weight] = {"basis": basis, "alike": alike, "list": [basis * 2], "helper": helper}
+    return state
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_transposed_state_keeps_its_strides_as_with_torch_save(run, has_stepped):
+    shardckpt.save(saved := with_transposed_state(network(0)), run)
+    target = with_optimizer(optim.SGD, network(1))
+    if has_stepped:
+        target["optimizer"].state[next(target["model"].parameters())] = {"basis": torch.zeros(4, 2, 3)}
+    shardckpt.load(target, run)
+    (old,), (new,) = (each["optimizer"].state.values() for each in (saved, target))
+    for pick in (itemgetter("basis"), itemgetter("alike"), lambda x: x["list"][0], lambda x: x["helper"].basis):
+        assert torch.equal(pick(new), pick(old)) and pick(new).stride() == pick(old).stride()
+
+
+def test_state_that_was_laid_out_like_its_parameter_follows_the_new_one(run):
+    saved = with_optimizer(optim.Adam, nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last))
+    saved["model"](torch.ones(1, 3, 2, 2)).sum().backward()
+    saved["optimizer"].step()
+    shardckpt.save(saved, run)
+    shardckpt.load(target := with_optimizer(optim.Adam, nn.Conv2d(3, 4, 2)), run)
+    assert target["optimizer"].state[target["model"].weight]["exp_avg"].is_contiguous()
 
 
 def test_setstate_and_hooks_run(run):

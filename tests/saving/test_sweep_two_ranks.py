@@ -95,3 +95,21 @@ def test_a_failure_of_either_rank_at_every_operation_and_exchange(has_plan, culp
         assert [getattr(result, "step", result) for result in save(job, 3)] == [3, 3], operations[at]
         check(job.disk, {3})
         assert [each.step for each in shardckpt.checkpoints(job.disk / "run")] == [3], operations[at]
+
+
+def test_a_rank_that_is_looking_for_the_folder_hears_of_an_interrupt_at_once(monkeypatch):
+    thread_ranks.install(monkeypatch)
+    job = thread_ranks.Job(Disk())
+    first, second = job.ranks
+
+    def interrupt():
+        if first.operations[-1][1].endswith(".safetensors"):
+            raise KeyboardInterrupt
+
+    def lag():
+        while "owner-" in second.operations[-1][1] and not first.has_left:
+            second.pause()
+
+    first.fault, second.fault = interrupt, lag
+    assert "Rank 0 was interrupted" in str(save(job, 1)[1])
+    assert sum("owner-" in path for _, path in second.operations) < 5

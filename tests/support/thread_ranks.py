@@ -57,7 +57,7 @@ class Rank:
     def before(self, operation, what):
         if self.is_killed:
             raise Killed
-        if operation != "stat":  # which is how a rank waits for a file
+        if operation not in ("stat", "list", "open"):  # which is how a rank waits for a file
             for rank in self.job.ranks:
                 rank.idle_polls = 0
         self.operations.append((operation, what))

@@ -1,0 +1,55 @@
+"""How the commands show their results to a person."""
+
+import shardckpt
+from shardckpt.cli import display
+from shardckpt.cli.display import say
+from shardckpt.format.names import parse_folder
+from shardckpt.run.folders import path_below
+from shardckpt.storage.location import locate
+from shardckpt.text import byte_size, some_of
+
+
+def show_checkpoints(found: list["shardckpt.Checkpoint"], run: str | None) -> None:
+    """By their names below `run`, or else by their whole paths."""
+    rows: list[tuple[object, ...]] = [("FOLDER", "STEP", "STATUS", "SIZE", "RANKS", "SAVED", "METRICS", "NOTES")]
+    for each in found:
+        saved = each.created and each.created.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+        notes = "; ".join(
+            filter(None, (*(f"pin: {pin}" for pin in each.pins), each.partial, "NaN" * each.nan, each.problem))
+        )
+        metrics = " ".join(f"{name}={value:.6g}" for name, value in each.metrics.items())
+        name = each.path if run is None else path_below(locate(run), locate(each.path)) or locate(run).name
+        rows.append((name, each.step, each.status, byte_size(each.size), each.ranks, saved, metrics, notes))
+    has_metrics = any(each.metrics for each in found)
+    display.table([row if has_metrics else (*row[:-2], row[-1]) for row in rows])
+
+
+def show_findings(result: "shardckpt.VerifyResult") -> None:
+    for checked in result.checked:
+        has_checksums = result.checksums or parse_folder(locate(checked).name)  # ours, among the stock Trainer's
+        sound = "ok" if has_checksums else "complete (this format has no checksums, so changed values would not show)"
+        findings = [finding for finding in result.findings if finding.path == checked]
+        say(f"{checked}: {'DAMAGED' if findings else sound}")
+        for finding in findings:
+            say(f"  {finding.problem}")
+            if finding.tensors:
+                say(f"    It costs {some_of(finding.tensors, 20)}.")
+
+
+def show_conversion(result: "shardckpt.ConvertResult") -> None:
+    say(f"Wrote {result.path} ({_sizes(result.bytes_written, result.bytes_reused)}) from a {result.source}.")
+    if result.left_out:
+        say(f"Left out: {some_of(result.left_out, 20)}.")
+    for heading, names in (("Kept as inert data", result.objects), ("PARTIAL RESULT. Lost", result.lost)):
+        if names:
+            say(f"{heading}:")
+        for name in names:
+            say(f"  {name}")
+
+
+def show_copy(result: "shardckpt.SaveResult") -> None:
+    say(f"Copied to {result.path} ({_sizes(result.bytes_written, result.bytes_reused)}).")
+
+
+def _sizes(written: int, reused: int) -> str:
+    return f"{byte_size(written)} written, {byte_size(reused)} already there" if reused else byte_size(written)
