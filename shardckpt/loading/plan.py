@@ -102,9 +102,8 @@ class LoadPlan(Findings):
         if key not in self._staged:
             was_on_gpu = isinstance(stored, StoredTensor) and stored.device == "cuda"
             saved_on = "cuda" if was_on_gpu and torch.cuda.is_available() else "cpu"
-            self._staged[key] = out = allocate(
-                stored.dtype, stored.shape, device or saved_on, self.axis_orders.get(key)
-            )
+            order = self.axis_orders.get(key)
+            self._staged[key] = out = allocate(stored.dtype, stored.shape, device or saved_on, order)
             self.requests.append(Request(stored, whole(stored.shape), out))
         return self._staged[key]
 

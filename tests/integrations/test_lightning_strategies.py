@@ -137,10 +137,10 @@ def with_every_kind(check, folder):
     return losses
 
 
-def test_resumes_as_lightning_does_and_on_another_number_of_ranks(tmp_path, monkeypatch):
-    if version("deepspeed").startswith("0.15."):  # whose own files today's torch.load refuses
-        monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
-    expected = on_ranks(2, with_every_kind, first, tmp_path)[0]
+def test_resumes_as_lightning_does_and_on_another_number_of_ranks(tmp_path):
+    # By default, today's torch.load refuses DeepSpeed 0.15's own files.
+    environment = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"} if version("deepspeed").startswith("0.15.") else {}
+    expected = on_ranks(2, with_every_kind, first, tmp_path, environment=environment)[0]
     for folder in (tmp_path / kind / name for kind in KINDS for name in ("stock", "ours")):
         assert names(folder) == ["epoch=2.ckpt", "last.ckpt"]
         assert names(folder / "last.ckpt") == ["notes.txt", "step-00000009"]
