@@ -47,6 +47,12 @@ class ShardRecord:
         """Where a chunk starts in the file."""
         return self.header_size + (self._starts[chunk] if self._starts else self.data_offset(chunk))
 
+    def lengths(self, chunks: range) -> list[int]:
+        """Of each chunk in the file."""
+        if self.compressed:
+            return [sum(self.compressed.sizes[chunk]) for chunk in chunks]
+        return [*[self.chunk_size] * (len(chunks) - 1), self.data_offset(chunks.stop) - self.data_offset(chunks[-1])]
+
     def matches(self, chunk: int, stored: memoryview) -> bool:
         return digest(stored) == self.digest_of(chunk)
 

@@ -1,6 +1,6 @@
 """Reads ranges of shards. No call returns before every byte that it read has matched its digest."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +10,7 @@ from zstandard import ZstdError
 
 from shardckpt.errors import DamagedError
 from shardckpt.format import planes
-from shardckpt.format.digests import digest, hasher
+from shardckpt.format.digests import ChunkHashes, digest
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.shard import ALIGNMENT, round_up
 from shardckpt.storage.interface import Entry, File
@@ -21,7 +21,7 @@ from shardckpt.stream.ranges import READ_BYTES, Span, Task, in_batches, tasks_fo
 from shardckpt.stream.workers import Progress, ProgressCallback, run_parallel
 from shardckpt.stream.workspace import Workspace
 
-_STEP_BYTES = 512 << 10  # stays in the CPU's cache between being copied and being hashed
+_STEP_BYTES = 1 << 20  # stays in the CPU's cache between being copied and being hashed
 _FEWEST_UNCACHED_THREADS = 8  # they mostly wait for the storage
 
 
@@ -111,30 +111,46 @@ class ShardReader:
                 self._copy_into_place(_stored(file, task, window), task, window)
 
     def _read_into_place(self, file: File, task: Task, window: Window) -> None:
-        check, position, read = _Check(self, task), task.position, file.read_into
+        hashes, position = ChunkHashes(task.shard.lengths(task.chunks)), task.position
         for length, address in task.stretches():
-            for part in check.parts_of(memory_at(address or window.address, length)):
-                if read(part, position) < len(part):
-                    check.end()
+            for part in _in_steps(memory_at(address or window.address, length)):
+                count = file.read_into(part, position)
+                if count < len(part):
+                    hashes.take(part[:count])
+                    self._judge(task, hashes)
                     return
-                position += len(part)
-        check.end()
+                hashes.take(part)
+                position += count
+        self._judge(task, hashes)
 
     def _copy_into_place(self, stored: memoryview, task: Task, window: Window) -> None:
-        check, offset, source = _Check(self, task), 0, window.address
+        hashes, offset, source = ChunkHashes(task.shard.lengths(task.chunks)), 0, window.address
         for length, address in task.stretches():
-            for part in check.parts_of(stored[offset : offset + length]):
+            for part in _in_steps(stored[offset : offset + length]):
                 if address:
                     copy_memory(address, source + offset, len(part))
                     address += len(part)
+                hashes.take(part)
                 offset += len(part)
-        check.end()
+        self._judge(task, hashes)
 
     def _check(self, task: Task, stored: memoryview) -> list[int]:
-        check = _Check(self, task)
-        for _ in check.parts_of(stored):
-            pass
-        return check.end()
+        hashes = ChunkHashes(task.shard.lengths(task.chunks))
+        hashes.take(stored)
+        return self._judge(task, hashes)
+
+    def _judge(self, task: Task, hashes: ChunkHashes) -> list[int]:
+        """Notes each damaged chunk, and returns those that are intact."""
+        shard, intact = task.shard, []
+        for chunk, found in zip(task.chunks, hashes.found, strict=False):
+            if found == shard.digest_of(chunk):
+                intact.append(chunk)
+            else:
+                where = f"bytes {shard.position(chunk):,} to {shard.position(chunk + 1):,}"
+                self.note_damage(shard, range(chunk, chunk + 1), f"is corrupt: {where} do not match their digest")
+        if unread := task.chunks[len(hashes.found) :]:
+            self.note_damage(shard, unread, "is cut short")
+        return intact
 
     def _expand(self, file: File, task: Task, into: Window) -> None:
         shard, base = task.shard, task.shard.data_offset(task.chunks.start)
@@ -172,44 +188,8 @@ class ShardReader:
         self.damage.append(Damage(shard, shard.data_offset(chunks.start), shard.data_offset(chunks.stop), message))
 
 
-class _Check:
-    """Hashes a task's bytes as they come, in steps of any size, and judges each chunk at its end."""
-
-    def __init__(self, reader: ShardReader, task: Task) -> None:
-        self._reader, self._shard, self._end = reader, task.shard, task.chunks.stop
-        self._intact: list[int] = []
-        self._begin(task.chunks.start)
-
-    def _begin(self, chunk: int) -> None:
-        self._chunk, self._hasher = chunk, hasher()
-        self._left = self._shard.position(chunk + 1) - self._shard.position(chunk) if chunk < self._end else 0
-
-    def parts_of(self, view: memoryview) -> Iterator[memoryview]:
-        """Yields the next bytes in small parts, and hashes each once the caller has filled or copied it."""
-        while view and self._left:
-            within, view, update = view[: self._left], view[self._left :], self._hasher.update
-            for start in range(0, len(within), _STEP_BYTES):
-                part = within[start : start + _STEP_BYTES]
-                yield part
-                update(part)
-            self._left -= len(within)
-            if not self._left:
-                self._judge()
-
-    def _judge(self) -> None:
-        shard, chunk = self._shard, self._chunk
-        if self._hasher.digest() == shard.digest_of(chunk):
-            self._intact.append(chunk)
-        else:
-            where = f"bytes {shard.position(chunk):,} to {shard.position(chunk + 1):,}"
-            self._reader.note_damage(shard, range(chunk, chunk + 1), f"is corrupt: {where} do not match their digest")
-        self._begin(chunk + 1)
-
-    def end(self) -> list[int]:
-        """The chunks that are intact."""
-        if self._chunk < self._end:
-            self._reader.note_damage(self._shard, range(self._chunk, self._end), "is cut short")
-        return self._intact
+def _in_steps(view: memoryview) -> list[memoryview]:
+    return [view[start : start + _STEP_BYTES] for start in range(0, len(view), _STEP_BYTES)]
 
 
 def _stored(file: File, task: Task, window: Window) -> memoryview:
