@@ -1,5 +1,6 @@
 """FSDP2 on two ranks through torch.distributed.checkpoint, with our storage and with its own."""
 
+import gc
 from functools import partial
 from typing import Any
 
@@ -28,8 +29,10 @@ def _two_ranks(settings: Settings) -> Timings:
     for name in interleaved(STORAGES, settings.repeats):
         writer, reader = STORAGES[name]
         on_first_rank(clear, folder)
+        gc.collect()  # else a full collection, as long as half a load, falls to whichever comes next
         timings.time((name, "save"), dcp.save, state, storage_writer=writer(folder))
         on_first_rank(make_cold, folder)
+        gc.collect()
         timings.time((name, "load"), dcp.load, state, storage_reader=reader(folder))
     return timings
 
