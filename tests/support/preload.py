@@ -27,6 +27,17 @@ with suppress(ImportError):
     accelerator.is_fp16_supported = lambda: True
     accelerator.supported_dtypes = lambda: [torch.float32, torch.bfloat16, torch.float16]
 
+    if deepspeed.__version__.startswith("0.15."):
+        # Its stage 3 waits only for the last of several gathers. NCCL finishes them in order, and gloo does not.
+        start_gather = deepspeed.comm.all_gather_into_tensor
+
+        def gather_in_order(*args, **kwargs):
+            if handle := start_gather(*args, **kwargs):
+                handle.wait()
+            return handle
+
+        deepspeed.comm.all_gather_into_tensor = gather_in_order
+
 with suppress(ImportError):
     import peft  # noqa: F401
     from transformers import GPT2LMHeadModel, Trainer  # noqa: F401
