@@ -87,6 +87,7 @@ def save_async(
     budget = host.snapshot_budget() if memory_budget is None else memory_budget
     with session.one_at_a_time, paused_collection(), ExitStack() as stack:
         ready = _prepare(session, stack, target, dir, step, options, begin_at_once=False)
+        overlap = overlap and not ready.changes_weights_early
         snapshot = background.SnapshotOptions(budget, device_budget or 0, overlap, ready.is_capturable)
         downloads = ready.binder.downloads.values()
         future = background.start(session.one_at_a_time, stack, ready.transaction, ready.draft, downloads, snapshot)
@@ -100,6 +101,7 @@ class _Ready(NamedTuple):
     order: Order | None
     binder: Binder
     is_capturable: bool
+    changes_weights_early: bool
 
 
 def _prepare(
@@ -127,7 +129,7 @@ def _prepare(
     binder = Binder(session.workspace, may_skip=write_options.reuse and not write_options.verify)
     stack.callback(binder.drain)
     draft, order = Planning(team, step, compress, binder).draft(capture, base, session.plans, begin)
-    return _Ready(transaction, draft, order, binder, target.is_capturable)
+    return _Ready(transaction, draft, order, binder, target.is_capturable, target.changes_weights_early)
 
 
 def checked_options(session: Session, options: SaveOptions, dir: PathLike) -> WriteOptions:

@@ -101,6 +101,13 @@ class Assembled(Computed):
             done += max(count, 0)
         return cls(flats[0][0].dtype, shape, parts)
 
+    def transposed(self) -> "Assembled":
+        parts = []
+        for box, part in self.parts:
+            view = FileTensor(part.region, part.dtype, part.shape[::-1], part.offset, part.strides[::-1])
+            parts.append((Box(box.offset[::-1], box.size[::-1]), view))
+        return Assembled(self.dtype, self.shape[::-1], parts)
+
     def read_into(self, box: Box, out: torch.Tensor) -> None:
         for place, part in self.parts:
             if overlap := intersect(place, box):

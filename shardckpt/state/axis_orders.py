@@ -3,6 +3,7 @@
 A product with such a tensor can round differently once it is contiguous, so a load gives it the same order again.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,8 +18,12 @@ def order_of(tensor: torch.Tensor) -> Order | None:
     """None where that is the usual one."""
     if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_nested:
         return None
-    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return None if tensor.is_contiguous() or order == sorted(order) else tuple(order)
+    return None if tensor.is_contiguous() else order_of_strides(tensor.stride())
+
+
+def order_of_strides(strides: Sequence[int]) -> Order | None:
+    order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+    return None if order == sorted(order) else tuple(order)
 
 
 class Noticing:

@@ -102,6 +102,10 @@ class Target:
         return self.engines[0].step if self.engines else None
 
     @property
+    def changes_weights_early(self) -> bool:
+        return any(engine.changes_weights_early for engine in self.engines)
+
+    @property
     def is_capturable(self) -> bool:
         """Whether an optimizer is set up to have its step captured in a CUDA graph."""
         return any(group.get("capturable") for each in self.optimizers.values() for group in each.param_groups)

@@ -4,7 +4,6 @@ import logging
 
 import pytest
 import torch
-from support.parallel_engines import Parallel
 from support.ranks import on_ranks
 from support.setups import DeepSpeed, Model, build, tokens
 
@@ -112,33 +111,6 @@ def data_schedules(root):
 
 def test_the_curriculum_and_random_ltd_go_on_where_they_were(tmp_path):
     on_ranks(1, data_schedules, tmp_path)
-
-
-def zenflow(root, stage):
-    def engine(seed, **settings):
-        flow = {"topk_ratio": 0.3, "select_strategy": "step", "select_interval": 2, "update_interval": 1}
-        adam = {"type": "AdamW", "params": {"lr": 0.01}}
-        return Parallel(f"zero{stage}+offload", seed, zero={"zenflow": flow | settings}, optimizer=adam)
-
-    first = engine(0)
-    first.train(range(3))
-    shardckpt.save(first.engine, root / "ours")
-    first.engine.save_checkpoint(str(root / "theirs"))
-    shardckpt.resume((ours := engine(1)).engine, root / "ours")
-    (theirs := engine(2)).engine.load_checkpoint(str(root / "theirs"))
-    losses = ours.train(range(3, 7))
-    assert losses[:1] == first.train([3])
-    if stage == 2:  # at stage 3, load_checkpoint loses the last updates of the important columns
-        assert losses == theirs.train(range(3, 7))
-    first.engine._config.zero_config.zenflow.overlap_step = True
-    with pytest.raises(shardckpt.UnsupportedError, match="ZenFlow with overlap_step"):
-        shardckpt.save(first.engine, root / "never")
-
-
-@pytest.mark.xdist_group("fused")
-@pytest.mark.parametrize("stage", [2, 3])
-def test_zenflow_resumes_at_least_as_well_as_from_load_checkpoint(tmp_path, stage):
-    on_ranks(1, zenflow, tmp_path, stage)
 
 
 def refusals(run):

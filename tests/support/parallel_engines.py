@@ -149,6 +149,8 @@ def _model(degrees, options, config):
         mpu = _sequence_mpu(degrees["ulysses"])
     if "wide" in options:  # DeepSpeed swaps out only what is a megabyte or more
         layers += [nn.Linear(8, 70_001), nn.Linear(70_001, 8), nn.Linear(8, 8).requires_grad_(False)]
+    if "squares" in options:  # whose shapes do not show a transposition, and even sizes, as ZenFlow needs
+        layers = [nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 8), nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8)]
     if "tp" in degrees:
         mpu = _mpu(degrees["tp"])
         layers.append(Gated(mpu.get_model_parallel_group(), options))

@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 from shardckpt.errors import UnsupportedError, UsageError
-from shardckpt.format.boxes import Box, Shape
+from shardckpt.format.boxes import Shape
 from shardckpt.format.values import Path
+from shardckpt.state.axis_orders import order_of_strides
 from shardckpt.state.frameworks import pytorch
-from shardckpt.state.frameworks.neutral import FlatOptimizer, Master, Placement, Stretch, flat_parts
+from shardckpt.state.frameworks.neutral import FlatOptimizer, Master, Placement, Stretch
 from shardckpt.text import shown
 
 MARKS = ("_is_flat_param", "_fsdp_flattened")
@@ -26,22 +27,7 @@ class _StandIn(nn.Parameter):
     """An empty parameter in the place of one that FSDP has flattened."""
 
     stepped: torch.Tensor  # what an optimizer knows it by, and where this rank's share of it is
-    stretch: "_Stretch"
-    axes: list[int]  # from the slowest in memory to the fastest, since FSDP keeps a channels-last layout
-
-
-class _Stretch(Stretch):
-    def placement_in(self, flat: torch.Tensor) -> Placement:
-        axes = self.parameter.axes  # type: ignore[attr-defined]
-        if flat.dim() > 1 or axes == sorted(axes):
-            return super().placement_in(flat)
-        back = [axes.index(axis) for axis in range(len(axes))]
-        in_memory = flat_parts(tuple(self.shape[axis] for axis in axes), self.start, self.stop, flat[self.offset :])
-        parts = [
-            (Box(tuple(box.offset[at] for at in back), tuple(box.size[at] for at in back)), data.permute(back))
-            for box, data in in_memory
-        ]
-        return Placement(self.shape, parts, flat)
+    stretch: Stretch
 
 
 class _Shard(Master):
@@ -134,10 +120,10 @@ def _stand_in(flat: Any, number: int) -> _StandIn:
     stand_in = _StandIn(flat.new_empty(0), stepped.requires_grad)
     start, stop = (share.intra_param_start_idx, share.intra_param_end_idx + 1) if share.in_shard else (0, 0)
     offset = share.offset_in_shard if share.in_shard and stepped is flat else 0
-    stand_in.stepped, stand_in.axes = stepped, list(range(len(shape)))
-    stand_in.stretch = _Stretch(stand_in, shape, start, stop, offset, is_the_weight=True)
-    if not flat._contiguities[number]:
-        stand_in.axes.sort(key=lambda axis: -flat._strides[number][axis])
+    # FSDP keeps a channels-last layout.
+    order = None if flat._contiguities[number] else order_of_strides(flat._strides[number])
+    stand_in.stepped = stepped
+    stand_in.stretch = Stretch(stand_in, shape, start, stop, offset, is_the_weight=True, order=order)
     return stand_in
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardckpt.format.boxes import Box, Shape, flat_boxes, whole
+from shardckpt.state.axis_orders import Order
 from shardckpt.state.frameworks.splits import ModelPart
 
 Parts = list[tuple[Box, torch.Tensor]]
@@ -20,8 +21,14 @@ class Placement(NamedTuple):
     local: torch.Tensor  # the memory that the views are of
 
 
-def flat_parts(shape: Shape, start: int, stop: int, flat: torch.Tensor) -> Parts:
-    """The boxes of elements start..stop of a tensor, which lie at the beginning of `flat`."""
+def flat_parts(shape: Shape, start: int, stop: int, flat: torch.Tensor, order: Order | None = None) -> Parts:
+    """The boxes of elements start..stop of a tensor, which lie at the beginning of `flat` with its axes in `order`."""
+    if order:
+        back = [order.index(axis) for axis in range(len(order))]
+        return [
+            (Box(tuple(box.offset[at] for at in back), tuple(box.size[at] for at in back)), data.permute(back))
+            for box, data in flat_parts(tuple(shape[axis] for axis in order), start, stop, flat)
+        ]
     parts, at = [], 0
     for box in flat_boxes(whole(shape), start, stop):
         parts.append((box, flat.detach()[at : at + box.volume].view(box.size)))
@@ -38,13 +45,14 @@ class Stretch(NamedTuple):
     stop: int
     offset: int
     is_the_weight: bool = False  # the master is the parameter's own memory, and no copy
+    order: Order | None = None  # None where the elements are counted in row-major order
 
     def placement_in(self, flat: torch.Tensor) -> Placement:
         """Where this parameter's share lies in the master, or in any state that is laid out like it."""
         if flat.dim() > 1:  # a master of one parameter, which has its shape and its strides
             return Placement(self.shape, [(whole(self.shape), flat.detach())] if flat.numel() else [], flat)
         share = flat.detach().view(-1)[self.offset :]
-        return Placement(self.shape, flat_parts(self.shape, self.start, self.stop, share), flat)
+        return Placement(self.shape, flat_parts(self.shape, self.start, self.stop, share, self.order), flat)
 
 
 class StateLayout(NamedTuple):
@@ -119,6 +127,11 @@ class Engine(ABC):
 
     @abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    @property
+    def changes_weights_early(self) -> bool:
+        """Whether weights or masters can change before any torch optimizer's `step` is called."""
+        return False
 
     def model_part(self) -> ModelPart | None:
         """None where every rank has the same model."""

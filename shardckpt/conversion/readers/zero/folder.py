@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardckpt.conversion.readers.pickle_values import fields_of, plain_shape
-from shardckpt.conversion.readers.zero import experts, optimizers
+from shardckpt.conversion.readers.zero import experts, optimizers, zenflow
 from shardckpt.conversion.readers.zero.files import Tag
 from shardckpt.conversion.readers.zero.layers import add_layers
 from shardckpt.conversion.readers.zero.merging import Merging
@@ -83,9 +83,12 @@ def _part(tag: Tag, file: Source, place: Place, homes: list[int] | None) -> Part
 
 
 def _join_frozen(part: Part, ranks: list[dict[str, Any]]) -> None:
-    for name, shape in (part.saved.get("frozen_param_shapes") or {}).items():
+    listed = {name: plain_shape(shape) for name, shape in (part.saved.get("frozen_param_shapes") or {}).items()}
+    shapes, transposed = zenflow.in_memory(part, listed, is_stage3=True)
+    for name, shape in shapes.items():
         fragments = [rank["frozen_param_fragments"][name] for rank in ranks]
-        part.model[name] = Assembled.from_flat(plain_shape(shape), [(each, 0, each.shape[0]) for each in fragments])
+        weight = Assembled.from_flat(shape, [(each, 0, each.shape[0]) for each in fragments])
+        part.model[name] = weight.transposed() if name in transposed else weight
 
 
 def _slices(tag: Tag, parts: list[Part]) -> int:
@@ -149,6 +152,8 @@ def _other_entries(part: Part) -> dict[str, Any]:
         scaler = fields_of(part.wrapper.get("loss_scaler", part.wrapper))
         names = (*engine_state.LOSS_SCALE_FIELDS, engine_state.HYSTERESIS)
         entries["engine"]["loss_scale"] = {name: scaler[name] for name in names if name in scaler}
+    if zenflow.overlaps_step(part):
+        entries["engine"][engine_state.WITHOUT_MOMENTS] = True
     own = {key: value for key, value in saved.items() if key not in (*_BOOKKEEPING, *COUNTERS) and value is not None}
     taken = {"model", *entries}
     return entries | {f"client_{key}" if key in taken else key: value for key, value in own.items()}

@@ -3,6 +3,7 @@
 from typing import Any
 
 from shardckpt.conversion.readers.pickle_values import plain_shape
+from shardckpt.conversion.readers.zero import zenflow
 from shardckpt.conversion.readers.zero.experts import ExpertGroup, expert_group, expert_parallel_size
 from shardckpt.conversion.readers.zero.files import Tag
 from shardckpt.conversion.readers.zero.part import Part
@@ -102,7 +103,8 @@ def _groups(part: Part, wrappers: list[dict[str, Any]]) -> _Groups:
         paddings = (first.get("param_alignment_paddings") or {number: None})[number]
         experts = expert_group(part, settings[at], shapes, _partition_count(first, number), len(wrappers))
         shared = [[masters[rank][number] for rank in ranks] for ranks in experts.ranks]
-        flats = [FlatGroup(shapes, each, is_stage3(first), paddings) for each in shared]
+        shapes, transposed = zenflow.in_memory(part, shapes, is_stage3(first))
+        flats = [FlatGroup(shapes, transposed, each, is_stage3(first), paddings) for each in shared]
         cuts = [flat.cut(each) for flat, each in zip(flats, shared, strict=True)]
         state |= experts.joined([{name: {MASTER: master} for name, master in cut.items()} for cut in cuts])
         groups.append((experts, flats))

@@ -21,21 +21,24 @@ class NotByParameterError(Exception):
 
 
 class FlatGroup:
-    """The parameters of one master, over the ranks that share it."""
+    """The parameters of one master, over the ranks that share it. `shapes` are as they lie in it."""
 
-    def __init__(self, shapes: dict[str, Shape], masters: list[FileTensor], is_stage3: bool, paddings: Any) -> None:
-        self._shapes, self._masters = shapes, masters
+    def __init__(
+        self, shapes: dict[str, Shape], transposed: set[str], masters: list[FileTensor], is_stage3: bool, paddings: Any
+    ) -> None:
+        self._shapes, self._transposed, self._masters = shapes, transposed, masters
         places = _stage3_places(shapes, len(masters)) if is_stage3 else _flat_places(shapes, masters, paddings)
         self._places = dict(zip(shapes, places, strict=True))
         self._is_stage3 = is_stage3
 
     def cut(self, flats: list[FileTensor]) -> dict[str, TensorLeaf]:
-        return {
+        found = {
             name: Assembled.from_flat(
                 self._shapes[name], [(flats[rank], start, count) for rank, start, count in stretches or [(0, 0, 0)]]
             )
             for name, stretches in self._places.items()
         }
+        return {name: each.transposed() if name in self._transposed else each for name, each in found.items()}
 
     def state(self, states: list[dict[str, Any]], uses_muon: bool) -> dict[str, dict[str, Any]]:
         """From each rank's state of its master to each parameter's."""

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from shardckpt.errors import UnsupportedError
-from shardckpt.state.frameworks.deepspeed.engine_state import EngineState, uses_zenflow
+from shardckpt.state.frameworks.deepspeed import zenflow
+from shardckpt.state.frameworks.deepspeed.engine_state import EngineState
 from shardckpt.state.frameworks.deepspeed.masters import FINDERS
 from shardckpt.state.frameworks.deepspeed.versions import USE_STOCK, internals
 from shardckpt.state.frameworks.neutral import FlatOptimizer
@@ -22,6 +23,8 @@ def is_engine(value: object) -> bool:
 def entries(engine: Any) -> dict[str, Any]:
     """The engine as `model`, `optimizer`, `scheduler` and `engine`."""
     _refuse_untested(engine)
+    if zenflow.overlaps_step(engine):
+        zenflow.wait_for_steps(engine.optimizer)
     found = {"model": engine.module}
     if (basic := _basic_optimizer(engine)) is not None:
         find_masters = FINDERS.get(type(engine.optimizer).__name__)
@@ -46,7 +49,6 @@ def _refuse_untested(engine: Any) -> None:
     features = {
         "ZeRO++ quantization": any(quantized),
         "DeepCompile": hasattr(type(engine), "is_deepcompile_enabled") and engine.is_deepcompile_enabled(),
-        "ZenFlow with overlap_step": uses_zenflow(engine) and zero.zenflow.overlap_step,
         wrapper: engine.optimizer is not engine.basic_optimizer and wrapper not in (*FINDERS, *_NO_OPTIMIZER),
     }
     if used := [name for name, is_used in features.items() if is_used]:

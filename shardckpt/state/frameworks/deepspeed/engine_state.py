@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardckpt.state.frameworks.deepspeed import nvme, parallel
+from shardckpt.state.frameworks.deepspeed import nvme, parallel, zenflow
 from shardckpt.state.frameworks.deepspeed.parameters import splits
 from shardckpt.state.frameworks.deepspeed.versions import internals
 from shardckpt.state.frameworks.neutral import Engine
@@ -16,15 +16,12 @@ COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 SCHEDULES = ("data_sampler", "random_ltd")
 LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter")
 HYSTERESIS = "cur_hysteresis"  # which stage 0 had not at first
+WITHOUT_MOMENTS = "without_moments"
 
 
 def partition_name(place: Place, kind: str = "", within: Place | None = None) -> str:
     """For the optimizer state in one of DeepSpeed's files, which only its own rank can use."""
     return f"mp{place}-{kind}{within}" if within else f"mp{place}"
-
-
-def uses_zenflow(engine: Any) -> bool:
-    return getattr(engine._config.zero_config, "zenflow", None) is not None  # a setting from 0.17 on
 
 
 @dataclass(eq=False)
@@ -34,6 +31,10 @@ class EngineState(Engine):
     @property
     def step(self) -> int:
         return self.engine.global_steps
+
+    @property
+    def changes_weights_early(self) -> bool:
+        return zenflow.is_used(self.engine)
 
     @internals()
     def model_part(self) -> ModelPart | None:
@@ -60,23 +61,29 @@ class EngineState(Engine):
                 "This save is in the middle of gradient accumulation. Gradients are not saved, so a resumed run "
                 "will not be exact: it starts the accumulation again. Save right after an optimizer step."
             )
+        if zenflow.overlaps_step(self.engine):
+            state[WITHOUT_MOMENTS] = True
+            log.warning("With overlap_step, ZenFlow keeps Adam's moments in another process. They are not saved.")
         return state
 
     @internals()
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in COUNTERS:
             setattr(self.engine, name, state.get(name, getattr(self.engine, name)))
-        self.engine.micro_steps = self.engine.global_steps * self.engine.gradient_accumulation_steps()
+        if not zenflow.is_used(self.engine):  # whose schedule needs this count to keep pace with one of its own
+            self.engine.micro_steps = self.engine.global_steps * self.engine.gradient_accumulation_steps()
         if scaler := self._loss_scaler():
             for name, value in _loss_scale_of(scaler).items():
                 setattr(scaler, name, state.get("loss_scale", {}).get(name, value))
         for name, helper in self._helpers().items():
             if state.get(name):
                 helper.load_state_dict(state[name])
-        if uses_zenflow(self.engine):
+        if zenflow.is_used(self.engine):
             log.warning(
                 "ZenFlow chooses its important columns afresh, as after load_checkpoint, so resuming is not exact."
             )
+        if state.get(WITHOUT_MOMENTS) or zenflow.overlaps_step(self.engine):
+            log.warning("Adam's moments are not restored: with overlap_step, ZenFlow keeps them in another process.")
         if state.get("mid_accumulation"):
             log.warning("This checkpoint was saved in the middle of gradient accumulation, so resuming is not exact.")
 
@@ -88,6 +95,8 @@ class EngineState(Engine):
         wrapper = self.engine.optimizer
         if self.engine.zero_optimization_partition_weights():
             self._drop_gathered_parameters()
+        if zenflow.overlaps_step(self.engine):
+            zenflow.adopt_masters(wrapper)
         if hasattr(wrapper, "_lazy_init_hp_params_optimizer_state"):
             wrapper._hp_optimizer_states_linked = False
             if wrapper.optimizer.state:
@@ -130,6 +139,8 @@ class EngineState(Engine):
         engine = self.engine
         if hasattr(type(engine), "managed_gradient_accumulation") and not engine.managed_gradient_accumulation():
             return bool(engine._unmanaged_backward_count)
+        if zenflow.is_used(engine):  # whose intervals vary
+            return bool(engine.micro_steps) and not (engine.was_step_applied() or engine.optimizer.overflow)
         if engine._is_gradient_accumulation_boundary is not None:  # the caller, often accelerate, decides
             return not engine._is_gradient_accumulation_boundary
         return bool(engine.micro_steps % engine.gradient_accumulation_steps())

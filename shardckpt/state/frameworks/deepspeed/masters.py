@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from shardckpt.errors import UnsupportedError
+from shardckpt.state.axis_orders import order_of
 from shardckpt.state.frameworks.deepspeed import nvme
-from shardckpt.state.frameworks.deepspeed.parameters import partition_of, shape_of
+from shardckpt.state.frameworks.deepspeed.parameters import order_in_partitions, partition_of, shape_of
 from shardckpt.state.frameworks.neutral import Master, StateLayout, Stretch
 
 MOMENTUM = "momentum_buffer"
@@ -24,7 +25,8 @@ def _flat_masters(wrapper: Any, groups: Any, flats: Any, tensors: Any, process_g
                 raise UnsupportedError("A parameter no longer lies in DeepSpeed's flat buffer: its .data was replaced.")
             start, stop = (min(max(at - position, 0), parameter.numel()) for at in (first, first + master.numel()))
             offset = position + start - first if start < stop else 0
-            stretches.append(Stretch(parameter, shape_of(parameter), start, stop, offset))
+            order = order_of(parameter.detach())  # some versions of ZenFlow flatten each matrix by columns
+            stretches.append(Stretch(parameter, shape_of(parameter), start, stop, offset, order=order))
         yield _with_momentum(Master(master, wrapper.optimizer, number, bool(process_groups), stretches))
 
 
@@ -65,7 +67,8 @@ def _stage3_masters(wrapper: Any) -> Iterator[Master]:
             start, stop, flat = partition_of(parameter)
             # In fp32, ZeRO-3 can step the weights themselves.
             is_the_weight = not is_swapped and flat.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr()
-            stretches.append(Stretch(parameter, shape_of(parameter), start, stop, size, is_the_weight))
+            order = order_in_partitions(parameter)
+            stretches.append(Stretch(parameter, shape_of(parameter), start, stop, size, is_the_weight, order))
             size += parameter.ds_tensor.ds_numel
         facts = (_stage3_optimizer(wrapper, number), wrapper.sub_group_to_group_id[number], True, stretches)
         if is_swapped:
@@ -95,6 +98,7 @@ def _unfused_masters(wrapper: Any) -> Iterator[Master]:
 FINDERS: dict[str, Callable[[Any], Iterator[Master]]] = {
     "DeepSpeedZeroOptimizer": _stage2_masters,
     "ZenFlowZeroOptimizerSequential": _stage2_masters,
+    "ZenFlowZeroOptimizerParallel": _stage2_masters,
     "BF16_Optimizer": lambda o: _flat_masters(
         o, o.bf16_groups, o.bf16_groups_flat, o.fp32_groups_flat_partition, o.real_dp_process_group
     ),

@@ -7,7 +7,8 @@ import torch
 from shardckpt.errors import UnsupportedError
 from shardckpt.format.boxes import Shape
 from shardckpt.format.values import Path
-from shardckpt.state.frameworks.deepspeed import nvme
+from shardckpt.state.axis_orders import Order
+from shardckpt.state.frameworks.deepspeed import nvme, zenflow
 from shardckpt.state.frameworks.deepspeed.versions import USE_STOCK, internals
 from shardckpt.state.frameworks.neutral import Placement, flat_parts
 
@@ -33,12 +34,19 @@ def splits(tensor: object) -> bool:
 
 
 def shape_of(parameter: Any) -> Shape:
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+    """As the model's forward pass sees it."""
+    if not hasattr(parameter, "ds_shape"):
+        return tuple(parameter.shape)
+    return tuple(reversed(parameter.ds_shape) if zenflow.transposes(parameter) else parameter.ds_shape)
+
+
+def order_in_partitions(parameter: Any) -> Order | None:
+    return (1, 0) if zenflow.transposes(parameter) else None
 
 
 def placement(parameter: Any, path: Path) -> Placement:
     shape, (start, stop, flat) = shape_of(parameter), partition_of(parameter)
-    return Placement(shape, flat_parts(shape, start, stop, flat), flat)
+    return Placement(shape, flat_parts(shape, start, stop, flat, order_in_partitions(parameter)), flat)
 
 
 def partition_of(parameter: Any) -> Partition:
