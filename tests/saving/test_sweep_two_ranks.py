@@ -107,9 +107,11 @@ def test_a_rank_that_is_looking_for_the_folder_hears_of_an_interrupt_at_once(mon
             raise KeyboardInterrupt
 
     def lag():
-        while "owner-" in second.operations[-1][1] and not first.has_left:
+        """Over the order to write: in a file operation, it would hold the disk's lock."""
+        is_claimed = any("owner-" in path for _, path in first.operations)
+        while is_claimed and second.operations[-1][0] == "store get" and not first.has_left:
             second.pause()
 
     first.fault, second.fault = interrupt, lag
     assert "Rank 0 was interrupted" in str(save(job, 1)[1])
-    assert sum("owner-" in path for _, path in second.operations) < 5
+    assert 0 < sum("owner-" in path for _, path in second.operations) < 5
