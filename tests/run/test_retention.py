@@ -161,7 +161,7 @@ def test_a_pin_at_any_moment_of_a_deletion_holds_or_raises(monkeypatch):
                 pinning.start()
                 resume_pruning.wait()
 
-        disk.before, disk._lock = before, threading.Semaphore(2)  # so that one thread can act while the other is held
+        disk.before = before
         shardckpt.prune(run, keep=1)
         if pinning.ident is None:
             break

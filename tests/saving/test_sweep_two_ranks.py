@@ -107,7 +107,7 @@ def test_a_rank_that_is_looking_for_the_folder_hears_of_an_interrupt_at_once(mon
             raise KeyboardInterrupt
 
     def lag():
-        """Over the order to write: in a file operation, it would hold the disk's lock."""
+        """It takes the order to write only once the first rank has gone."""
         is_claimed = any("owner-" in path for _, path in first.operations)
         while is_claimed and second.operations[-1][0] == "store get" and not first.has_left:
             second.pause()

@@ -65,7 +65,7 @@ def _caller():
 
 
 class Disk:
-    """`before(operation, path)` is called ahead of each operation, and may raise."""
+    """`before(operation, path)` is called ahead of each operation. It may raise, or wait for another thread's."""
 
     def __init__(self, root=None):
         self.root = root or Folder()
@@ -79,7 +79,8 @@ class Disk:
 
     def after_kill(self):
         """What the next process sees: everything, though not all of it is durable."""
-        return Disk(copy.deepcopy(self.root))
+        with self._lock:
+            return Disk(copy.deepcopy(self.root))
 
     def after_power_cuts(self):
         """What may be left: none or all of the unsynced changes, each one alone, all but each one, and a random few."""
@@ -124,8 +125,8 @@ class Disk:
 
     @contextmanager
     def _doing(self, operation, path):
+        self.before(operation, path)
         with self._lock:
-            self.before(operation, path)
             yield
 
     def _create(self, path, node):
