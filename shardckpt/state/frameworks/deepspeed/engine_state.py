@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardckpt.state.frameworks.deepspeed import nvme, parallel, zenflow
+from shardckpt.state.frameworks.deepspeed.masters import FINDERS
 from shardckpt.state.frameworks.deepspeed.parameters import splits
 from shardckpt.state.frameworks.deepspeed.versions import internals
 from shardckpt.state.frameworks.neutral import Engine
@@ -96,7 +97,7 @@ class EngineState(Engine):
         if self.engine.zero_optimization_partition_weights():
             self._drop_gathered_parameters()
         if zenflow.overlaps_step(self.engine):
-            zenflow.adopt_masters(wrapper)
+            zenflow.adopt_masters(wrapper, FINDERS[type(wrapper).__name__](wrapper))
         if hasattr(wrapper, "_lazy_init_hp_params_optimizer_state"):
             wrapper._hp_optimizer_states_linked = False
             if wrapper.optimizer.state:

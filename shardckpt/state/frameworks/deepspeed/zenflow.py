@@ -2,11 +2,13 @@
 
 import re
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from shardckpt.errors import UsageError
+from shardckpt.state.frameworks.neutral import Master
 
 _POLL_SECONDS = 0.005
 _ACTIVITY = re.compile(r"^State:\s+(\w)|ctxt_switches:\s+(\d+)", re.MULTILINE)
@@ -58,10 +60,10 @@ def _threads(pid: int) -> dict[str, list[tuple[str, str]]]:
     return found
 
 
-def adopt_masters(wrapper: Any) -> None:
+def adopt_masters(wrapper: Any, masters: Iterable[Master]) -> None:
     """After a load into an engine with `overlap_step`."""
     wrapper.optimizer.state.clear()  # never stepped in this process, so later saves would repeat it
-    is_stage3 = hasattr(wrapper, "fp32_partitioned_groups_flat")
-    for master in wrapper.fp32_partitioned_groups_flat if is_stage3 else wrapper.single_partition_of_fp32_groups:
-        if wrapper.process_optimizer_established:
-            master.stale_param.copy_(master.detach())  # from which the next step sets the weights
+    if wrapper.process_optimizer_established:
+        for master in masters:
+            tensor: Any = master.tensor
+            tensor.stale_param.copy_(tensor.detach())  # from which the next step sets the weights
