@@ -59,6 +59,9 @@ class ShardRecord:
     def digest_of(self, chunk: int) -> bytes:
         return self.digests[chunk * DIGEST_BYTES : (chunk + 1) * DIGEST_BYTES]
 
+    def digests_of(self, chunks: range) -> bytes:
+        return self.digests[chunks.start * DIGEST_BYTES : chunks.stop * DIGEST_BYTES]
+
     def fields(self) -> dict[str, Any]:
         keys = ("header_size", "header_digest", "data_size", "chunk_size", "digests", "compressed")
         return {key: getattr(self, key) for key in keys}

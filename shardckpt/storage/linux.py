@@ -18,7 +18,7 @@ if IS_LINUX:
     _libc = ctypes.PyDLL(None)  # keeps the GIL: these calls take microseconds
     _libc.mmap.restype = ctypes.c_ssize_t
     _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64)
-    _libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p)
+    _libc.mincore.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(ctypes.c_ubyte))
     _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
 
@@ -52,10 +52,10 @@ def is_cached(descriptor: int, position: int, length: int) -> bool:
     address = _libc.mmap(None, mmap.PAGESIZE, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, page)
     if address == -1:
         return False
-    resident = ctypes.create_string_buffer(1)
+    resident = ctypes.c_ubyte()
     _libc.mincore(address, mmap.PAGESIZE, resident)
     _libc.munmap(address, mmap.PAGESIZE)
-    return bool(resident.raw[0] & 1)
+    return bool(resident.value & 1)
 
 
 def drop_cached(descriptor: int) -> None:

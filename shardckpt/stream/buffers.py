@@ -17,6 +17,7 @@ _HUGE_PAGE = 2 << 20
 _MADV_WIPEONFORK = 18
 _MADV_POPULATE_WRITE = 23
 _SMALL_COPY_BYTES = 64 << 10
+_Memory = ctypes.c_char * (1 << 62)  # one class for every length, since ctypes is slow to make them
 # Giving up the GIL costs more than a small copy does.
 _memmove_holding_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
@@ -42,8 +43,7 @@ def gather_memory(to: int, sources: Sequence[int], lengths: Sequence[int]) -> No
 
 def memory_at(address: int, length: int) -> memoryview:
     """A view of memory that the caller keeps alive."""
-    # ctypes makes a class for each array length, so round the length up to keep them few.
-    return memoryview((ctypes.c_char * (1 << length.bit_length())).from_address(address)).cast("B")[:length]
+    return memoryview(_Memory.from_address(address)).cast("B")[:length]
 
 
 class Buffer:

@@ -1,8 +1,7 @@
 """Plans the reads of one shard: which chunks, in which tasks, and where each byte goes."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -49,6 +48,18 @@ class Task(NamedTuple):
             and all(before.stop <= after.start for before, after in pairwise(spans))
         )
 
+    def in_windows(self) -> list["Task"]:
+        """The task in parts that each fit a window."""
+        most = max(1, READ_BYTES // self.shard.chunk_size)
+        if len(self.chunks) <= most:
+            return [self]
+        parts = [Task(self.shard, self.chunks[at : at + most], []) for at in range(0, len(self.chunks), most)]
+        base, size = self.shard.data_offset(self.chunks.start), most * self.shard.chunk_size
+        for span in self.spans:
+            for part in parts[(span.start - base) // size : (span.stop - 1 - base) // size + 1]:
+                part.spans.append(span)
+        return parts
+
     def stretches(self) -> Iterator[tuple[int, int]]:
         """The length and address of each stretch of the data in turn. An unwanted one has the address 0."""
         at, end = self.shard.data_offset(self.chunks.start), self.shard.data_offset(self.chunks.stop)
@@ -68,26 +79,27 @@ def everything(shard: ShardRecord) -> list[Span]:
 
 
 def tasks_for(shard: ShardRecord, spans: list[Span]) -> list[Task]:
-    """The header, then the chunks that the spans touch, in runs that fit a window."""
-    most = max(1, READ_BYTES // shard.chunk_size)
-    runs: list[tuple[int, list[int], list[Span]]] = []
+    """The header, then each run of neighbouring chunks that the spans touch."""
+    runs: list[tuple[int, list[Span]]] = []
+    stops: list[int] = []
     for span in sorted(spans, key=itemgetter(0)):
-        chunk, end = span.start // shard.chunk_size, -(-span.stop // shard.chunk_size)
-        # Spans can overlap, so one may start in an earlier run than the last.
-        at = max(0, bisect_right(runs, chunk, key=itemgetter(0)) - 1)
-        while chunk < end:
-            if at == len(runs):
-                runs.append((chunk, [chunk], []))
-            first, stop, members = runs[at]
-            if chunk <= stop[0] and chunk < first + most:
-                chunk = min(end, first + most)
-                stop[0] = max(stop[0], chunk)
-                members.append(span)
-            at += 1
-    return [Task(shard, range(0), []), *(Task(shard, range(first, stop[0]), spans) for first, stop, spans in runs)]
+        first, stop = span.start // shard.chunk_size, -(-span.stop // shard.chunk_size)
+        if stops and first <= stops[-1]:
+            runs[-1][1].append(span)
+            stops[-1] = max(stops[-1], stop)
+        else:
+            runs.append((first, [span]))
+            stops.append(stop)
+    tasks = (Task(shard, range(first, stop), members) for (first, members), stop in zip(runs, stops, strict=True))
+    return [Task(shard, range(0), []), *tasks]
+
+
+def one_by_one(tasks: Iterable[Task]) -> list[list[Task]]:
+    """A batch for each window of the tasks."""
+    return [[part] for task in tasks for part in task.in_windows()]
 
 
 def in_batches(by_shard: list[list[Task]], threads: int) -> list[list[Task]]:
-    """Tasks that share one opening of their file. The last shards go task by task, so that the threads end together."""
+    """Tasks that share one opening of their file. The last shards go in parts, so that the threads end together."""
     whole = max(0, len(by_shard) - threads)
-    return by_shard[:whole] + [[task] for tasks in by_shard[whole:] for task in tasks]
+    return by_shard[:whole] + one_by_one(chain.from_iterable(by_shard[whole:]))

@@ -1,9 +1,11 @@
 """Reads ranges of shards. No call returns before every byte that it read has matched its digest."""
 
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 from zstandard import ZstdError
@@ -16,12 +18,12 @@ from shardckpt.format.shard import ALIGNMENT, round_up
 from shardckpt.storage.interface import Entry, File
 from shardckpt.storage.location import Location
 from shardckpt.stream import host
-from shardckpt.stream.buffers import SlotPool, Window, copy_memory, memory_at
-from shardckpt.stream.ranges import READ_BYTES, Span, Task, in_batches, tasks_for
+from shardckpt.stream.buffers import SlotPool, Window, copy_memory
+from shardckpt.stream.in_place import copy_into_place, read_into_place
+from shardckpt.stream.ranges import READ_BYTES, Span, Task, in_batches, one_by_one, tasks_for
 from shardckpt.stream.workers import Progress, ProgressCallback, run_parallel
 from shardckpt.stream.workspace import Workspace
 
-_STEP_BYTES = 1 << 20  # stays in the CPU's cache between being copied and being hashed
 _FEWEST_UNCACHED_THREADS = 8  # they mostly wait for the storage
 
 
@@ -57,6 +59,11 @@ class ShardReader:
     damage: list[Damage] | None = None  # where given, damage is noted here and the reading goes on
     receiver: Receiver | None = None
 
+    def __post_init__(self) -> None:
+        self._cores = host.cores()
+        # With more threads at work than cores, all would finish late, and the storage would stand idle until then.
+        self._on_a_core = threading.Semaphore(self._cores)
+
     def read(
         self,
         wanted: dict[ShardRecord, list[Span]],
@@ -65,33 +72,42 @@ class ShardReader:
     ) -> None:
         by_shard = [tasks_for(shard, spans) for shard, spans in wanted.items()]
         tracker = Progress(progress, sum(task.length for tasks in by_shard for task in tasks))
-        uncached: list[list[Task]] = []
+        uncached: list[Task] = []
 
         def work(cached: bool, tasks: list[Task]) -> None:
+            read = self._read_cached if cached else self._read_uncached
             try:
-                if not (self.folder / tasks[0].shard.name).reading(partial(self._read_tasks, tasks, cached)):
-                    return uncached.extend([task] for task in tasks)
+                if not (self.folder / tasks[0].shard.name).reading(partial(read, tasks)):
+                    return uncached.extend(tasks)
             except (FileNotFoundError, IsADirectoryError):
                 for task in tasks:
                     self.note_damage(task.shard, task.chunks, "is missing")
             tracker.advance(sum(task.length for task in tasks))
 
         if self.from_device:
-            uncached += ([task] for tasks in by_shard for task in tasks)
+            uncached += chain.from_iterable(by_shard)
         else:
             # Cached reads wait for nothing, so more threads than cores would only fight over the GIL.
-            count = threads or min(host.threads(), host.cores())
+            count = threads or min(host.threads(), self._cores)
             run_parallel(in_batches(by_shard, count), partial(work, True), count)
-        run_parallel(uncached, partial(work, False), threads or max(host.threads(), _FEWEST_UNCACHED_THREADS))
+        if uncached:
+            count = threads or max(host.threads(), _FEWEST_UNCACHED_THREADS)
+            run_parallel(one_by_one(uncached), partial(work, False), count)
 
-    def _read_tasks(self, tasks: list[Task], cached: bool, file: File) -> bool:
-        """Returns False, with nothing read, where it is to read from the page cache and the bytes are not there."""
-        if not cached:
-            file.bypass_cache()
-        elif not file.is_cached(tasks[-1].position, tasks[-1].length):
+    def _read_cached(self, tasks: list[Task], file: File) -> bool:
+        """Returns False, with nothing read, where the bytes are not in the page cache."""
+        if not file.is_cached(tasks[-1].position, tasks[-1].length):
             return False
         for task in tasks:
-            self._read_task(file, task, cached)
+            # What goes straight into place needs no window to fit in.
+            for part in [task] if task.goes_in_steps else task.in_windows():
+                self._read_task(file, part, cached=True)
+        return True
+
+    def _read_uncached(self, tasks: list[Task], file: File) -> bool:
+        file.bypass_cache()
+        for task in tasks:
+            self._read_task(file, task, cached=False)
         return True
 
     def _read_task(self, file: File, task: Task, cached: bool) -> None:
@@ -106,42 +122,24 @@ class ShardReader:
                 self._check(task, _stored(file, task, window))
                 self._deliver(task, window)
             elif cached:
-                self._read_into_place(file, task, window)
+                self._judge(task, read_into_place(file, task, window))
             else:
-                self._copy_into_place(_stored(file, task, window), task, window)
+                stored = _stored(file, task, window)
+                with self._on_a_core:
+                    hashes = copy_into_place(stored, task, window)
+                self._judge(task, hashes)
 
-    def _read_into_place(self, file: File, task: Task, window: Window) -> None:
-        hashes, position = ChunkHashes(task.shard.lengths(task.chunks)), task.position
-        for length, address in task.stretches():
-            for part in _in_steps(memory_at(address or window.address, length)):
-                count = file.read_into(part, position)
-                if count < len(part):
-                    hashes.take(part[:count])
-                    self._judge(task, hashes)
-                    return
-                hashes.take(part)
-                position += count
-        self._judge(task, hashes)
-
-    def _copy_into_place(self, stored: memoryview, task: Task, window: Window) -> None:
-        hashes, offset, source = ChunkHashes(task.shard.lengths(task.chunks)), 0, window.address
-        for length, address in task.stretches():
-            for part in _in_steps(stored[offset : offset + length]):
-                if address:
-                    copy_memory(address, source + offset, len(part))
-                    address += len(part)
-                hashes.take(part)
-                offset += len(part)
-        self._judge(task, hashes)
-
-    def _check(self, task: Task, stored: memoryview) -> list[int]:
+    def _check(self, task: Task, stored: memoryview) -> Sequence[int]:
         hashes = ChunkHashes(task.shard.lengths(task.chunks))
-        hashes.take(stored)
+        with self._on_a_core:
+            hashes.take(stored)
         return self._judge(task, hashes)
 
-    def _judge(self, task: Task, hashes: ChunkHashes) -> list[int]:
+    def _judge(self, task: Task, hashes: ChunkHashes) -> Sequence[int]:
         """Notes each damaged chunk, and returns those that are intact."""
         shard, intact = task.shard, []
+        if b"".join(hashes.found) == shard.digests_of(task.chunks):
+            return task.chunks
         for chunk, found in zip(task.chunks, hashes.found, strict=False):
             if found == shard.digest_of(chunk):
                 intact.append(chunk)
@@ -186,10 +184,6 @@ class ShardReader:
         if self.damage is None:
             raise DamagedError(message)
         self.damage.append(Damage(shard, shard.data_offset(chunks.start), shard.data_offset(chunks.stop), message))
-
-
-def _in_steps(view: memoryview) -> list[memoryview]:
-    return [view[start : start + _STEP_BYTES] for start in range(0, len(view), _STEP_BYTES)]
 
 
 def _stored(file: File, task: Task, window: Window) -> memoryview:

@@ -1,0 +1,38 @@
+"""Moves a task's bytes straight to their addresses, and hashes each step while it is in the CPU's cache."""
+
+from shardckpt.format.digests import ChunkHashes
+from shardckpt.storage.interface import File
+from shardckpt.stream.buffers import Window, copy_memory, memory_at
+from shardckpt.stream.ranges import Task
+
+_READ_STEP_BYTES = 1 << 20
+_COPY_STEP_BYTES = 512 << 10  # its source passes through the cache too
+
+
+def read_into_place(file: File, task: Task, window: Window) -> ChunkHashes:
+    hashes, position = ChunkHashes(task.shard.lengths(task.chunks)), task.position
+    for length, address in task.stretches():
+        # Bytes that nobody wants are only hashed, so each step of them overwrites the last.
+        into = memory_at(address, length) if address else window.view[:_READ_STEP_BYTES]
+        for start in range(0, length, _READ_STEP_BYTES):
+            part = into[start : start + _READ_STEP_BYTES] if address else into[: length - start]
+            count = file.read_into(part, position)
+            if count < len(part):
+                hashes.take(part[:count])
+                return hashes
+            hashes.take(part)
+            position += count
+    return hashes
+
+
+def copy_into_place(stored: memoryview, task: Task, window: Window) -> ChunkHashes:
+    hashes, offset, source = ChunkHashes(task.shard.lengths(task.chunks)), 0, window.address
+    for length, address in task.stretches():
+        stretch = stored[offset : offset + length]
+        for start in range(0, len(stretch), _COPY_STEP_BYTES):
+            part = stretch[start : start + _COPY_STEP_BYTES]
+            if address:
+                copy_memory(address + start, source + offset + start, len(part))
+            hashes.take(part)
+        offset += length
+    return hashes
