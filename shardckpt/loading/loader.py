@@ -49,14 +49,23 @@ class Loader:
     def run(self) -> LoadResult | None:
         """None where a resume finds that nothing was ever committed."""
         team, leader = self._team, Leader(self._options, self._team.patience)
-        if not (order := follow(team, leader, self._prepare, self._read)):
-            return None
-        self._plan.warnings += order.remarks
-        self._restore()
-        return self._result(team.exchange(self._plan.report(), leader.conclude), order.damage)
+        try:
+            if not (order := follow(team, leader, self._prepare, self._read)):
+                return None
+            self._plan.warnings += order.remarks
+            self._restore()
+            return self._result(team.exchange(self._plan.report(), leader.conclude), order.damage)
+        finally:
+            self._discard_plan()
+
+    def _discard_plan(self) -> None:
+        vars(self).pop("_scatter", None)
+        if plan := vars(self).pop("_plan", None):
+            plan.discard()
 
     def _prepare(self, order: Prepare) -> Prepared:
         options, team = self._options, self._team
+        self._discard_plan()  # that of a damaged checkpoint, whose new tensors would be held beside this one's
         checkpoint = opened(order, options, self._workspace)
         self._plan = plan = LoadPlan(self._target, checkpoint, team.rank, team.size, options)
         plan_load(plan)

@@ -10,7 +10,7 @@ from shardckpt.format.values import ABSENT, CONTAINERS, Path, Tagged, Tree, chil
 from shardckpt.loading.pairing import Pairing
 from shardckpt.loading.plan import LoadPlan, Value, overlaps_itself
 from shardckpt.state import placement
-from shardckpt.state.axis_orders import order_of
+from shardckpt.state.axis_orders import Order, order_of
 from shardckpt.state.frameworks import dtensor, pytorch, questions
 from shardckpt.state.leaves import LOCAL_PART, torch_name, type_name
 from shardckpt.stream.stored import StoredTensor
@@ -28,6 +28,7 @@ class StatePlanner:
         self._real = real = plan.real(parameter)
         self._shape = None if torch.nn.parameter.is_lazy(real) else placement.whole_shape(real)
         self._device = questions.behind_facade(real).device
+        self._address = _storage_address(real) if self._shape is not None and placement.is_dense(real) else 0
         self._keeps_scalars_beside = bool(group.get("fused") or group.get("capturable"))
 
     def value(self, saved: Tree, current: Any, path: Path) -> Value:
@@ -47,21 +48,30 @@ class StatePlanner:
     def _tensor(self, saved: StoredTensor, current: Any, path: Path) -> torch.Tensor:
         plan, real = self._plan, self._real
         dtype, shape = self._dtype_for(saved, path), self._shape_for(saved, path)
-        order = None if placement.is_declared(real) and shape == self._shape else plan.axis_orders.get(id(saved))
-        if self._can_take(current, dtype, shape) and order in (None, order_of(current)):
+        order = plan.axis_orders.get(id(saved))
+        if order and placement.is_declared(real) and shape == self._shape:
+            order = None
+        fits = self._can_take(current, dtype, shape) and (order is None or order == order_of(current))
+        if fits and plan.claim(current, saved):
             tensor = current
-        elif order:
-            tensor = allocate(torch_name(dtype), shape, self._device, order)
-        elif shape and shape == self._shape and (placement.is_dense(real) or questions.is_facade(real)):
-            tensor = self._empty_like_parameter(dtype)
-        elif saved.sharded and questions.is_facade(real):
-            tensor = dtensor.empty_beside(real, shape, dtype, is_split=len(saved.layout.boxes) > 1)
         else:
-            is_beside = bool(shape) or self._keeps_scalars_beside or (saved.device != "cpu" and path[-1] != "step")
-            tensor = torch.empty(shape, dtype=dtype, device=self._device if is_beside else "cpu")
-        plan.note_source(tensor, saved)
+            tensor = self._new_tensor(saved, dtype, shape, order, path)
+            plan.note_source(tensor, saved)
         plan.read_into(placement.hold(tensor, path, like=self._like), saved, path, may_resize=True, clear=True)
         return tensor
+
+    def _new_tensor(
+        self, saved: StoredTensor, dtype: torch.dtype, shape: Shape, order: Order | None, path: Path
+    ) -> torch.Tensor:
+        real = self._real
+        if order:
+            return allocate(torch_name(dtype), shape, self._device, order)
+        if shape and shape == self._shape and (placement.is_dense(real) or questions.is_facade(real)):
+            return self._empty_like_parameter(dtype)
+        if saved.sharded and questions.is_facade(real):
+            return dtensor.empty_beside(real, shape, dtype, is_split=len(saved.layout.boxes) > 1)
+        is_beside = bool(shape) or self._keeps_scalars_beside or (saved.device != "cpu" and path[-1] != "step")
+        return torch.empty(shape, dtype=dtype, device=self._device if is_beside else "cpu")
 
     @property
     def _like(self) -> Any:
@@ -81,8 +91,7 @@ class StatePlanner:
             and placement.is_dense(current)
             and not (current.is_meta or isinstance(current, torch.nn.Parameter) or overlaps_itself(current))
             and placement.whole_shape(current, self._like) == shape
-            and self._plan.source_of(current) is None
-            and not _shares_memory(current, self._real if self._shape is not None else None)
+            and not (self._address and _storage_address(current) == self._address)
         )
 
     def _dtype_for(self, saved: StoredTensor, path: Path) -> torch.dtype:
@@ -144,8 +153,5 @@ def _cannot_follow(path: Path) -> str:
     return f"{shown(path)}: it is not laid out like its parameter, so it cannot be resized. Name it in skip="
 
 
-def _shares_memory(state: torch.Tensor, parameter: torch.Tensor | None) -> bool:
-    if parameter is None or not placement.is_dense(parameter):
-        return False
-    a, b = (questions.behind_facade(tensor).untyped_storage().data_ptr() for tensor in (state, parameter))
-    return a == b != 0
+def _storage_address(tensor: torch.Tensor) -> int:
+    return questions.behind_facade(tensor).untyped_storage().data_ptr()

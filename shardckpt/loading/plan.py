@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -51,6 +52,11 @@ class LoadPlan(Findings):
         self._sources: dict[Hashable, StoredTensor] = {}
         self._replacements: dict[int, torch.Tensor] = {}
         self._resizable = self._find_resizable()
+
+    def discard(self) -> None:
+        """Frees its tensors now. Its steps refer back to it, and training stacks turn the garbage collector off."""
+        self.checkpoint.forget_contents()
+        vars(self).clear()
 
     def _find_resizable(self) -> set[int]:
         found = set()
@@ -121,10 +127,10 @@ class LoadPlan(Findings):
         """With `may_resize`, it reads the overlap. The rest keeps its values or, with `clear`, becomes zero."""
         if not self.fits(saved, held.shape, path, may_resize):
             return
+        if saved.shape == held.shape:
+            self.requests += map(Request, repeat(saved), held.form.boxes, held.data)
+            return
         for box, part in held.parts:
-            if saved.shape == held.shape:
-                self.requests.append(Request(saved, box, part))
-                continue
             if overlap := intersect(box, whole(saved.shape)):
                 self.requests.append(Request(saved, overlap, part[overlap.slices_in(box)]))
             if clear and overlap != box:
@@ -163,6 +169,13 @@ class LoadPlan(Findings):
 
     def note_source(self, tensor: torch.Tensor, saved: StoredTensor) -> None:
         self._sources[memory_identity(tensor)] = saved
+
+    def claim(self, tensor: torch.Tensor, saved: StoredTensor) -> bool:
+        """Notes the source of a live tensor. False where it has one already."""
+        identity = memory_identity(tensor)
+        if is_free := identity not in self._sources:
+            self._sources[identity] = saved
+        return is_free
 
     def is_same_subclass(self, tensor: Any, saved: Tree) -> bool:
         """Whether `saved` is a tensor of the live one's class, with its settings."""

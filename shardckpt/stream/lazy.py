@@ -42,18 +42,19 @@ class Scatter:
         self.checkpoint = checkpoint
         self.wanted: dict[ShardRecord, list[Span]] = {}
         self._requests = requests  # keeps alive the memory that the spans point to
-        self._devices = {request.out.device for request in requests}
-        self._on_host = {device for device in self._devices if device.type == "cpu" and not cuda.drives(device)}
-        for request in requests:
+        devices = [request.out.device for request in requests]
+        self._devices = set(devices)
+        hosts = {device for device in self._devices if device.type == "cpu" and not cuda.drives(device)}
+        for request, device in zip(requests, devices, strict=True):
             for piece, region in checkpoint.pieces(request.tensor, request.box):
-                self.wanted.setdefault(piece.shard, []).append(self._span(request, piece, region))
+                self.wanted.setdefault(piece.shard, []).append(self._span(request, piece, region, device in hosts))
 
     def run(self, progress: ProgressCallback | None = None, damage: list[Damage] | None = None) -> None:
         folder, workspace = self.checkpoint.folder, self.checkpoint.workspace
         with Uploads(self._devices, workspace) as uploads:
             ShardReader(folder, workspace, damage=damage, receiver=uploads).read(self.wanted, progress)
 
-    def _span(self, request: Request, piece: Piece, region: Box) -> Span:
+    def _span(self, request: Request, piece: Piece, region: Box, is_on_host: bool) -> Span:
         stored, box, out = request
         if region != box:
             out = out[region.slices_in(box)]
@@ -62,7 +63,7 @@ class Scatter:
         else:
             start, stop = (piece.start + at * ITEMSIZE[stored.dtype] for at in region.flat_range_in(piece.box))
         if DTYPE_NAMES.get(out.dtype) == stored.dtype and stop - start == out.nbytes:
-            if out.device in self._on_host and is_plain_memory(out):
+            if is_on_host and is_plain_memory(out):
                 return Span(start, stop, out.data_ptr())
         return Span(start, stop, pair_up=partial(_pair_up, stored.dtype, piece, region, out))
 

@@ -73,6 +73,12 @@ class OpenCheckpoint:
     def tensors(self) -> list[StoredTensor]:
         return self._contents[2]
 
+    def forget_contents(self) -> None:
+        """Its tensors refer back to it, so only a garbage collection would free them."""
+        vars(self).pop("_contents", None)
+        self._own.clear()
+        self._writers.clear()  # which goes by the ids of their layouts
+
     def index_bytes(self, rank: int) -> bytes:
         file = self.folder / self.manifest.indexes[rank]
         self.require([file.name])

@@ -60,7 +60,10 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) 
         for thread in started:
             thread.join()
     if failures:
-        raise failures[0]
+        try:
+            raise failures[0]
+        finally:
+            failures.clear()  # their tracebacks lead back here, and such a cycle would keep the work's tensors alive
 
 
 class Progress:
