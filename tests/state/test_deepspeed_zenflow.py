@@ -128,6 +128,24 @@ def test_matrices_have_the_models_orientation_in_every_checkpoint(tmp_path, stag
     on_ranks(2, across_layouts, tmp_path, stage, by_columns)
 
 
+def with_the_config_as_a_path(root):
+    def warns(name, run, config):
+        said = warnings()
+        run.train(range(2))
+        run.engine.config = config or run.engine.config  # as DeepSpeed 0.18.4 keeps it
+        convert_stock(run.engine, root / name)
+        return any("transposed" in message for message in said)
+
+    assert warns("hidden", zenflow(3, 0), "config.json")
+    assert not warns("shown", zenflow(3, 0), None)
+    assert not warns("shown by the weights", zenflow(2, 0), "config.json")
+    assert not warns("another optimizer", Parallel("zero3+offload+bf16+squares", 0), "config.json")
+
+
+def test_convert_warns_where_the_files_cannot_show_it(tmp_path):
+    on_ranks(1, with_the_config_as_a_path, tmp_path)
+
+
 @contextmanager
 def late_update(run):
     """The other process starts on the update only a while after the block has begun."""

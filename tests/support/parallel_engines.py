@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardckpt
-from support.setups import OPTIONS, schedule
+from support.setups import OPTIONS, engine_from_a_file, schedule
 
 
 class _Enter(torch.autograd.Function):
@@ -192,9 +192,9 @@ class Parallel:
             groups = None
         optimizer = None if "optimizer" in config else _optimizer(options)(groups, lr=0.01)
         self.reads_tokens = hasattr(model, "config")
-        self.engine = deepspeed.initialize(
+        self.engine = engine_from_a_file(
             model=model, model_parameters=groups, optimizer=optimizer, lr_scheduler=schedule, mpu=mpu, config=config
-        )[0]
+        )
         for parameter in model.parameters() if "unmapped" in options else ():  # as AutoEP was at first
             vars(parameter).pop("ds_autoep_uc_meta", None)
 

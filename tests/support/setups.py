@@ -1,5 +1,8 @@
 """One small model under every framework, and its whole state as each framework itself gathers it."""
 
+import json
+import tempfile
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -92,6 +95,16 @@ class Torch:
         return state
 
 
+def engine_from_a_file(config, **arguments):
+    """As with --deepspeed_config. Older versions then keep only the file's path, in their checkpoints too."""
+    import deepspeed
+
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        json.dump(config, file)
+        file.flush()
+        return deepspeed.initialize(config=file.name, **arguments)[0]
+
+
 class DeepSpeed:
     """zero0 to zero3, then any of the options, joined by "+"."""
 
@@ -113,13 +126,13 @@ class DeepSpeed:
         with deepspeed.zero.Init(config_dict_or_path=config, enabled="init" in options):
             model = Model()
         own = None if "optimizer" in config else torch.optim.AdamW(groups(model), lr=0.01)
-        self.target = self.engine = deepspeed.initialize(
+        self.target = self.engine = engine_from_a_file(
             model=model,
             model_parameters=None if own else groups(model),
             optimizer=own,
             lr_scheduler=schedule,
             config=config,
-        )[0]
+        )
 
     def train(self, steps):
         losses = []

@@ -92,7 +92,7 @@ def expert_group(
         raise NotByParameterError
     width = ranks // size
     counts: dict[str, int] = {}
-    if part.saved.get("ds_config", {}).get("use_data_before_expert_parallelism"):
+    if part.setting("use_data_before_expert_parallelism"):
         members = [list(range(at * width, (at + 1) * width)) for at in range(size)]
     else:
         members = [list(range(at, ranks, size)) for at in range(size)]

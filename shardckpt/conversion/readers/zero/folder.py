@@ -30,6 +30,8 @@ def read_zero(folder: Location) -> Source:
     tag.models.require([(0, 0)], "model_states.pt")
     with parsing(folder):
         parts = _parts(tag)
+        if optimizers.is_stage3(parts[0].wrapper):
+            zenflow.warn_if_it_may_be_hidden(parts[0])
         if any(part.partitions for part in parts):  # slices join only if they have the same fields
             for part in parts:
                 optimizers.keep_by_rank(part)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardckpt.format.values import CONTAINERS, Tagged, TensorLeaf, children
+from shardckpt.format.values import ABSENT, CONTAINERS, Tagged, TensorLeaf, children, lookup
 from shardckpt.loading.differences import is_equal
 from shardckpt.state.frameworks.splits import Place
 
@@ -19,6 +19,11 @@ class Part:
     partitions: dict[str, Any] = field(default_factory=dict)  # state that cannot be told apart by parameter
     wrapper: dict[str, Any] = field(default_factory=dict)  # the first rank's state of DeepSpeed's optimizer
     zero_wrappers: list[dict[str, Any]] = field(default_factory=list)  # under ZeRO, each rank's
+
+    def setting(self, *path: str) -> Any:
+        """From DeepSpeed's config, or None. Before 0.18.6, the files have only the path of one that was a file."""
+        found = lookup(self.saved, ("ds_config", *path))
+        return None if found is ABSENT else found
 
 
 def is_same(a: Any, b: Any) -> bool:
