@@ -38,6 +38,8 @@ def main(settings: Settings) -> None:
             tool.save(state, folder)
         else:
             timings.time((tool.name, "save"), tool.save, state, folder)
+        if isinstance(tool, tools.RawWrites):
+            timings.time((tool.name, "cold"), tool.read, folder)
         loads = {} if tool is raw else {"cold": make_cold, "warm": make_warm}
         for cache, prepare in loads.items():
             for tensor in flat_tensors(filled).values():
@@ -60,10 +62,12 @@ def main(settings: Settings) -> None:
     table((*heading, "Save, extra MiB", "Load, extra MiB"), rows)
     best_save = min(timings[peer.name, "save"] for peer in peers if not peer.only_loads)
     best_cold = min(timings[peer.name, "cold"] for peer in peers)
+    raw_cold = timings[raw.name, "cold"]
     target("save / best peer's", timings[ours.name, "save"] / best_save, at_most=1)
     target("save / raw writes", timings[ours.name, "save"] / timings[raw.name, "save"], at_most=1.1)
     target("save's CPU / DCP's", timings[(ours.name, "save"), "cpu"] / timings[("DCP", "save"), "cpu"], at_most=1 / 3)
     target("best peer's cold load / ours", best_cold / timings[ours.name, "cold"], at_least=2)
+    print(f"- best peer's cold load / raw reads, the most that this disk allows: {best_cold / raw_cold:.3g}")
     target("warm load / safetensors'", timings[ours.name, "warm"] / timings["safetensors", "warm"], at_most=1.05)
     target("extra memory of a save or a load, MiB", max(memory[ours].values()), at_most=320)
     if settings.chart:

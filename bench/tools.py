@@ -42,7 +42,7 @@ class Tool:
 class RawWrites(Tool):
     """The disk's limit: as many bytes from one ready buffer, in 64 MiB files on 4 threads."""
 
-    name = "raw O_DIRECT writes"
+    name = "raw O_DIRECT"
     threads, flags = 4, os.O_DIRECT
 
     def __init__(self) -> None:
@@ -62,6 +62,18 @@ class RawWrites(Tool):
         with ThreadPoolExecutor(self.threads) as pool:
             list(pool.map(write, range(0, size, 64 * MIB)))
         make_durable(folder)
+
+    def read(self, folder: Path) -> None:
+        """Reads those files and uses nothing of them, 16 MiB at a time on 8 threads."""
+
+        def read(file: Path, start: int) -> None:
+            descriptor = os.open(file, os.O_RDONLY | self.flags)
+            os.preadv(descriptor, [memoryview(self._data)[start : start + 16 * MIB]], start)
+            os.close(descriptor)
+
+        parts = [(file, start) for file in folder.iterdir() for start in range(0, file.stat().st_size, 16 * MIB)]
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(read, *zip(*parts, strict=True)))
 
 
 class RawRamWrites(RawWrites):
