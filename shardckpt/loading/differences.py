@@ -1,5 +1,7 @@
 """Finds the tensors and values that differ between two saved trees, a slab at a time."""
 
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +11,7 @@ from shardckpt.format.boxes import cut, whole
 from shardckpt.format.values import ABSENT, Path, Tagged, TensorLeaf, leaves
 from shardckpt.stream.buffers import SlotPool
 from shardckpt.stream.lazy import in_slabs, read_box
+from shardckpt.stream.tensors import Request
 from shardckpt.stream.workers import Progress, ProgressCallback
 from shardckpt.text import dotted
 
@@ -69,7 +72,14 @@ def _compare(
     pairs: dict[Path, tuple[Any, Any]], slots: SlotPool, progress: ProgressCallback | None
 ) -> dict[Path, Difference]:
     tracker = Progress(progress, sum(x.nbytes for x, _ in pairs.values()))
-    streams = zip(*(in_slabs([pair[side] for pair in pairs.values()], slots) for side in (0, 1)), strict=True)
+    left, right = (in_slabs([pair[side] for pair in pairs.values()], slots) for side in (0, 1))
+    with closing(left), closing(right):
+        return _differences_in(pairs, zip(left, right, strict=True), tracker)
+
+
+def _differences_in(
+    pairs: dict[Path, tuple[Any, Any]], streams: Iterator[tuple[Request, Request]], tracker: Progress
+) -> dict[Path, Difference]:
     found = {}
     for path, (x, y) in pairs.items():
         changed, largest = 0, torch.zeros((), dtype=torch.float64)

@@ -19,7 +19,7 @@ from shardckpt.stream.reader import Damage, ShardReader
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
 from shardckpt.stream.tensors import DTYPE_NAMES, Request, allocate, is_plain_memory, tensor_in
 from shardckpt.stream.uploads import Uploads
-from shardckpt.stream.workers import ProgressCallback
+from shardckpt.stream.workers import ProgressCallback, wait_out
 
 BATCH_BYTES = 64 << 20
 
@@ -114,8 +114,11 @@ def in_slabs(tensors: Iterable[TensorLeaf], slots: SlotPool) -> Generator[Reques
         ready: list[Request] = []
         for batch in _batches(tensors, cycle((first, second))):
             reading = pool.submit(fill, batch)
-            yield from ready
-            reading.result()
+            try:
+                yield from ready
+                reading.result()
+            finally:
+                wait_out(reading.exception)
             ready = batch
         yield from ready
 

@@ -18,9 +18,8 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) 
     failures: list[BaseException] = []
     stop = threading.Event()
     all_started = threading.Event()  # a thread at work would hold the GIL against the start of the next
-    finished = threading.Semaphore(0)
 
-    def worker() -> None:
+    def worker(finished: threading.Event) -> None:
         cancellation.obey(stop)
         all_started.wait()
         try:
@@ -32,23 +31,24 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) 
             failures.append(error)
             stop.set()
         finally:
-            finished.release()
+            finished.set()
 
-    started: list[threading.Thread] = []
+    started: dict[threading.Thread, threading.Event] = {}
     count = min(threads, len(items))
     if count == 1:
         count = 0  # the calling thread does the work
     try:
         for _ in range(count):
-            thread = threading.Thread(target=worker, name="shardckpt-worker")
+            finished = threading.Event()
+            thread = threading.Thread(target=worker, args=(finished,), name="shardckpt-worker")
             try:
                 thread.start()
             except RuntimeError:  # Python 3.12 starts no threads during exit, when a save may still be pending
                 break
-            started.append(thread)
+            started[thread] = finished
         all_started.set()
-        for _ in started:
-            while not finished.acquire(timeout=0.1):
+        for finished in started.values():
+            while not finished.wait(0.1):
                 cancellation.check()
         if not started:
             for item in pending:
@@ -57,6 +57,8 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) 
     finally:
         stop.set()
         all_started.set()
+        # An interrupted join can take a running thread for a finished one, so it comes last.
+        wait_out(lambda: [finished.wait() for finished in started.values()])
         for thread in started:
             thread.join()
     if failures:
@@ -64,6 +66,19 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) 
             raise failures[0]
         finally:
             failures.clear()  # their tracebacks lead back here, and such a cycle would keep the work's tensors alive
+
+
+def wait_out(wait: Callable[[], object]) -> None:
+    """Puts off another Ctrl-C until `wait` returns. Threads write to addresses that the caller is about to free."""
+    interruptions: list[BaseException] = []
+    while True:
+        try:
+            wait()
+            break
+        except BaseException as interruption:
+            interruptions[:] = [interruption]
+    if interruptions:
+        raise interruptions.pop()
 
 
 class Progress:

@@ -6,6 +6,7 @@ import pickle
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -101,7 +102,7 @@ def write_pt(source: Source, append: Callable[[bytes | memoryview], None], progr
     pickler.dump(_picklable(source))
     file = _Appending(append)
     slabs = in_slabs(pickler.storages, current_session().workspace.slots)
-    with zipfile.ZipFile(file, "w") as archive:
+    with closing(slabs), zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo("archive/data.pkl"), pickled.getvalue())
         archive.writestr(zipfile.ZipInfo("archive/byteorder"), "little")
         for number, tensor in enumerate(pickler.storages):
