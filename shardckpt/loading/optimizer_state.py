@@ -9,7 +9,7 @@ from shardckpt.format.boxes import Shape
 from shardckpt.format.values import ABSENT, CONTAINERS, Path, Tagged, Tree, children, lookup, rebuilt
 from shardckpt.loading.pairing import Pairing
 from shardckpt.loading.plan import LoadPlan, Value, overlaps_itself
-from shardckpt.state import placement
+from shardckpt.state import placement, wrappers
 from shardckpt.state.axis_orders import Order, order_of
 from shardckpt.state.frameworks import dtensor, pytorch, questions
 from shardckpt.state.leaves import LOCAL_PART, torch_name, type_name
@@ -80,7 +80,7 @@ class StatePlanner:
     def _empty_like_parameter(self, dtype: torch.dtype) -> torch.Tensor:
         real = self._real
         if placement.is_dense(real):
-            return torch.empty_like(real, dtype=dtype, requires_grad=False)
+            return torch.empty_like(wrappers.unwrapped(real), dtype=dtype, requires_grad=False)
         return dtensor.empty_beside(real, tuple(real.shape), dtype, is_split=True)
 
     def _can_take(self, current: Any, dtype: torch.dtype, shape: Shape) -> bool:
@@ -154,4 +154,4 @@ def _cannot_follow(path: Path) -> str:
 
 
 def _storage_address(tensor: torch.Tensor) -> int:
-    return questions.behind_facade(tensor).untyped_storage().data_ptr()
+    return wrappers.unwrapped(questions.behind_facade(tensor)).untyped_storage().data_ptr()

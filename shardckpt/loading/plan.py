@@ -14,7 +14,7 @@ from shardckpt.loading.findings import Findings
 from shardckpt.loading.options import ReadOptions
 from shardckpt.loading.renaming import Renaming, is_within
 from shardckpt.loading.selection import with_one_replica
-from shardckpt.state import placement
+from shardckpt.state import placement, wrappers
 from shardckpt.state.axis_orders import Order
 from shardckpt.state.frameworks import questions
 from shardckpt.state.leaves import flattened, type_name, untagged
@@ -140,7 +140,7 @@ class LoadPlan(Findings):
         """Plans to overwrite a live tensor in place."""
         self.matched = True
         self.overwritten.add(path)
-        if not placement.is_dense(tensor):
+        if not placement.is_dense(tensor) or (type(saved) is Tagged and wrappers.is_vouched_for(tensor)):
             return self._fill_subclass(tensor, saved, path)
         may_resize, was_meta, tensor = self.may_resize(tensor), tensor.is_meta, self.real(tensor)
         held = placement.hold(tensor, path)

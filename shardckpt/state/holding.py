@@ -47,7 +47,8 @@ class Holder:
         except RuntimeError:  # a nested tensor has no shape, and a sparse one no address
             return self._examine(tensor, path, like)
         form = self._forms.get(kind)
-        if form is None or not address or address in self._held:
+        is_freed = address == tensor.storage_offset() * kind[1].itemsize
+        if form is None or not address or is_freed or address in self._held:
             count, held = len(self._held), self._examine(tensor, path, like)
             if held and held.data and len(self._held) > count:
                 self._forms[kind] = held.form

@@ -9,10 +9,11 @@ from shardckpt.errors import UsageError
 from shardckpt.format import limits
 from shardckpt.format.boxes import Box, Shape, whole
 from shardckpt.format.values import Path
+from shardckpt.state import wrappers
 from shardckpt.state.frameworks import questions
 from shardckpt.state.frameworks.neutral import Placement, Stretch
 from shardckpt.state.frameworks.splits import Split
-from shardckpt.stream.tensors import DTYPE_NAMES, Form, Held, Pace, Sharing
+from shardckpt.stream.tensors import DTYPE_NAMES, Form, Held, Pace, Sharing, lacks_memory, require_memory
 from shardckpt.text import shown
 
 T = TypeVar("T", bound=torch.Tensor)
@@ -52,7 +53,11 @@ def is_dense(tensor: torch.Tensor) -> bool:
     if type(tensor) is not torch.Tensor:
         if questions.is_facade(tensor):
             return is_dense(questions.behind_facade(tensor))
+        if wrappers.is_vouched_for(tensor):
+            return is_dense(wrappers.elements_of(tensor))
         if not isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "__tensor_flatten__"):
+            return False
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and lacks_memory(tensor):
             return False
     return tensor.layout is torch.strided and tensor.dtype in DTYPE_NAMES and not tensor.is_nested
 
@@ -64,7 +69,7 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
         pace = Pace.OPTIMIZER_STEP if tensor.requires_grad else Pace.FROZEN
     if layout := questions.layout_of(tensor):
         placed = _in_whole(layout.placement(tensor, path), split_of(tensor))
-        held = hold_placed(placed, Sharing.SHARDED, pace, pace is Pace.OPTIMIZER_STEP)
+        held = hold_placed(placed, path, Sharing.SHARDED, pace, pace is Pace.OPTIMIZER_STEP)
         held.wrapper = tensor if questions.is_facade(tensor) else None
     else:
         shape: Shape = tuple(tensor.shape)
@@ -76,10 +81,12 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
             split, sharing = declared, Sharing.SHARDED
         elif declared:
             shape, box, sharing = declared[0], Box(declared[1], shape), Sharing.SHARDED
-        data = tensor.detach() if tensor.requires_grad or pace is Pace.FROZEN else tensor
+        plain = wrappers.unwrapped(tensor)
+        data = plain.detach() if plain.requires_grad or pace is Pace.FROZEN else plain
         parts = [(box, data)] if 0 not in box.size else []
-        placed = _in_whole(Placement(shape, parts, tensor), split)
-        held = hold_placed(placed, sharing, pace, pace is Pace.OPTIMIZER_STEP)
+        placed = _in_whole(Placement(shape, parts, plain), split)
+        held = hold_placed(placed, path, sharing, pace, pace is Pace.OPTIMIZER_STEP)
+        held.wrapper = None if plain is tensor else tensor
     if len(held.shape) > limits.DIMENSIONS:
         limits.enforce(f"The number of dimensions of {shown(path)}", len(held.shape), limits.DIMENSIONS)
     return held
@@ -107,8 +114,10 @@ def whole_shape(tensor: torch.Tensor, like: Any = None) -> Shape:
     return declared[0] if isinstance(declared, tuple) else questions.whole_shape(tensor)
 
 
-def hold_placed(placement: Placement, sharing: Sharing, pace: Pace, is_trainable: bool = False) -> Held:
+def hold_placed(placement: Placement, path: Path, sharing: Sharing, pace: Pace, is_trainable: bool = False) -> Held:
     shape, parts, local = placement
+    for _, part in parts:
+        require_memory(part, path)
     boxes, data = zip(*parts, strict=True) if parts else ((), ())
     return Held(Form(DTYPE_NAMES[local.dtype], shape, boxes, sharing, pace, local.device, is_trainable), data)
 
@@ -117,7 +126,8 @@ def hold_stretch(flat: torch.Tensor, stretch: Stretch, sharded: bool) -> Held:
     """A parameter's share of a master, or of state that is laid out like it."""
     split = split_of(stretch.parameter)
     sharing = Sharing.SHARDED if sharded or split else Sharing.REPLICATED
-    return hold_placed(_in_whole(stretch.placement_in(flat), split), sharing, Pace.OPTIMIZER_STEP)
+    placed = _in_whole(stretch.placement_in(wrappers.elements_of(flat)), split)
+    return hold_placed(placed, ("optimizer",), sharing, Pace.OPTIMIZER_STEP)
 
 
 class MemoryIdentity(NamedTuple):
@@ -128,7 +138,8 @@ class MemoryIdentity(NamedTuple):
 
 
 def memory_identity(tensor: torch.Tensor) -> MemoryIdentity:
+    key, tensor = id(tensor), wrappers.unwrapped(tensor)
     if questions.layout_of(tensor) or not (address := tensor.data_ptr()) or not tensor.numel():
-        return MemoryIdentity(0, id(tensor))
+        return MemoryIdentity(0, key)
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg(), tensor.device
     return MemoryIdentity(address, view)

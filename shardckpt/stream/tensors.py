@@ -9,9 +9,9 @@ import torch
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.boxes import Box, Shape, cut, whole
 from shardckpt.format.dtypes import DTYPES, ITEMSIZE
-from shardckpt.format.values import TensorLeaf
+from shardckpt.format.values import Path, TensorLeaf
 from shardckpt.stream.buffers import memory_at
-from shardckpt.text import byte_size
+from shardckpt.text import byte_size, shown
 
 CPU = torch.device("cpu")
 SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -58,7 +58,7 @@ class Held(TensorLeaf):
         self.shape = form.shape
         self.form = form
         self.data = data  # for each box, a torch.Tensor of its size, or a lazy tensor of the whole shape
-        self.wrapper: torch.Tensor | None = None  # a DTensor counts its changes apart from its local tensor
+        self.wrapper: torch.Tensor | None = None  # it counts its changes apart from the tensor that it wraps
 
     @property
     def parts(self) -> Iterator[tuple[Box, Any]]:
@@ -115,6 +115,19 @@ def extent_of(tensor: torch.Tensor) -> tuple[int, int]:
 def tell_autograd(filled: Iterable[Request]) -> None:
     """Reads go around autograd, which must learn that these tensors have changed."""
     torch.autograd.graph.increment_version([request.out for request in filled if not request.out.is_inference()])
+
+
+def lacks_memory(tensor: torch.Tensor) -> bool:
+    """Whether it has elements and nowhere to keep them: its storage was freed, or it only wraps other tensors."""
+    is_addressed = (tensor.is_cpu or tensor.is_cuda) and tensor.numel() > 0
+    return is_addressed and tensor.data_ptr() == tensor.storage_offset() * tensor.element_size()
+
+
+def require_memory(tensor: torch.Tensor, path: Path) -> None:
+    if lacks_memory(tensor):
+        raise UsageError(
+            f"{shown(path)} has no memory of its own. If its storage was freed to offload it, bring it back first."
+        )
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:

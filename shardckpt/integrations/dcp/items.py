@@ -22,6 +22,7 @@ from shardckpt.state import placement
 from shardckpt.state.dcp_entries import OpaqueBytes, OpaqueTensor
 from shardckpt.state.frameworks.neutral import Placement
 from shardckpt.state.leaves import torch_name
+from shardckpt.state.wrappers import elements_of
 from shardckpt.stream.tensors import Held, Pace, Sharing
 from shardckpt.text import dotted, shown
 
@@ -74,28 +75,12 @@ def _tensor(items: list[WriteItem], planner: SavePlanner) -> Tree:
         if box.volume:
             parts[box] = data.detach()
     limits.enforce(f"The number of dimensions of {shown([name])}", len(shape), limits.DIMENSIONS)
-    if not placement.is_dense(local := _elements_of(data)):
+    if not placement.is_dense(local := elements_of(data)):
         boxes = {box: _held_bytes(_saved(part)) for box, part in parts.items()}
         return OpaqueTensor(torch_name(data.dtype), shape, boxes).tagged()
     sharing = Sharing.SHARDED if items[0].type is WriteItemType.SHARD else Sharing.LOWEST_RANK
-    views = [(box, _elements_of(part).to(local.device)) for box, part in parts.items()]
-    return placement.hold_placed(Placement(shape, views, local), sharing, Pace.ANY_TIME)
-
-
-def _elements_of(tensor: Any) -> torch.Tensor:
-    """The plain tensor inside a subclass that only changes how it is computed with, as float8 training's weights do."""
-    if type(tensor) is torch.Tensor:
-        return tensor
-    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
-        return tensor.as_subclass(torch.Tensor)
-    inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]] if _flattens(tensor) else []
-    if len(inner) == 1 and (inner[0].dtype, inner[0].shape) == (tensor.dtype, tensor.shape):
-        return _elements_of(inner[0].detach())
-    return tensor
-
-
-def _flattens(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested
+    views = [(box, elements_of(part).to(local.device)) for box, part in parts.items()]
+    return placement.hold_placed(Placement(shape, views, local), (name,), sharing, Pace.ANY_TIME)
 
 
 def _saved(tensor: torch.Tensor) -> io.BytesIO:

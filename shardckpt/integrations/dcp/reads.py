@@ -17,7 +17,7 @@ from shardckpt.state.leaves import untagged
 from shardckpt.state.reviving import Reviver
 from shardckpt.stream.lazy import Scatter, read_box
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
-from shardckpt.stream.tensors import Request, allocate, tell_autograd
+from shardckpt.stream.tensors import Request, allocate, require_memory, tell_autograd
 from shardckpt.stream.workers import ProgressCallback
 from shardckpt.text import shown
 
@@ -68,6 +68,7 @@ class Reads:
         # A planner that does anything in commit_tensor may lend one buffer for all, so it gets its tensors in turn.
         is_in_place = type(self._planner).commit_tensor is DefaultLoadPlanner.commit_tensor
         if is_in_place and type(out := self._target(item)) is torch.Tensor and out.layout is torch.strided:
+            require_memory(out, path)
             self._requests.append(Request(content, box, out))
         else:
             self._staged.append((item, content, box))

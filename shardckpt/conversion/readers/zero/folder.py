@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardckpt.conversion.readers.pickle_values import fields_of, plain_shape
-from shardckpt.conversion.readers.zero import experts, optimizers, zenflow
+from shardckpt.conversion.readers.zero import experts, fp8, optimizers, zenflow
 from shardckpt.conversion.readers.zero.files import Tag
 from shardckpt.conversion.readers.zero.layers import add_layers
 from shardckpt.conversion.readers.zero.merging import Merging
@@ -60,7 +60,7 @@ def _parts(tag: Tag) -> list[Part]:
 
 
 def _part(tag: Tag, file: Source, place: Place, homes: list[int] | None) -> Part:
-    saved = file.tree
+    saved = fp8.unwrapped(file.tree)
     part = Part(place, saved, dict(saved["module"] or {}), dict(file.details(("module",)).get("versions", {})))
     if not (saved.get("param_shapes") or tag.optimizers.names):
         experts.add_experts(part, tag, is_stage3=False)
@@ -103,12 +103,16 @@ def _slices(tag: Tag, parts: list[Part]) -> int:
 
 
 def _tie(part: Part, ties: dict[str, str]) -> None:
-    """Only the first rank lists its ties."""
+    """Only the first rank lists its ties. Below stage 3 it goes by addresses, so all that have none pass for tied."""
     for alias, name in ties.items():
-        if name in part.model and (alias in part.model or not part.place.number):
-            part.model[alias] = part.model[name]
-        elif name not in part.model:  # frozen, and left out
+        if name not in part.model:  # frozen, and left out
             part.model.pop(alias, None)
+        elif alias not in part.model:
+            if not part.place.number:
+                part.model[alias] = part.model[name]
+        elif (own := part.model[alias]) is not (other := part.model[name]):
+            if optimizers.is_stage3(part.wrapper) or is_same(own, other):
+                part.model[alias] = other
 
 
 def _take_placeholders(part: Part) -> list[str]:

@@ -1,10 +1,13 @@
 """An engine as the entries of a target."""
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
 
 from shardckpt.errors import UnsupportedError
+from shardckpt.state import wrappers
 from shardckpt.state.frameworks.deepspeed import zenflow
 from shardckpt.state.frameworks.deepspeed.engine_state import EngineState
 from shardckpt.state.frameworks.deepspeed.masters import FINDERS
@@ -33,9 +36,18 @@ def entries(engine: Any) -> dict[str, Any]:
             if find_masters
             else basic
         )
+    for parameter in _taken_as_elements(engine, found.get("optimizer")):
+        wrappers.vouch_for(parameter)
     if engine.lr_scheduler is not None:
         found["scheduler"] = engine.lr_scheduler
     return {**found, "engine": EngineState(engine)}
+
+
+def _taken_as_elements(engine: Any, optimizer: Any) -> Iterable[torch.Tensor]:
+    """The parameters that DeepSpeed has itself wrapped for FP8, or that it overwrites from masters."""
+    if getattr(getattr(getattr(engine._config, "quantization_config", None), "torchao", None), "enabled", False):
+        return engine.module.parameters()
+    return chain(*optimizer.parameters_by_group()) if isinstance(optimizer, FlatOptimizer) else ()
 
 
 def aliases(engine: Any) -> list[Any]:

@@ -10,6 +10,7 @@ from shardckpt.state.axis_orders import order_of
 from shardckpt.state.frameworks.deepspeed import nvme
 from shardckpt.state.frameworks.deepspeed.parameters import order_in_partitions, partition_of, shape_of
 from shardckpt.state.frameworks.neutral import Master, StateLayout, Stretch
+from shardckpt.state.wrappers import elements_of
 
 MOMENTUM = "momentum_buffer"
 
@@ -20,12 +21,13 @@ def _flat_masters(wrapper: Any, groups: Any, flats: Any, tensors: Any, process_g
         stretches = []
         for parameter in parameters:
             # DeepSpeed's own mappings are wrong under round-robin gradients; where the data lies never is.
-            position = parameter.storage_offset() - flat.storage_offset()
-            if parameter.numel() and parameter.untyped_storage().data_ptr() != flat.untyped_storage().data_ptr():
+            data = elements_of(parameter.detach())
+            position = (data.data_ptr() - flat.data_ptr()) // flat.element_size()
+            if data.numel() and not (data.device == flat.device and 0 <= position <= flat.numel() - data.numel()):
                 raise UnsupportedError("A parameter no longer lies in DeepSpeed's flat buffer: its .data was replaced.")
             start, stop = (min(max(at - position, 0), parameter.numel()) for at in (first, first + master.numel()))
             offset = position + start - first if start < stop else 0
-            order = order_of(parameter.detach())  # some versions of ZenFlow flatten each matrix by columns
+            order = order_of(data)  # some versions of ZenFlow flatten each matrix by columns
             stretches.append(Stretch(parameter, shape_of(parameter), start, stop, offset, order=order))
         yield _with_momentum(Master(master, wrapper.optimizer, number, bool(process_groups), stretches))
 
