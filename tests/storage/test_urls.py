@@ -35,6 +35,8 @@ class Hosts(MemoryFileSystem):
 
 @pytest.fixture(autouse=True)
 def hosts():
+    Hosts.stores.clear()
+    Hosts.clear_instance_cache()
     fsspec.register_implementation("hosts", Hosts, clobber=True)
 
 
