@@ -7,13 +7,15 @@ from typing import Any
 import torch
 
 from shardckpt.format.boxes import whole
-from shardckpt.format.values import Path, Tree, lookup, without
+from shardckpt.format.values import ABSENT, Path, Tree, lookup, without
 from shardckpt.loading.plan import LoadPlan
 from shardckpt.loading.steps import step_for
 from shardckpt.state.flat_state import MASTER, extent_of, own_partition_name
+from shardckpt.state.frameworks import questions
 from shardckpt.state.frameworks.neutral import FlatOptimizer, Master
 from shardckpt.state.objects import libraries_of
-from shardckpt.state.part_names import PARTITIONS
+from shardckpt.state.part_names import ORDERING, PARTITIONS
+from shardckpt.state.wrappers import elements_of
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.stream.tensors import Request
 from shardckpt.text import dotted, shown, some_of
@@ -38,10 +40,12 @@ def plan_partition(plan: LoadPlan, optimizer: Any, saved: dict[str, Any], path: 
         return False
     plan.matched = True
     plan.overwritten.add(path)
-    if own is None or not _fits(optimizer, own):
+    changed = [] if own is None else _changed_settings(plan, optimizer, own)
+    if own is None or changed or not _fits(optimizer, own):
+        cause = f", and this one differs in {some_of(changed)}" if changed else ""
         plan.problems.append(
             f"{shown(path)}: saved for each rank by itself ({some_of(map(str, partitions), 2)}), so it loads only into "
-            f"an engine of the same layout. To go on without it, pass skip=[{dotted(path)!r}]"
+            f"an engine of the same layout{cause}. To go on without it, pass skip=[{dotted(path)!r}]"
         )
     elif isinstance(optimizer, FlatOptimizer):
         _plan_flat(plan, optimizer, own, path)
@@ -54,6 +58,16 @@ def plan_partition(plan: LoadPlan, optimizer: Any, saved: dict[str, Any], path: 
 def _layouts(names: Iterable[object]) -> set[str]:
     """The names of ranks, without their numbers."""
     return {re.sub(r"[0-9]+of", "of", name) for name in map(str, names) if _RANK.fullmatch(name)}
+
+
+def _changed_settings(plan: LoadPlan, optimizer: Any, own: Tree) -> list[str]:
+    """Those with which a rank can hold other elements than it saved, in masters of the same size."""
+    saved = ((name, now, lookup(own, (ORDERING, name))) for name, now in plan.target.ordering().items())
+    changed = [name for name, now, before in saved if before not in (ABSENT, now)]
+    groups = zip(optimizer.param_groups, own["param_groups"], strict=False)
+    if any(lookup(before, (key,)) != now[key] for now, before in groups for key in questions.layout_settings(now)):
+        changed.append("the expert-parallel size")
+    return changed
 
 
 def _fits(optimizer: Any, own: Tree) -> bool:
@@ -100,7 +114,7 @@ def _read_masters(plan: LoadPlan, masters: list[Master], saved: list[dict[str, A
     for master, fields in zip(masters, saved, strict=True):
         if isinstance(stored := lookup(fields, (MASTER,)), StoredTensor):
             box = whole(stored.shape)
-            requests.append(Request(stored, box, master.tensor.detach()[box.slices_in(box)]))
+            requests.append(Request(stored, box, elements_of(master.tensor.detach())[box.slices_in(box)]))
     filled = {request.out.untyped_storage().data_ptr() for request in requests}
     plan.requests[:] = [each for each in plan.requests if each.out.untyped_storage().data_ptr() not in filled]
     plan.requests += requests

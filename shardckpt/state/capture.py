@@ -17,7 +17,7 @@ from shardckpt.state.frameworks import huggingface, pytorch, questions, torchdat
 from shardckpt.state.frameworks.neutral import FlatOptimizer
 from shardckpt.state.holding import Holder, Ties
 from shardckpt.state.module_view import ModuleView
-from shardckpt.state.part_names import PARTITIONS
+from shardckpt.state.part_names import ORDERING, PARTITIONS
 from shardckpt.state.target import Target, is_container, plain_loader_problem, stateful
 from shardckpt.stream.tensors import Pace, Sharing
 from shardckpt.text import shown
@@ -209,6 +209,7 @@ class Capture:
             for master, fields in zip(optimizer.masters, states, strict=True)
         ]
         own = {"masters": self.walk(masters, (*path, PARTITIONS), len(path)), "param_groups": tree["param_groups"]}
+        own[ORDERING] = self.target.ordering()
         self._libraries = frozenset()
         return {"state": state, "param_groups": [], PARTITIONS: {flat_state.own_partition_name(): own}}
 

@@ -8,6 +8,7 @@ from shardckpt.state.frameworks.splits import Place
 SLICE = "slice"  # a slice of a tensor, of which nobody says how it is split
 COPY = "copy"  # what one part holds of a tensor that is meant to be the same in several, and is not
 PARTITIONS = "partitions"  # in an optimizer: state that only the rank which had it can use
+ORDERING = "ordering"  # in each of those: the settings that decided which elements the rank had
 JOINED = "joined"  # a module's detail: the axis and the number of slices of each tensor that a conversion joined
 _SIGN = ".@"
 _ENDING = re.compile(rf"({SLICE}|{COPY})([0-9]{{1,9}})of([0-9]{{1,9}})")

@@ -75,3 +75,33 @@ def test_another_layout_does_not_start_afresh_in_silence(saved, name):
     target = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
     with pytest.raises(shardckpt.MismatchError, match="loads only into an engine of the same layout"):
         shardckpt.load(target, saved[0] / name)
+
+
+def refusals_on_other_layouts(root, kind, others):
+    """Every size divides evenly, so the masters of all these layouts are equally long."""
+    (first := Parallel(f"{kind}+blocks+squares", 0)).train(range(2))
+    shardckpt.save(first.engine, root / "live")
+    first.engine.save_checkpoint(str(root / "stock"))
+    if dist.get_rank() == 0:
+        shardckpt.convert(root / "stock", root / "converted")
+    dist.barrier()
+    expected = first.train(range(2, 4))
+    for run in ("live", "converted"):
+        shardckpt.resume((same := Parallel(f"{kind}+blocks+squares", 1)).engine, root / run)
+        assert same.train(range(2, 4)) == expected
+        for other, cause in others.items():
+            with pytest.raises(shardckpt.MismatchError, match=f"same layout, and this one differs in {cause}"):
+                shardckpt.resume(Parallel(f"{other}+blocks+squares", 1).engine, root / run)
+
+
+@pytest.mark.parametrize(
+    ("world", "kind", "others"),
+    [
+        (2, "zero2", {"zero3": "stage 3", "zero2+robin": "round_robin"}),
+        (2, "zero2+robin", {"zero2": "round_robin"}),
+        (4, "zero2+ep2", {"zero2+ep4": "the expert-parallel size", "zero2+ep2+data_first": "use_data_before"}),
+    ],
+    ids=["stage", "round robin", "experts"],
+)
+def test_a_layout_whose_masters_only_have_the_same_sizes_is_refused(tmp_path, world, kind, others):
+    on_ranks(world, refusals_on_other_layouts, tmp_path, kind, others)

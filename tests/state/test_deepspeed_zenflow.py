@@ -146,6 +146,17 @@ def test_convert_warns_where_the_files_cannot_show_it(tmp_path):
     on_ranks(1, with_the_config_as_a_path, tmp_path)
 
 
+def lacks_moments_without_the_config(root, stage, settings):
+    (run := zenflow(stage, 0, **settings)).train(range(6))
+    run.engine.config = "config.json"
+    return shardckpt.read(convert_stock(run.engine, root))["engine"].get("without_moments", False)
+
+
+@pytest.mark.parametrize(("stage", "settings"), [(2, OVERLAP), (3, OVERLAP), (2, {})], ids=str)
+def test_missing_moments_are_noted_without_the_config(tmp_path, stage, settings):
+    assert on_ranks(1, lacks_moments_without_the_config, tmp_path, stage, settings) == [settings == OVERLAP]
+
+
 @contextmanager
 def late_update(run):
     """The other process starts on the update only a while after the block has begun."""

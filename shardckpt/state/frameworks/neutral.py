@@ -141,6 +141,10 @@ class Engine(ABC):
         """The names that this rank's optimizer state has in a conversion of the framework's own files."""
         return []
 
+    def ordering(self) -> dict[str, bool]:
+        """The settings that change which elements this rank's masters hold, and can leave their sizes the same."""
+        return {}
+
     @abstractmethod
     def start_at(self, step: int | None) -> None:
         """Takes the place of load_state_dict where another framework wrote the checkpoint."""

@@ -6,14 +6,15 @@ from shardckpt.conversion.readers.pickle_values import plain_shape
 from shardckpt.conversion.readers.zero import zenflow
 from shardckpt.conversion.readers.zero.experts import ExpertGroup, expert_group, expert_parallel_size
 from shardckpt.conversion.readers.zero.files import Tag
-from shardckpt.conversion.readers.zero.part import Part
+from shardckpt.conversion.readers.zero.part import Part, inner_state
 from shardckpt.conversion.readers.zero.partitions import FlatGroup, NotByParameterError
 from shardckpt.conversion.tensors import cast
 from shardckpt.errors import UnsupportedError
 from shardckpt.format.values import leaves
 from shardckpt.state.flat_state import MASTER
-from shardckpt.state.frameworks.deepspeed.engine_state import partition_name
+from shardckpt.state.frameworks.deepspeed.engine_state import DATA_FIRST, ROUND_ROBIN, STAGE_3, partition_name
 from shardckpt.state.frameworks.splits import Place
+from shardckpt.state.part_names import ORDERING
 
 _MASTERS = ("fp32_flat_groups", "single_partition_of_fp32_groups", "fp32_groups_flat", "fp32_groups")
 
@@ -22,25 +23,17 @@ def is_stage3(wrapper: dict[str, Any]) -> bool:
     return "fp32_flat_groups" in wrapper
 
 
-def _inner(wrapper: dict[str, Any]) -> dict[str, Any]:
-    """The state dict of the torch optimizer, whose parameters are the masters."""
-    inner = wrapper.get("base_optimizer_state", wrapper.get("optimizer_state_dict", wrapper))
-    if not isinstance(inner, dict):
-        raise UnsupportedError("It was saved with elastic_checkpoint, which is not supported.")
-    return inner
-
-
 def _masters(wrapper: dict[str, Any]) -> list[Any]:
     return next(([tensor for _, tensor in leaves(wrapper[key])] for key in _MASTERS if key in wrapper), [])
 
 
 def _keys(wrapper: dict[str, Any]) -> list[tuple[int, Any]]:
     """For each master, its group and its key in the state."""
-    return [(at, key) for at, group in enumerate(_inner(wrapper)["param_groups"]) for key in group["params"]]
+    return [(at, key) for at, group in enumerate(inner_state(wrapper)["param_groups"]) for key in group["params"]]
 
 
 def as_partition(wrapper: dict[str, Any], with_masters: bool = True) -> dict[str, Any]:
-    inner, masters = _inner(wrapper), _masters(wrapper)
+    inner, masters = inner_state(wrapper), _masters(wrapper)
     if not masters:
         return inner
     saved = [
@@ -56,7 +49,7 @@ def add_stage0(part: Part, tag: Tag) -> None:
     wrappers: dict[str, Any] = {partition_name(part.place): part.saved.get("optimizer")}
     if part.saved.get("num_experts"):
         first = files.tree(*min(files.names, default=(0, number)))["optimizer"]
-        sizes = [expert_parallel_size(group) for group in _inner(first)["param_groups"]] if first else []
+        sizes = [expert_parallel_size(group) for group in inner_state(first)["param_groups"]] if first else []
         homes = {key[0]: key[1] for key in files.names}
         size = max([*sizes, max(homes) + 1])
         files.require((rank, homes.get(rank, number)) for rank in range(size))
@@ -85,7 +78,15 @@ def keep_by_rank(part: Part) -> None:
     part.state, part.groups = {name: {MASTER: fields[MASTER]} for name, fields in part.state.items()}, []
     for rank, wrapper in enumerate(part.zero_wrappers):
         name = partition_name(part.place, "dp", Place(rank, len(part.zero_wrappers)))
-        part.partitions[name] = as_partition(wrapper, with_masters=not part.state)
+        part.partitions[name] = as_partition(wrapper, with_masters=not part.state) | {ORDERING: _ordering(part)}
+
+
+def _ordering(part: Part) -> dict[str, bool]:
+    found = {STAGE_3: is_stage3(part.wrapper)}
+    if isinstance(part.setting(), dict):
+        found[ROUND_ROBIN] = bool(part.setting("zero_optimization", ROUND_ROBIN))
+        found[DATA_FIRST] = bool(part.setting(DATA_FIRST))
+    return found
 
 
 _Groups = list[tuple[ExpertGroup, list[FlatGroup]]]  # for each master: its parameters on each expert-parallel rank
@@ -97,7 +98,7 @@ def _groups(part: Part, wrappers: list[dict[str, Any]]) -> _Groups:
     state: dict[str, dict[str, Any]] = {}
     if not part.saved.get("param_shapes"):
         raise NotByParameterError
-    settings, masters = _inner(first)["param_groups"], list(map(_masters, wrappers))
+    settings, masters = inner_state(first)["param_groups"], list(map(_masters, wrappers))
     for number, ((at, _), named) in enumerate(zip(_keys(first), part.saved["param_shapes"], strict=True)):
         shapes = {name: plain_shape(shape) for name, shape in named.items()}
         paddings = (first.get("param_alignment_paddings") or {number: None})[number]
@@ -127,11 +128,13 @@ def _any_weight(part: Part) -> Any:
 
 
 def _add_fields(part: Part, groups: _Groups, wrappers: list[dict[str, Any]]) -> None:
-    settings = _inner(wrappers[0])["param_groups"]
+    settings = inner_state(wrappers[0])["param_groups"]
     members: list[list[str]] = [[] for _ in settings]
     for (at, key), (experts, flats) in zip(_keys(wrappers[0]), groups, strict=True):
         states = [
-            flat.state([_inner(wrappers[rank])["state"].get(key, {}) for rank in ranks], settings[at].get("use_muon"))
+            flat.state(
+                [inner_state(wrappers[rank])["state"].get(key, {}) for rank in ranks], settings[at].get("use_muon")
+            )
             for flat, ranks in zip(flats, experts.ranks, strict=True)
         ]
         for name, fields in experts.joined(states).items():

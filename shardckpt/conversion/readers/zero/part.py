@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardckpt.errors import UnsupportedError
 from shardckpt.format.values import ABSENT, CONTAINERS, Tagged, TensorLeaf, children, lookup
 from shardckpt.loading.differences import is_equal
 from shardckpt.state.frameworks.splits import Place
@@ -24,6 +25,14 @@ class Part:
         """From DeepSpeed's config, or None. Before 0.18.6, the files have only the path of one that was a file."""
         found = lookup(self.saved, ("ds_config", *path))
         return None if found is ABSENT else found
+
+
+def inner_state(wrapper: dict[str, Any]) -> dict[str, Any]:
+    """The state dict of the torch optimizer, whose parameters are the masters."""
+    inner = wrapper.get("base_optimizer_state", wrapper.get("optimizer_state_dict", wrapper))
+    if not isinstance(inner, dict):
+        raise UnsupportedError("It was saved with elastic_checkpoint, which is not supported.")
+    return inner
 
 
 def is_same(a: Any, b: Any) -> bool:

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from shardckpt.conversion.readers.zero.part import Part
+from shardckpt.conversion.readers.zero.part import Part, inner_state
 from shardckpt.conversion.tensors import FileTensor
 from shardckpt.format.boxes import Shape
 from shardckpt.text import log
@@ -17,15 +17,24 @@ def _settings(part: Part) -> dict[str, Any] | None:
 
 
 def overlaps_step(part: Part) -> bool:
+    """Without the config, it shows in an optimizer that has taken steps and has no state."""
+    if _may_be_hidden(part):
+        has_stepped = part.saved.get("global_steps", 0) > part.saved.get("skipped_steps", 0)
+        return has_stepped and not any(any(inner_state(each)["state"].values()) for each in part.zero_wrappers)
     return bool((_settings(part) or {}).get("overlap_step"))
+
+
+def _may_be_hidden(part: Part) -> bool:
+    # ZenFlow needs DeepSpeed's CPU Adam, and only that has both settings.
+    groups = inner_state(part.wrapper)["param_groups"] if part.zero_wrappers else []
+    is_cpu_adam = any({"bias_correction", "amsgrad"} <= group.keys() for group in groups)
+    return is_cpu_adam and not isinstance(part.setting(), dict)
 
 
 def warn_if_it_may_be_hidden(part: Part) -> None:
     """For stage 3, where only the config shows it."""
     version = tuple(map(int, re.findall(r"\d{1,9}", str(part.saved.get("ds_version")))[:3]))
-    # ZenFlow needs DeepSpeed's CPU Adam, and only that has both settings.
-    is_cpu_adam = any({"bias_correction", "amsgrad"} <= group.keys() for group in part.groups)
-    if not isinstance(part.setting(), dict) and version >= _FIRST_WITH_STAGE_3 and is_cpu_adam:
+    if _may_be_hidden(part) and version >= _FIRST_WITH_STAGE_3:
         log.warning(
             "DeepSpeed stored only the path of this run's config, so it is taken to have no zenflow section. If it has "
             "one, every matrix comes out transposed: load the folder with DeepSpeed instead, and save the engine."

@@ -18,6 +18,7 @@ SCHEDULES = ("data_sampler", "random_ltd")
 LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter")
 HYSTERESIS = "cur_hysteresis"  # which stage 0 had not at first
 WITHOUT_MOMENTS = "without_moments"
+STAGE_3, ROUND_ROBIN, DATA_FIRST = "stage 3", "round_robin_gradients", "use_data_before_expert_parallelism"
 
 
 def partition_name(place: Place, kind: str = "", within: Place | None = None) -> str:
@@ -49,6 +50,18 @@ class EngineState(Engine):
             return [partition_name(place, "dp", Place(torch.distributed.get_rank(group), engine.seq_dp_world_size))]
         experts = max(parallel.expert_places(engine).values(), key=lambda each: each.total, default=None)
         return [partition_name(place, "ep", experts)]
+
+    @internals()
+    def ordering(self) -> dict[str, bool]:
+        engine, found = self.engine, {}
+        if engine.zero_optimization() and engine.seq_dp_world_size > 1:
+            found[STAGE_3] = engine.zero_optimization_partition_weights()
+            if hasattr(engine.optimizer, ROUND_ROBIN):
+                found[ROUND_ROBIN] = bool(engine.optimizer.round_robin_gradients)
+        places = parallel.expert_places(engine) if engine.has_moe_layers else {}
+        if any(place.total > 1 < engine.expert_data_parallel_group[name].size() for name, place in places.items()):
+            found[DATA_FIRST] = bool(engine._config.use_data_before_expert_parallel_)
+        return found
 
     @internals()
     def state_dict(self) -> dict[str, Any]:
