@@ -40,7 +40,7 @@ def plan_partition(plan: LoadPlan, optimizer: Any, saved: dict[str, Any], path: 
         return False
     plan.matched = True
     plan.overwritten.add(path)
-    changed = [] if own is None else _changed_settings(plan, optimizer, own)
+    changed = [] if own is None else _changed_settings(optimizer, own)
     if own is None or changed or not _fits(optimizer, own):
         cause = f", and this one differs in {some_of(changed)}" if changed else ""
         plan.problems.append(
@@ -60,10 +60,10 @@ def _layouts(names: Iterable[object]) -> set[str]:
     return {re.sub(r"[0-9]+of", "of", name) for name in map(str, names) if _RANK.fullmatch(name)}
 
 
-def _changed_settings(plan: LoadPlan, optimizer: Any, own: Tree) -> list[str]:
+def _changed_settings(optimizer: Any, own: Tree) -> list[str]:
     """Those with which a rank can hold other elements than it saved, in masters of the same size."""
-    saved = ((name, now, lookup(own, (ORDERING, name))) for name, now in plan.target.ordering().items())
-    changed = [name for name, now, before in saved if before not in (ABSENT, now)]
+    ordering = optimizer.ordering() if isinstance(optimizer, FlatOptimizer) else {}
+    changed = [name for name, now in ordering.items() if lookup(own, (ORDERING, name)) not in (ABSENT, now)]
     groups = zip(optimizer.param_groups, own["param_groups"], strict=False)
     if any(lookup(before, (key,)) != now[key] for now, before in groups for key in questions.layout_settings(now)):
         changed.append("the expert-parallel size")

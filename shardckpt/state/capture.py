@@ -209,7 +209,7 @@ class Capture:
             for master, fields in zip(optimizer.masters, states, strict=True)
         ]
         own = {"masters": self.walk(masters, (*path, PARTITIONS), len(path)), "param_groups": tree["param_groups"]}
-        own[ORDERING] = self.target.ordering()
+        own[ORDERING] = optimizer.ordering()
         self._libraries = frozenset()
         return {"state": state, "param_groups": [], PARTITIONS: {flat_state.own_partition_name(): own}}
 

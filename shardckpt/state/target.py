@@ -110,9 +110,6 @@ class Target:
         """Whether an optimizer is set up to have its step captured in a CUDA graph."""
         return any(group.get("capturable") for each in self.optimizers.values() for group in each.param_groups)
 
-    def ordering(self) -> dict[str, bool]:
-        return {name: value for engine in self.engines for name, value in engine.ordering().items()}
-
     @cached_property
     def named_tensors(self) -> list[tuple[Path, torch.Tensor]]:
         return list(self._named_tensors(self.root, ()))

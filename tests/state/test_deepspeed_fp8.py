@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from support.parallel_engines import Parallel, continues_exactly
 from support.ranks import on_ranks
 from support.setups import engine_from_a_file
@@ -41,7 +40,6 @@ def with_fp8(root, kind):
     for run, options in (("fp8", {}), ("converted", {}), ("plain", FP8)):
         shardckpt.resume((other := Parallel(kind, 1, **options)).engine, root / run)
         assert other.train(range(3, 6)) == expected, run
-    dist.barrier()
 
 
 @pytest.mark.parametrize("kind", ["zero0+bf16+squares", "zero1+bf16+acc32", "zero2+bf16+robin+squares"])

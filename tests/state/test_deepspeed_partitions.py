@@ -98,10 +98,23 @@ def refusals_on_other_layouts(root, kind, others):
     ("world", "kind", "others"),
     [
         (2, "zero2", {"zero3": "stage 3", "zero2+robin": "round_robin"}),
-        (2, "zero2+robin", {"zero2": "round_robin"}),
+        (2, "zero2+bf16+robin", {"zero2+bf16": "round_robin", "zero1+bf16+acc32+robin": "round_robin"}),
+        (2, "zero1+bf16+acc32+robin", {"zero2+bf16+robin": "round_robin"}),
         (4, "zero2+ep2", {"zero2+ep4": "the expert-parallel size", "zero2+ep2+data_first": "use_data_before"}),
     ],
-    ids=["stage", "round robin", "experts"],
+    ids=["stage", "round robin", "round robin that is ignored", "experts"],
 )
 def test_a_layout_whose_masters_only_have_the_same_sizes_is_refused(tmp_path, world, kind, others):
     on_ranks(world, refusals_on_other_layouts, tmp_path, kind, others)
+
+
+def beside_another_engine(root):
+    (actor := Parallel("zero2+blocks", 0)).train(range(2))
+    shardckpt.save({"actor": actor.engine, "critic": Parallel("zero3", 0).engine}, root, step=2)
+    again = Parallel("zero2+blocks", 1)
+    shardckpt.load({"actor": again.engine, "critic": Parallel("zero2", 1).engine}, root)
+    return again.train(range(2, 4)) == actor.train(range(2, 4))
+
+
+def test_only_the_layout_of_the_optimizer_s_own_engine_counts(tmp_path):
+    assert on_ranks(2, beside_another_engine, tmp_path) == [True, True]

@@ -1,6 +1,7 @@
 """The terms in which every framework describes its state."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -107,6 +108,8 @@ class FlatOptimizer:
     param_groups: list[dict[str, Any]]
     kind: str  # the name of the optimizer's class
     has_copies: bool = True  # False where every master is a shard of the weights themselves, so that none is saved
+    # The settings that change which elements this rank's masters hold, and can leave their sizes the same.
+    ordering: Callable[[], dict[str, bool]] = dict
 
     def parameters_by_group(self) -> list[list[torch.Tensor]]:
         groups: list[list[torch.Tensor]] = [[] for _ in self.param_groups]
@@ -140,10 +143,6 @@ class Engine(ABC):
     def partition_names(self) -> list[str]:
         """The names that this rank's optimizer state has in a conversion of the framework's own files."""
         return []
-
-    def ordering(self) -> dict[str, bool]:
-        """The settings that change which elements this rank's masters hold, and can leave their sizes the same."""
-        return {}
 
     @abstractmethod
     def start_at(self, step: int | None) -> None:

@@ -21,6 +21,8 @@ def unwrapped(saved: dict[str, Any]) -> dict[str, Any]:
 def _elements(leaf: Any, path: Path) -> Any:
     if type(leaf) is not Tagged or kind_of(lookup(leaf.value, ("args", 0))) != "torch._utils._rebuild_wrapper_subclass":
         return leaf
-    _, _, (_, dtype, shape, *_), attributes = leaf.value["args"]
+    _, kind, (_, dtype, shape, *_), attributes = leaf.value["args"]
+    if not kind_of(kind).startswith("torchao."):
+        return leaf
     inner: list[TensorLeaf] = [tensor for _, tensor in tensors_in(attributes)]
     return inner[0] if [(each.dtype, each.shape) for each in inner] == [(dtype.value, plain_shape(shape))] else leaf

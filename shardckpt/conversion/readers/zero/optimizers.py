@@ -84,7 +84,9 @@ def keep_by_rank(part: Part) -> None:
 def _ordering(part: Part) -> dict[str, bool]:
     found = {STAGE_3: is_stage3(part.wrapper)}
     if isinstance(part.setting(), dict):
-        found[ROUND_ROBIN] = bool(part.setting("zero_optimization", ROUND_ROBIN))
+        # Stage 3 ignores that setting, as does BF16_Optimizer, which has no loss scaler.
+        obeys = "loss_scaler" in part.wrapper and not found[STAGE_3]
+        found[ROUND_ROBIN] = obeys and bool(part.setting("zero_optimization", ROUND_ROBIN))
         found[DATA_FIRST] = bool(part.setting(DATA_FIRST))
     return found
 

@@ -28,26 +28,27 @@ def entries(engine: Any) -> dict[str, Any]:
     _refuse_untested(engine)
     if zenflow.overlaps_step(engine):
         zenflow.wait_for_steps(engine.optimizer)
-    found = {"model": engine.module}
+    state = EngineState(engine)
+    found: dict[str, Any] = {"model": engine.module}
     if (basic := _basic_optimizer(engine)) is not None:
         find_masters = FINDERS.get(type(engine.optimizer).__name__)
-        found["optimizer"] = (
-            FlatOptimizer(list(find_masters(engine.optimizer)), basic.param_groups, type(basic).__name__)
-            if find_masters
-            else basic
-        )
+        found["optimizer"] = basic
+        if find_masters:
+            masters, kind = list(find_masters(engine.optimizer)), type(basic).__name__
+            found["optimizer"] = FlatOptimizer(masters, basic.param_groups, kind, ordering=state.ordering)
     for parameter in _taken_as_elements(engine, found.get("optimizer")):
         wrappers.vouch_for(parameter)
     if engine.lr_scheduler is not None:
         found["scheduler"] = engine.lr_scheduler
-    return {**found, "engine": EngineState(engine)}
+    return {**found, "engine": state}
 
 
 def _taken_as_elements(engine: Any, optimizer: Any) -> Iterable[torch.Tensor]:
     """The parameters that DeepSpeed has itself wrapped for FP8, or that it overwrites from masters."""
     if getattr(getattr(getattr(engine._config, "quantization_config", None), "torchao", None), "enabled", False):
-        return engine.module.parameters()
-    return chain(*optimizer.parameters_by_group()) if isinstance(optimizer, FlatOptimizer) else ()
+        yield from (each for each in engine.module.parameters() if type(each).__module__.startswith("torchao."))
+    if isinstance(optimizer, FlatOptimizer):
+        yield from chain(*optimizer.parameters_by_group())
 
 
 def aliases(engine: Any) -> list[Any]:

@@ -56,8 +56,7 @@ class EngineState(Engine):
         engine, found = self.engine, {}
         if engine.zero_optimization() and engine.seq_dp_world_size > 1:
             found[STAGE_3] = engine.zero_optimization_partition_weights()
-            if hasattr(engine.optimizer, ROUND_ROBIN):
-                found[ROUND_ROBIN] = bool(engine.optimizer.round_robin_gradients)
+            found[ROUND_ROBIN] = bool(getattr(engine.optimizer, ROUND_ROBIN, False))
         places = parallel.expert_places(engine) if engine.has_moe_layers else {}
         if any(place.total > 1 < engine.expert_data_parallel_group[name].size() for name, place in places.items()):
             found[DATA_FIRST] = bool(engine._config.use_data_before_expert_parallel_)
