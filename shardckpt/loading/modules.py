@@ -13,7 +13,7 @@ from shardckpt.format.manifest import MODULE, TRAINABLE_ONLY
 from shardckpt.format.values import ABSENT, OMITTED, Path, Tagged, Tree, lookup
 from shardckpt.loading.plan import LoadPlan, Saved, Value
 from shardckpt.loading.pretrained import as_in_memory
-from shardckpt.state import fingerprint, placement, wrappers
+from shardckpt.state import fingerprint, placement
 from shardckpt.state.frameworks import pytorch, questions
 from shardckpt.state.leaves import torch_name, untagged
 from shardckpt.state.module_view import ModuleView
@@ -139,7 +139,7 @@ class _ModuleLoad:
         if nn.parameter.is_lazy(entry):
             return plan.stage(saved, path)
         like = entry if live is None else plan.real(live)
-        if not placement.is_dense(entry) and hasattr(entry, "__tensor_flatten__") and not _takes_plain(entry, saved):
+        if not placement.is_dense(entry) and hasattr(entry, "__tensor_flatten__"):
             plan.fill(copy := like.detach().clone(), saved, path)  # only a tensor of its class can carry the values
             return lambda: copy
         if placement.is_split(like) or plan.may_resize(live):
@@ -226,12 +226,7 @@ def _can_fill(tensor: torch.Tensor, saved: Tree) -> bool:
         return False
     if not tensor.dim() and getattr(saved, "shape", None) == (1,):  # how old files hold a scalar, which torch takes
         return False
-    return placement.is_dense(tensor) or (hasattr(tensor, "__tensor_flatten__") and not _takes_plain(tensor, saved))
-
-
-def _takes_plain(tensor: torch.Tensor, saved: Tree) -> bool:
-    """Whether a subclass is to be given a plain tensor, which its own copy_ knows how to take."""
-    return isinstance(saved, Saved) and saved.shape == tensor.shape and wrappers.wraps_plain_elements(tensor)
+    return placement.is_dense(tensor) or hasattr(tensor, "__tensor_flatten__")
 
 
 def _is_same(a: Any, b: Any) -> bool:

@@ -25,7 +25,7 @@ from shardckpt.state.target import Target
 from shardckpt.stream.joint import Joint
 from shardckpt.stream.lazy import read_box
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
-from shardckpt.stream.tensors import Held, Request, Sharing, allocate, slabs
+from shardckpt.stream.tensors import Held, Request, Sharing, allocate, is_opaque, slabs
 from shardckpt.text import dotted, shown
 
 Value = Callable[[], Any]  # to be called once the reads are done
@@ -140,6 +140,8 @@ class LoadPlan(Findings):
         """Plans to overwrite a live tensor in place."""
         self.matched = True
         self.overwritten.add(path)
+        if type(tensor) is not torch.Tensor and isinstance(saved, Saved) and _takes_values_by_copy(tensor):
+            return self.fill(self._stand_in(tensor), saved, path)
         if not placement.is_dense(tensor) or (type(saved) is Tagged and wrappers.is_vouched_for(tensor)):
             return self._fill_subclass(tensor, saved, path)
         may_resize, was_meta, tensor = self.may_resize(tensor), tensor.is_meta, self.real(tensor)
@@ -162,6 +164,15 @@ class LoadPlan(Findings):
             self.read_into(held, saved, path, may_resize)
         elif self._sources[identity] is not saved and not _equal(self._sources[identity], saved, held):
             self.problems.append(f"{shown(path)}: tied to another tensor in the target, but saved with other values")
+
+    def _stand_in(self, wrapper: torch.Tensor) -> torch.Tensor:
+        """A plain tensor whose values a step gives to the wrapper, as load_state_dict would."""
+        if id(wrapper) not in self._replacements:
+            self._replacements[id(wrapper)] = plain = torch.empty(wrapper.shape, dtype=wrapper.dtype, device="cpu")
+            if declared := getattr(wrapper, placement.DECLARATION, None):
+                setattr(plain, placement.DECLARATION, declared)
+            self.steps.append(torch.no_grad()(lambda: wrapper.copy_(plain)))
+        return self._replacements[id(wrapper)]
 
     def source_of(self, tensor: torch.Tensor) -> StoredTensor | None:
         """The saved tensor that this live one is planned to get."""
@@ -219,6 +230,14 @@ class LoadPlan(Findings):
     @cached_property
     def _masters(self) -> dict[int, StoredTensor]:
         return masters_by_weight(self.tree, self.checkpoint.roles)
+
+
+def _takes_values_by_copy(tensor: torch.Tensor) -> bool:
+    if type(tensor) is torch.nn.Parameter or questions.layout_of(tensor) or wrappers.is_vouched_for(tensor):
+        return False
+    if placement.is_dense(tensor):
+        return is_opaque(tensor)
+    return wrappers.wraps_plain_elements(tensor) and not wrappers.elements_of(tensor).is_meta
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:

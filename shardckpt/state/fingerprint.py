@@ -9,7 +9,7 @@ import torch
 
 from shardckpt.format.boxes import Box
 from shardckpt.format.digests import digest
-from shardckpt.stream.tensors import SAME_SIZE_INTEGERS, Held, bytes_of, slabs
+from shardckpt.stream.tensors import SAME_SIZE_INTEGERS, Held, bytes_of, is_opaque, slabs
 
 _SLAB_BYTES = 16 << 20
 _CPU_SLAB_BYTES = 512 << 10
@@ -19,11 +19,17 @@ _MASK = (1 << 64) - 1
 PartSums = list[tuple[Box, int]]
 
 
+def _on_the_host(tensor: torch.Tensor) -> torch.Tensor:
+    if is_opaque(tensor):
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    return tensor.cpu().contiguous()
+
+
 def local_digest(tensor: Held) -> bytes:
     digests = [f"{tensor.dtype}{tensor.shape}".encode()]
     for _, part in tensor.parts:
         for _, slab in slabs(part, _SLAB_BYTES):
-            dense = slab.resolve_conj().resolve_neg().cpu().contiguous()
+            dense = _on_the_host(slab.resolve_conj().resolve_neg())
             digests.append(digest(bytes_of(dense)))
     return digest(*digests)
 
@@ -37,7 +43,7 @@ def sampled_digests(tensors: Sequence[Held], turn: int) -> list[bytes]:
             groups.setdefault((sample.device, sample.dtype), []).append((at, sample))
     digests = [b""] * len(tensors)
     for members in groups.values():
-        joined = torch.cat([sample for _, sample in members]).cpu()  # one transfer for all
+        joined = _on_the_host(torch.cat([sample for _, sample in members]))  # one transfer for all
         view, start = bytes_of(joined), 0
         for at, sample in members:
             digests[at] = digest(digests[at], view[start : start + sample.nbytes])

@@ -13,7 +13,7 @@ from shardckpt.state import wrappers
 from shardckpt.state.frameworks import questions
 from shardckpt.state.frameworks.neutral import Placement, Stretch
 from shardckpt.state.frameworks.splits import Split
-from shardckpt.stream.tensors import DTYPE_NAMES, Form, Held, Pace, Sharing, lacks_memory, require_memory
+from shardckpt.stream.tensors import DTYPE_NAMES, Form, Held, Pace, Sharing, require_memory
 from shardckpt.text import shown
 
 T = TypeVar("T", bound=torch.Tensor)
@@ -56,8 +56,6 @@ def is_dense(tensor: torch.Tensor) -> bool:
         if wrappers.is_vouched_for(tensor):
             return is_dense(wrappers.elements_of(tensor))
         if not isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "__tensor_flatten__"):
-            return False
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and lacks_memory(tensor):
             return False
     return tensor.layout is torch.strided and tensor.dtype in DTYPE_NAMES and not tensor.is_nested
 

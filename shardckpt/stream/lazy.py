@@ -1,5 +1,6 @@
 """Fills tensors from lazy ones: those stored in a checkpoint, and those computed or read from a foreign file."""
 
+import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent import futures  # its pools cannot be imported during exit, when a save may still come
 from functools import partial
@@ -7,19 +8,21 @@ from itertools import cycle
 
 import torch
 
+from shardckpt.errors import UnsupportedError
 from shardckpt.format.boxes import Box, Shape, cut, flat_boxes, intersect, whole
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.index import Piece, ShardRecord
 from shardckpt.format.shard import round_up
 from shardckpt.format.values import TensorLeaf
+from shardckpt.storage import cancellation
 from shardckpt.stream import cuda
 from shardckpt.stream.buffers import Buffer, SlotPool
 from shardckpt.stream.ranges import Span
 from shardckpt.stream.reader import Damage, ShardReader
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
-from shardckpt.stream.tensors import DTYPE_NAMES, Request, allocate, is_plain_memory, tensor_in
+from shardckpt.stream.tensors import DTYPE_NAMES, Request, allocate, is_opaque, is_plain_memory, tensor_in
 from shardckpt.stream.uploads import Uploads
-from shardckpt.stream.workers import ProgressCallback, wait_out
+from shardckpt.stream.workers import Ending, ProgressCallback
 
 BATCH_BYTES = 64 << 20
 
@@ -56,6 +59,8 @@ class Scatter:
 
     def _span(self, request: Request, piece: Piece, region: Box, is_on_host: bool) -> Span:
         stored, box, out = request
+        if is_opaque(out):
+            raise UnsupportedError(f"A {type(out).__name__} has no memory of its own to load into.")
         if region != box:
             out = out[region.slices_in(box)]
         if region == piece.box:
@@ -106,19 +111,23 @@ def in_slabs(tensors: Iterable[TensorLeaf], slots: SlotPool) -> Generator[Reques
 
     The next batch is read while the caller works on this one.
     """
+    stop = threading.Event()
     with (
         slots.slot() as first,
         slots.slot() as second,
-        futures.ThreadPoolExecutor(1, "shardckpt-read") as pool,
+        futures.ThreadPoolExecutor(1, "shardckpt-read", cancellation.obey, (stop,)) as pool,
     ):
         ready: list[Request] = []
         for batch in _batches(tensors, cycle((first, second))):
-            reading = pool.submit(fill, batch)
+            reading = pool.submit((ending := Ending()).after, fill, batch)
             try:
                 yield from ready
-                reading.result()
-            finally:
-                wait_out(reading.exception)
+                ending.wait()
+            except BaseException:
+                stop.set()
+                Ending.wait_out(ending)
+                raise
+            reading.result()
             ready = batch
         yield from ready
 

@@ -15,7 +15,7 @@ from shardckpt.stream import lazy
 from shardckpt.stream.buffers import Buffer, are_small, gather_memory
 from shardckpt.stream.packing import ShardLayout
 from shardckpt.stream.sources import EncodedShard, ShardSource, StoredShard
-from shardckpt.stream.tensors import Held, Pace, Request, bytes_of, copy_bits, is_plain_memory, tensor_in
+from shardckpt.stream.tensors import Held, Pace, Request, bytes_of, copy_bits, is_opaque, is_plain_memory, tensor_in
 from shardckpt.text import some_of
 
 Finish = Callable[[], None]
@@ -79,7 +79,7 @@ class LiveShard(ShardSource):
                 middle = piece.length // 2
                 sample = ctypes.string_at(data.data_ptr() + middle, min(_SAMPLE_BYTES, piece.length - middle))
                 self._samples.append((piece.name, start + middle, sample))
-            elif not (data.is_conj() or data.is_neg()):
+            elif not (data.is_conj() or data.is_neg() or is_opaque(data)):
                 self._samples.append((piece.name, start, ctypes.string_at(data.data_ptr(), piece.itemsize)))
 
     def stored_callback(self) -> Callable[[StoredShard], None]:
@@ -139,10 +139,11 @@ class LiveShard(ShardSource):
 
     def _is_all_plain_memory(self, all_data: list[Any]) -> bool:
         """`is_plain_memory` of each, with the loops in C."""
-        Tensor = torch.Tensor
+        Tensor, kinds = torch.Tensor, set(map(type, all_data))
         return (
             self.layout.device.type == "cpu"
-            and all(issubclass(kind, Tensor) for kind in set(map(type, all_data)))
+            and all(issubclass(kind, Tensor) for kind in kinds)
+            and (kinds == {Tensor} or not any(map(is_opaque, all_data)))
             and all(map(Tensor.is_contiguous, all_data))
             and not any(map(Tensor.is_neg, all_data))
             and not (self.layout.has_complex and any(map(Tensor.is_conj, all_data)))

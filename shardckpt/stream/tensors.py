@@ -14,6 +14,7 @@ from shardckpt.stream.buffers import memory_at
 from shardckpt.text import byte_size, shown
 
 CPU = torch.device("cpu")
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
@@ -117,28 +118,30 @@ def tell_autograd(filled: Iterable[Request]) -> None:
     torch.autograd.graph.increment_version([request.out for request in filled if not request.out.is_inference()])
 
 
-def lacks_memory(tensor: torch.Tensor) -> bool:
-    """Whether it has elements and nowhere to keep them: its storage was freed, or it only wraps other tensors."""
+def _lacks_memory(tensor: torch.Tensor) -> bool:
     is_addressed = (tensor.is_cpu or tensor.is_cuda) and tensor.numel() > 0
     return is_addressed and tensor.data_ptr() == tensor.storage_offset() * tensor.element_size()
 
 
+def is_opaque(tensor: torch.Tensor) -> bool:
+    """Whether it wraps other tensors, so that only torch's operations reach its values."""
+    return type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH and _lacks_memory(tensor)
+
+
 def require_memory(tensor: torch.Tensor, path: Path) -> None:
-    if lacks_memory(tensor):
-        raise UsageError(
-            f"{shown(path)} has no memory of its own. If its storage was freed to offload it, bring it back first."
-        )
+    if _lacks_memory(tensor) and not is_opaque(tensor):
+        raise UsageError(f"{shown(path)} has no memory. If its storage was freed to offload it, bring it back first.")
 
 
 def is_plain_memory(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are the bytes at its address, in order."""
-    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg() or is_opaque(tensor))
 
 
 def as_bits(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Two tensors of one dtype as integers, which have kernels for everything and keep every bit."""
     bits = SAME_SIZE_INTEGERS.get(a.element_size())
-    if bits is None or a.dtype != b.dtype or any(side.is_conj() or side.is_neg() for side in (a, b)):
+    if bits is None or a.dtype != b.dtype or any(side.is_conj() or side.is_neg() or is_opaque(side) for side in (a, b)):
         return a, b
     return a.view(bits), b.view(bits)
 

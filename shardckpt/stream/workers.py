@@ -12,16 +12,54 @@ T = TypeVar("T")
 ProgressCallback = Callable[[int, int], object]
 
 
+class Ending:
+    """The end of a thread's work. Ctrl-C can leave an Event's lock held for good, which cannot happen to this."""
+
+    def __init__(self) -> None:
+        self._has_come = False
+        self._held_until_then = threading.Lock()
+        self._held_until_then.acquire()
+
+    def after(self, work: Callable[..., object], *arguments: object) -> None:
+        try:
+            work(*arguments)
+        finally:
+            self._has_come = True
+            self._held_until_then.release()
+
+    def wait(self) -> None:
+        while not self._has_come:
+            if not self._held_until_then.acquire(timeout=0.1):
+                cancellation.check()
+
+    @staticmethod
+    def wait_out(*endings: "Ending") -> None:
+        """Puts off another Ctrl-C until they have come. Threads write to addresses that the caller is about to free."""
+        interruptions: list[BaseException] = []
+        while True:
+            try:
+                for ending in endings:
+                    ending.wait()
+                break
+            except BaseException as interruption:
+                interruptions[:] = [interruption]
+        if interruptions:
+            raise interruptions.pop()
+
+
 def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) -> None:
     """Starts the items in order. The first failure, or Ctrl-C, stops the rest and is raised."""
     pending = iter(items)
     failures: list[BaseException] = []
     stop = threading.Event()
-    all_started = threading.Event()  # a thread at work would hold the GIL against the start of the next
+    starting = threading.Lock()  # a thread at work would hold the GIL against the start of the next
+    started: dict[threading.Thread, Ending] = {}
 
-    def worker(finished: threading.Event) -> None:
+    def worker() -> None:
         cancellation.obey(stop)
-        all_started.wait()
+        with starting:
+            if threading.current_thread() not in started:  # Ctrl-C came during its start, so nobody waits for it
+                return
         try:
             for item in pending:
                 if stop.is_set():
@@ -30,35 +68,28 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) 
         except BaseException as error:
             failures.append(error)
             stop.set()
-        finally:
-            finished.set()
 
-    started: dict[threading.Thread, threading.Event] = {}
     count = min(threads, len(items))
     if count == 1:
         count = 0  # the calling thread does the work
     try:
-        for _ in range(count):
-            finished = threading.Event()
-            thread = threading.Thread(target=worker, args=(finished,), name="shardckpt-worker")
-            try:
-                thread.start()
-            except RuntimeError:  # Python 3.12 starts no threads during exit, when a save may still be pending
-                break
-            started[thread] = finished
-        all_started.set()
-        for finished in started.values():
-            while not finished.wait(0.1):
-                cancellation.check()
+        with starting:
+            for ending in (Ending() for _ in range(count)):
+                thread = threading.Thread(target=ending.after, args=(worker,), name="shardckpt-worker")
+                try:
+                    thread.start()
+                except RuntimeError:  # Python 3.12 starts no threads during exit, when a save may still be pending
+                    break
+                started[thread] = ending
+        for ending in started.values():
+            ending.wait()
         if not started:
             for item in pending:
                 cancellation.check()
                 work(item)
     finally:
         stop.set()
-        all_started.set()
-        # An interrupted join can take a running thread for a finished one, so it comes last.
-        wait_out(lambda: [finished.wait() for finished in started.values()])
+        Ending.wait_out(*started.values())  # an interrupted join can take a running thread for a finished one
         for thread in started:
             thread.join()
     if failures:
@@ -66,19 +97,6 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) 
             raise failures[0]
         finally:
             failures.clear()  # their tracebacks lead back here, and such a cycle would keep the work's tensors alive
-
-
-def wait_out(wait: Callable[[], object]) -> None:
-    """Puts off another Ctrl-C until `wait` returns. Threads write to addresses that the caller is about to free."""
-    interruptions: list[BaseException] = []
-    while True:
-        try:
-            wait()
-            break
-        except BaseException as interruption:
-            interruptions[:] = [interruption]
-    if interruptions:
-        raise interruptions.pop()
 
 
 class Progress:
