@@ -18,7 +18,7 @@ from shardckpt.state import placement, wrappers
 from shardckpt.state.axis_orders import Order
 from shardckpt.state.frameworks import questions
 from shardckpt.state.leaves import flattened, type_name, untagged
-from shardckpt.state.placement import memory_identity
+from shardckpt.state.placement import PLAIN_TYPES, memory_identity
 from shardckpt.state.reviving import Reviver
 from shardckpt.state.saved_trees import masters_by_weight
 from shardckpt.state.target import Target
@@ -140,7 +140,7 @@ class LoadPlan(Findings):
         """Plans to overwrite a live tensor in place."""
         self.matched = True
         self.overwritten.add(path)
-        if type(tensor) is not torch.Tensor and isinstance(saved, Saved) and _takes_values_by_copy(tensor):
+        if _takes_values_by_copy(tensor) and isinstance(saved, Saved):
             return self.fill(self._stand_in(tensor), saved, path)
         if not placement.is_dense(tensor) or (type(saved) is Tagged and wrappers.is_vouched_for(tensor)):
             return self._fill_subclass(tensor, saved, path)
@@ -233,7 +233,7 @@ class LoadPlan(Findings):
 
 
 def _takes_values_by_copy(tensor: torch.Tensor) -> bool:
-    if type(tensor) is torch.nn.Parameter or questions.layout_of(tensor) or wrappers.is_vouched_for(tensor):
+    if type(tensor) in PLAIN_TYPES or questions.layout_of(tensor) or wrappers.is_vouched_for(tensor):
         return False
     if placement.is_dense(tensor):
         return is_opaque(tensor)

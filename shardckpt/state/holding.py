@@ -11,11 +11,10 @@ from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.values import Path
 from shardckpt.state import placement
 from shardckpt.state.frameworks import fsdp1
-from shardckpt.state.placement import DECLARATION, MARKS
+from shardckpt.state.placement import DECLARATION, MARKS, PLAIN_TYPES
 from shardckpt.stream.tensors import Form, Held, Pace, Sharing
 from shardckpt.text import shown
 
-_PLAIN_TYPES = (torch.Tensor, nn.Parameter)
 _kind_of = attrgetter("__class__", "dtype", "shape", "device", "requires_grad")
 
 
@@ -39,7 +38,7 @@ class Holder:
 
     def hold(self, tensor: torch.Tensor, path: Path, like: torch.Tensor | None = None) -> Held | None:
         """None where the tensor is not dense."""
-        is_plain = type(tensor) in _PLAIN_TYPES and (not (marks := tensor.__dict__) or MARKS.isdisjoint(marks))
+        is_plain = type(tensor) in PLAIN_TYPES and (not (marks := tensor.__dict__) or MARKS.isdisjoint(marks))
         if not is_plain or (like is not None and DECLARATION in like.__dict__):
             return self._examine(tensor, path, like)
         try:
@@ -47,8 +46,8 @@ class Holder:
         except RuntimeError:  # a nested tensor has no shape, and a sparse one no address
             return self._examine(tensor, path, like)
         form = self._forms.get(kind)
-        is_freed = address == tensor.storage_offset() * kind[1].itemsize
-        if form is None or not address or is_freed or address in self._held:
+        has_memory = address > tensor.storage_offset() * kind[1].itemsize  # a freed storage begins at 0
+        if form is None or not has_memory or address in self._held:
             count, held = len(self._held), self._examine(tensor, path, like)
             if held and held.data and len(self._held) > count:
                 self._forms[kind] = held.form

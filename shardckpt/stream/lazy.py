@@ -119,7 +119,8 @@ def in_slabs(tensors: Iterable[TensorLeaf], slots: SlotPool) -> Generator[Reques
     ):
         ready: list[Request] = []
         for batch in _batches(tensors, cycle((first, second))):
-            reading = pool.submit((ending := Ending()).after, fill, batch)
+            ending = Ending()
+            reading = pool.submit(ending.after, fill, batch)
             try:
                 yield from ready
                 ending.wait()

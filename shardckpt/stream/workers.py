@@ -74,7 +74,8 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) 
         count = 0  # the calling thread does the work
     try:
         with starting:
-            for ending in (Ending() for _ in range(count)):
+            for _ in range(count):
+                ending = Ending()
                 thread = threading.Thread(target=ending.after, args=(worker,), name="shardckpt-worker")
                 try:
                     thread.start()

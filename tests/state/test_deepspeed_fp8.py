@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.parallel_engines import Parallel, continues_exactly
+from support.parallel_engines import Parallel, continues_exactly, convert_stock
 from support.ranks import on_ranks
 from support.setups import engine_from_a_file
 from support.trees import assert_same
@@ -79,9 +79,7 @@ def convert_frozen(root, options):
     expected = {name: value.bfloat16() for name, value in model.state_dict().items()}
     config = {"train_batch_size": 1, "bf16": {"enabled": True}, "zero_optimization": {"stage": 2}, **options}
     engine = engine_from_a_file(config, model=model, optimizer=torch.optim.AdamW(model[2].parameters()))
-    engine.save_checkpoint(str(root / "stock"))
-    shardckpt.convert(root / "stock", root / "converted")
-    found = shardckpt.read(root / "converted")["model"]
+    found = shardckpt.read(convert_stock(engine, root))["model"]
     torch.testing.assert_close(dict(found), expected, atol=0, rtol=0)
     assert found["0.bias"].data_ptr() != found["1.bias"].data_ptr()
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import parallel_engines
-from support.parallel_engines import Parallel
+from support.parallel_engines import Parallel, convert_stock
 from support.ranks import on_ranks
 
 import shardckpt
@@ -42,10 +42,7 @@ def exact_resumes(root, kind, sizes, runs):
     (first := Parallel(kind, 0)).train(range(2))
     if "live" in runs:
         shardckpt.save(first.engine, root / "live")
-    first.engine.save_checkpoint(str(root / "stock"), client_state={"universal_checkpoint_info": INFO})
-    if dist.get_rank() == 0:
-        shardckpt.convert(root / "stock", root / "converted")
-    dist.barrier()
+    convert_stock(first.engine, root, client_state={"universal_checkpoint_info": INFO})
     expected = first.train(range(2, 5))
     for run in runs:
         shardckpt.resume((second := Parallel(kind, 1)).engine, root / run)
@@ -81,10 +78,7 @@ def refusals_on_other_layouts(root, kind, others):
     """Every size divides evenly, so the masters of all these layouts are equally long."""
     (first := Parallel(f"{kind}+blocks+squares", 0)).train(range(2))
     shardckpt.save(first.engine, root / "live")
-    first.engine.save_checkpoint(str(root / "stock"))
-    if dist.get_rank() == 0:
-        shardckpt.convert(root / "stock", root / "converted")
-    dist.barrier()
+    convert_stock(first.engine, root)
     expected = first.train(range(2, 4))
     for run in ("live", "converted"):
         shardckpt.resume((same := Parallel(f"{kind}+blocks+squares", 1)).engine, root / run)

@@ -9,8 +9,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-import torch.distributed as dist
-from support.parallel_engines import Parallel
+from support.parallel_engines import Parallel, convert_stock
 from support.ranks import on_ranks
 
 import shardckpt
@@ -41,14 +40,6 @@ def warnings():
 def masters_of(engine):
     wrapper = engine.optimizer
     return getattr(wrapper, "fp32_partitioned_groups_flat", None) or wrapper.single_partition_of_fp32_groups
-
-
-def convert_stock(engine, root):
-    engine.save_checkpoint(str(root / "stock"))
-    if dist.get_rank() == 0:
-        shardckpt.convert(root / "stock", root / "converted")
-    dist.barrier()
-    return root / "converted"
 
 
 def beside_load_checkpoint(root, stage, settings):

@@ -228,6 +228,14 @@ class Parallel:
             return self._loss(*self._batch(0)).item()
 
 
+def convert_stock(engine, root, **options):
+    engine.save_checkpoint(str(root / "stock"), **options)
+    if dist.get_rank() == 0:
+        shardckpt.convert(root / "stock", root / "converted")
+    dist.barrier()
+    return root / "converted"
+
+
 def continues_exactly(kind, root, **options):
     """From our checkpoint in a fresh engine, and from a conversion of DeepSpeed's in one that has stepped."""
     converts = options.pop("converts", True)
@@ -237,10 +245,7 @@ def continues_exactly(kind, root, **options):
     first.train([2])
     shardckpt.save(first.engine, root / "live")
     if converts:
-        first.engine.save_checkpoint(str(root / "stock"))
-        if dist.get_rank() == 0:
-            shardckpt.convert(root / "stock", root / "converted")
-        dist.barrier()
+        convert_stock(first.engine, root)
     expected = first.train(range(3, 6))
     second = Parallel(kind, 1, **options)
     second.evaluate()  # which leaves gathered parameters behind

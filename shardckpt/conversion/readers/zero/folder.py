@@ -103,16 +103,19 @@ def _slices(tag: Tag, parts: list[Part]) -> int:
 
 
 def _tie(part: Part, ties: dict[str, str]) -> None:
-    """Only the first rank lists its ties. Below stage 3 it goes by addresses, so all that have none pass for tied."""
+    """Only the first rank lists its ties."""
     for alias, name in ties.items():
         if name not in part.model:  # frozen, and left out
             part.model.pop(alias, None)
-        elif alias not in part.model:
-            if not part.place.number:
-                part.model[alias] = part.model[name]
-        elif (own := part.model[alias]) is not (other := part.model[name]):
-            if optimizers.is_stage3(part.wrapper) or is_same(own, other):
-                part.model[alias] = other
+        elif _is_tied(part, alias, name):
+            part.model[alias] = part.model[name]
+
+
+def _is_tied(part: Part, alias: str, name: str) -> bool:
+    """Below stage 3 DeepSpeed goes by addresses, and so lists all tensors that have none as tied."""
+    if alias not in part.model:
+        return not part.place.number
+    return optimizers.is_stage3(part.wrapper) or is_same(part.model[alias], part.model[name])
 
 
 def _take_placeholders(part: Part) -> list[str]:
