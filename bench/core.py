@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from bench import tools
+from bench.hashed_reads import hashed_reads
 from bench.measure import (
     Settings,
     Timings,
@@ -47,6 +48,8 @@ def main(settings: Settings) -> None:
             prepare(folder)
             timings.time((tool.name, cache), tool.load, filled, folder)
             assert all(map(torch.equal, flat_tensors(filled).values(), flat_tensors(state).values())), tool.name
+        if tool is ours:
+            timings.time("hashed reads", hashed_reads(folder))
         clear(folder)
     rows, memory = [], {}
     for tool in everyone:
@@ -69,6 +72,8 @@ def main(settings: Settings) -> None:
     target("best peer's cold load / ours", best_cold / timings[ours.name, "cold"], at_least=2)
     print(f"- best peer's cold load / raw reads, the most that this disk allows: {best_cold / raw_cold:.3g}")
     target("warm load / safetensors'", timings[ours.name, "warm"] / timings["safetensors", "warm"], at_most=1.05)
+    least_warm = timings["hashed reads"] / timings["safetensors", "warm"]
+    print(f"- plain reads and hashing of the same cached bytes / safetensors' warm load: {least_warm:.3g}")
     target("extra memory of a save or a load, MiB", max(memory[ours].values()), at_most=320)
     if settings.chart:
         _draw([tool.name for tool in everyone], timings, settings.chart)

@@ -105,6 +105,8 @@ def make_cold(path: Path) -> None:
 
 
 def make_warm(path: Path) -> None:
+    """Caches every tool's files in the same way. Pages that came in through a mapping are slower to map again."""
+    make_cold(path)
     for file in filter(Path.is_file, path.rglob("*")):
         with open(file, "rb", buffering=0) as opened:
             while opened.read(8 * MIB):
