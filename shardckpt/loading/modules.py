@@ -13,12 +13,13 @@ from shardckpt.format.manifest import MODULE, TRAINABLE_ONLY
 from shardckpt.format.values import ABSENT, OMITTED, Path, Tagged, Tree, lookup
 from shardckpt.loading.plan import LoadPlan, Saved, Value
 from shardckpt.loading.pretrained import as_in_memory
-from shardckpt.state import fingerprint, placement
+from shardckpt.state import fingerprint, placement, wrappers
 from shardckpt.state.frameworks import pytorch, questions
 from shardckpt.state.leaves import torch_name, untagged
 from shardckpt.state.module_view import ModuleView
 from shardckpt.state.saved_trees import kind_of, unpickled_weights
 from shardckpt.stream.stored import StoredTensor
+from shardckpt.stream.tensors import is_opaque
 from shardckpt.text import dotted, log, shown, some_of
 
 
@@ -139,11 +140,13 @@ class _ModuleLoad:
         if nn.parameter.is_lazy(entry):
             return plan.stage(saved, path)
         like = entry if live is None else plan.real(live)
-        if not placement.is_dense(entry) and hasattr(entry, "__tensor_flatten__"):
+        takes_plain = isinstance(saved, Saved) and wrappers.wraps_plain_elements(entry)
+        if not placement.is_dense(entry) and hasattr(entry, "__tensor_flatten__") and not takes_plain:
             plan.fill(copy := like.detach().clone(), saved, path)  # only a tensor of its class can carry the values
             return lambda: copy
         if placement.is_split(like) or plan.may_resize(live):
-            copy = like.detach().clone()
+            is_wrapper = is_opaque(like) and not questions.is_facade(like)
+            copy = wrappers.plain_copy(like) if is_wrapper else like.detach().clone()
             if plan.target.engines and isinstance(saved, StoredTensor) and isinstance(live, nn.Parameter):
                 plan.note_source(live, saved)
             plan.read_into(placement.hold(copy, path, like=like), saved, path, plan.may_resize(live))

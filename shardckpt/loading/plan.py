@@ -25,7 +25,7 @@ from shardckpt.state.target import Target
 from shardckpt.stream.joint import Joint
 from shardckpt.stream.lazy import read_box
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
-from shardckpt.stream.tensors import Held, Request, Sharing, allocate, is_opaque, slabs
+from shardckpt.stream.tensors import Held, Request, Sharing, allocate, is_opaque, require_memory, slabs
 from shardckpt.text import dotted, shown
 
 Value = Callable[[], Any]  # to be called once the reads are done
@@ -51,6 +51,7 @@ class LoadPlan(Findings):
         self._staged: dict[int, torch.Tensor] = {}
         self._sources: dict[Hashable, StoredTensor] = {}
         self._replacements: dict[int, torch.Tensor] = {}
+        self._stand_ins: dict[int, torch.Tensor] = {}
         self._resizable = self._find_resizable()
 
     def discard(self) -> None:
@@ -140,8 +141,8 @@ class LoadPlan(Findings):
         """Plans to overwrite a live tensor in place."""
         self.matched = True
         self.overwritten.add(path)
-        if _takes_values_by_copy(tensor) and isinstance(saved, Saved):
-            return self.fill(self._stand_in(tensor), saved, path)
+        if isinstance(saved, Saved) and self._takes_values_by_copy(tensor):
+            return self.fill(self._stand_in(tensor, path), saved, path)
         if not placement.is_dense(tensor) or (type(saved) is Tagged and wrappers.is_vouched_for(tensor)):
             return self._fill_subclass(tensor, saved, path)
         may_resize, was_meta, tensor = self.may_resize(tensor), tensor.is_meta, self.real(tensor)
@@ -165,14 +166,27 @@ class LoadPlan(Findings):
         elif self._sources[identity] is not saved and not _equal(self._sources[identity], saved, held):
             self.problems.append(f"{shown(path)}: tied to another tensor in the target, but saved with other values")
 
-    def _stand_in(self, wrapper: torch.Tensor) -> torch.Tensor:
+    def _takes_values_by_copy(self, tensor: torch.Tensor) -> bool:
+        if type(tensor) in PLAIN_TYPES or questions.layout_of(tensor) or wrappers.is_vouched_for(tensor):
+            return False
+        if placement.is_dense(tensor):
+            return is_opaque(self.real(tensor))
+        return wrappers.wraps_plain_elements(tensor) and not wrappers.elements_of(tensor).is_meta
+
+    def _stand_in(self, wrapper: torch.Tensor, path: Path) -> torch.Tensor:
         """A plain tensor whose values a step gives to the wrapper, as load_state_dict would."""
-        if id(wrapper) not in self._replacements:
-            self._replacements[id(wrapper)] = plain = torch.empty(wrapper.shape, dtype=wrapper.dtype, device="cpu")
+        if id(wrapper) not in self._stand_ins:
+            require_memory(self.real(wrapper), path)
+            if self.may_resize(wrapper) and not wrapper.is_meta:
+                plain = wrappers.plain_copy(wrapper)
+                self._resizable.add(id(plain))
+            else:
+                plain = torch.empty(wrapper.shape, dtype=wrapper.dtype, device="cpu")
+            self._stand_ins[id(wrapper)] = plain
             if declared := getattr(wrapper, placement.DECLARATION, None):
                 setattr(plain, placement.DECLARATION, declared)
             self.steps.append(torch.no_grad()(lambda: wrapper.copy_(plain)))
-        return self._replacements[id(wrapper)]
+        return self._stand_ins[id(wrapper)]
 
     def source_of(self, tensor: torch.Tensor) -> StoredTensor | None:
         """The saved tensor that this live one is planned to get."""
@@ -213,7 +227,7 @@ class LoadPlan(Findings):
             new = torch.empty_like(tensor, device=self._homes.get(id(tensor)) or questions.usual_home(tensor))
             if isinstance(tensor, torch.nn.Parameter):
                 new = torch.nn.Parameter(new, tensor.requires_grad)
-            vars(new).update(vars(tensor))
+            vars(new).update(vars(tensor) | vars(new))  # a new wrapper keeps its own inner tensors
             self._replacements[id(tensor)] = new
             # Swapping keeps the object, which ties and optimizers refer to.
             self.steps.append(lambda: torch.utils.swap_tensors(tensor, new))
@@ -230,14 +244,6 @@ class LoadPlan(Findings):
     @cached_property
     def _masters(self) -> dict[int, StoredTensor]:
         return masters_by_weight(self.tree, self.checkpoint.roles)
-
-
-def _takes_values_by_copy(tensor: torch.Tensor) -> bool:
-    if type(tensor) in PLAIN_TYPES or questions.layout_of(tensor) or wrappers.is_vouched_for(tensor):
-        return False
-    if placement.is_dense(tensor):
-        return is_opaque(tensor)
-    return wrappers.wraps_plain_elements(tensor) and not wrappers.elements_of(tensor).is_meta
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:

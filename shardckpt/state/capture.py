@@ -20,7 +20,7 @@ from shardckpt.state.module_view import ModuleView
 from shardckpt.state.part_names import ORDERING, PARTITIONS
 from shardckpt.state.target import Target, is_container, plain_loader_problem, stateful
 from shardckpt.stream.tensors import Pace, Sharing
-from shardckpt.text import shown
+from shardckpt.text import log, shown, some_of
 
 
 class Capture:
@@ -30,11 +30,17 @@ class Capture:
         self.objects: set[Path] = set()  # where a state_dict() of no known form begins
         self._libraries: frozenset[str] = frozenset()  # of the optimizer that is being walked
         self._noticing: Noticing | None = None  # likewise
-        ties = Ties({}, [])
+        ties = Ties({}, [], [])
         self._tensors = Holder(ties, Sharing.REPLICATED)
         self._buffers = Holder(ties, Sharing.LOWEST_RANK)
         self._stepped = Holder(ties, Sharing.REPLICATED, Pace.OPTIMIZER_STEP)
         self.tree = self.walk(target.root, ())
+        if ties.simplified:
+            log.warning(
+                "%s: only the values are saved, without the tensors that they are made from, such as a mask or a "
+                "scale. To save those, give the tensor's class a __tensor_flatten__.",
+                some_of(ties.simplified, 3),
+            )
         # Last, because a state_dict() call may draw random numbers.
         self.generators = self.walk(generators.capture_globals(), ())
 

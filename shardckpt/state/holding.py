@@ -12,7 +12,7 @@ from shardckpt.format.values import Path
 from shardckpt.state import placement
 from shardckpt.state.frameworks import fsdp1
 from shardckpt.state.placement import DECLARATION, MARKS, PLAIN_TYPES
-from shardckpt.stream.tensors import Form, Held, Pace, Sharing
+from shardckpt.stream.tensors import Form, Held, Pace, Sharing, is_opaque, tensors_inside
 from shardckpt.text import shown
 
 _kind_of = attrgetter("__class__", "dtype", "shape", "device", "requires_grad")
@@ -23,6 +23,7 @@ class Ties(NamedTuple):
 
     held: dict[Hashable, Held]
     examined: list[torch.Tensor]  # kept alive, so that no other tensor gets their ids
+    simplified: list[str]  # wrappers that hold more than the values that are saved
 
 
 class Holder:
@@ -32,7 +33,7 @@ class Holder:
     """
 
     def __init__(self, ties: Ties, sharing: Sharing, pace: Pace | None = None) -> None:
-        self._held, self._examined = ties
+        self._held, self._examined, self._simplified = ties
         self._sharing, self._pace = sharing, pace
         self._forms: dict[Hashable, Form] = {}
 
@@ -73,7 +74,15 @@ class Holder:
         if key not in self._held:
             self._held[key] = placement.hold(tensor, path, self._sharing, like)
             self._examined.append(tensor)
+            if _holds_more_than_its_values(tensor):
+                self._simplified.append(shown(path))
         held = self._held[key]
         if self._pace is not None:
             held.form = held.form._replace(pace=self._pace)
         return held
+
+
+def _holds_more_than_its_values(tensor: torch.Tensor) -> bool:
+    if hasattr(tensor, "__tensor_flatten__") or not is_opaque(tensor):
+        return False
+    return [(inner.dtype, inner.shape) for inner in tensors_inside(tensor)] != [(tensor.dtype, tensor.shape)]

@@ -13,7 +13,7 @@ from shardckpt.state import wrappers
 from shardckpt.state.frameworks import questions
 from shardckpt.state.frameworks.neutral import Placement, Stretch
 from shardckpt.state.frameworks.splits import Split
-from shardckpt.stream.tensors import DTYPE_NAMES, Form, Held, Pace, Sharing, require_memory
+from shardckpt.stream.tensors import DTYPE_NAMES, Form, Held, Pace, Sharing, is_opaque, require_memory
 from shardckpt.text import shown
 
 T = TypeVar("T", bound=torch.Tensor)
@@ -138,7 +138,8 @@ class MemoryIdentity(NamedTuple):
 
 def memory_identity(tensor: torch.Tensor) -> MemoryIdentity:
     key, tensor = id(tensor), wrappers.unwrapped(tensor)
-    if questions.layout_of(tensor) or not (address := tensor.data_ptr()) or not tensor.numel():
+    # A wrapper's address is only its offset, which unrelated wrappers can share.
+    if questions.layout_of(tensor) or is_opaque(tensor) or not (address := tensor.data_ptr()) or not tensor.numel():
         return MemoryIdentity(0, key)
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg(), tensor.device
     return MemoryIdentity(address, view)

@@ -27,6 +27,13 @@ def wraps_plain_elements(tensor: Any) -> bool:
     return type(_only_inner(tensor)) is torch.Tensor
 
 
+def plain_copy(wrapper: torch.Tensor) -> torch.Tensor:
+    """Its values as torch's operations give them, which need not be the elements inside it."""
+    plain = torch.empty(wrapper.shape, dtype=wrapper.dtype, device="cpu")
+    plain.copy_(wrapper.detach())
+    return plain
+
+
 def vouch_for(tensor: torch.Tensor) -> None:
     """Its settings could hold a scale, so it is saved as a plain tensor only where its framework treats it as one."""
     if wraps_plain_elements(tensor):

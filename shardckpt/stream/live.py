@@ -24,7 +24,7 @@ _SAMPLE_BYTES = 64
 
 def changed_too_early(names: Sequence[str]) -> UsageError:
     return UsageError(
-        f"{some_of(names, 3)} changed while save_async(overlap=True) was copying, so nothing was "
+        f"{some_of(dict.fromkeys(names), 3)} changed while save_async(overlap=True) was copying, so nothing was "
         "committed. With overlap, only an optimizer's step() may change parameters: turn it off here."
     )
 
@@ -61,7 +61,9 @@ class LiveShard(ShardSource):
 
     @property
     def can_be_watched(self) -> bool:
-        return True
+        """A wrapper's values have no address to take a sample from."""
+        origins = (piece.origin for piece in self.layout.pieces)
+        return not any(is_opaque(self._tensors[tensor].data[part]) for tensor, part in origins)
 
     @property
     def holds_the_gil(self) -> bool:
@@ -79,7 +81,7 @@ class LiveShard(ShardSource):
                 middle = piece.length // 2
                 sample = ctypes.string_at(data.data_ptr() + middle, min(_SAMPLE_BYTES, piece.length - middle))
                 self._samples.append((piece.name, start + middle, sample))
-            elif not (data.is_conj() or data.is_neg() or is_opaque(data)):
+            elif not (data.is_conj() or data.is_neg()):
                 self._samples.append((piece.name, start, ctypes.string_at(data.data_ptr(), piece.itemsize)))
 
     def stored_callback(self) -> Callable[[StoredShard], None]:

@@ -125,11 +125,24 @@ def _lacks_memory(tensor: torch.Tensor) -> bool:
 
 def is_opaque(tensor: torch.Tensor) -> bool:
     """Whether it wraps other tensors, so that only torch's operations reach its values."""
-    return type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH and _lacks_memory(tensor)
+    if type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH or not _lacks_memory(tensor):
+        return False
+    return tensor.untyped_storage().nbytes() > 0  # a wrapper's storage has a size and no memory; a freed one neither
+
+
+def tensors_inside(wrapper: torch.Tensor) -> list[torch.Tensor]:
+    return [value for value in vars(wrapper).values() if isinstance(value, torch.Tensor) and value is not wrapper]
+
+
+def _is_freed(tensor: torch.Tensor) -> bool:
+    if not is_opaque(tensor):
+        return _lacks_memory(tensor)
+    inner = tensors_inside(tensor)
+    return bool(inner) and all(each.layout is torch.strided and _is_freed(each) for each in inner)
 
 
 def require_memory(tensor: torch.Tensor, path: Path) -> None:
-    if _lacks_memory(tensor) and not is_opaque(tensor):
+    if _is_freed(tensor):
         raise UsageError(f"{shown(path)} has no memory. If its storage was freed to offload it, bring it back first.")
 
 
