@@ -19,7 +19,6 @@ from shardckpt.state.leaves import torch_name, untagged
 from shardckpt.state.module_view import ModuleView
 from shardckpt.state.saved_trees import kind_of, unpickled_weights
 from shardckpt.stream.stored import StoredTensor
-from shardckpt.stream.tensors import is_opaque
 from shardckpt.text import dotted, log, shown, some_of
 
 
@@ -145,8 +144,7 @@ class _ModuleLoad:
             plan.fill(copy := like.detach().clone(), saved, path)  # only a tensor of its class can carry the values
             return lambda: copy
         if placement.is_split(like) or plan.may_resize(live):
-            is_wrapper = is_opaque(like) and not questions.is_facade(like)
-            copy = wrappers.plain_copy(like) if is_wrapper else like.detach().clone()
+            copy = wrappers.plain_copy(like) if placement.hides_its_memory(like) else like.detach().clone()
             if plan.target.engines and isinstance(saved, StoredTensor) and isinstance(live, nn.Parameter):
                 plan.note_source(live, saved)
             plan.read_into(placement.hold(copy, path, like=like), saved, path, plan.may_resize(live))

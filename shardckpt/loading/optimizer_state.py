@@ -14,7 +14,7 @@ from shardckpt.state.axis_orders import Order, order_of
 from shardckpt.state.frameworks import dtensor, pytorch, questions
 from shardckpt.state.leaves import LOCAL_PART, torch_name, type_name
 from shardckpt.stream.stored import StoredTensor
-from shardckpt.stream.tensors import allocate, is_opaque, torch_dtype
+from shardckpt.stream.tensors import allocate, torch_dtype
 from shardckpt.text import shown
 
 
@@ -28,7 +28,7 @@ class StatePlanner:
         self._real = real = plan.real(parameter)
         self._shape = None if torch.nn.parameter.is_lazy(real) else placement.whole_shape(real)
         self._device = questions.behind_facade(real).device
-        self._is_opaque = not questions.is_facade(real) and is_opaque(real)
+        self._is_opaque = placement.hides_its_memory(real)
         has_address = self._shape is not None and placement.is_dense(real) and not self._is_opaque
         self._address = _storage_address(real) if has_address else 0
         self._keeps_scalars_beside = bool(group.get("fused") or group.get("capturable"))

@@ -9,6 +9,7 @@ import torch
 
 from shardckpt.format.boxes import Box
 from shardckpt.format.digests import digest
+from shardckpt.state.wrappers import plain_copy
 from shardckpt.stream.tensors import SAME_SIZE_INTEGERS, Held, bytes_of, is_opaque, slabs
 
 _SLAB_BYTES = 16 << 20
@@ -20,9 +21,7 @@ PartSums = list[tuple[Box, int]]
 
 
 def _on_the_host(tensor: torch.Tensor) -> torch.Tensor:
-    if is_opaque(tensor):
-        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
-    return tensor.cpu().contiguous()
+    return plain_copy(tensor) if is_opaque(tensor) else tensor.cpu().contiguous()
 
 
 def local_digest(tensor: Held) -> bytes:

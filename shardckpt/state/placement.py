@@ -49,6 +49,11 @@ def is_declared(tensor: torch.Tensor) -> bool:
     return questions.layout_of(tensor) is not None or hasattr(tensor, DECLARATION)
 
 
+def hides_its_memory(tensor: torch.Tensor) -> bool:
+    """Whether it is a wrapper other than a DTensor, whose local part can be reached."""
+    return not questions.is_facade(tensor) and is_opaque(tensor)
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether `hold` can describe this tensor."""
     if type(tensor) is not torch.Tensor:
