@@ -11,7 +11,7 @@ from shardckpt.format.shard import round_up
 from shardckpt.stream import cuda
 from shardckpt.stream.gpus import BLOCK_BYTES, GpuWorkspace
 from shardckpt.stream.packing import ShardLayout
-from shardckpt.stream.tensors import SAME_SIZE_INTEGERS, torch_dtype
+from shardckpt.stream.tensors import SAME_SIZE_INTEGERS, is_opaque, torch_dtype
 
 _COPIES, _RESULTS = "copies", "results"  # the names of our streams
 
@@ -81,7 +81,9 @@ def copy_pieces(places: list[torch.Tensor], data: list[torch.Tensor]) -> None:
     """Queues one kernel for all contiguous pieces of each width, and one for every other piece."""
     batches: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
     for place, tensor in zip(places, data, strict=True):
-        if tensor.is_conj() or tensor.is_neg():
+        if is_opaque(tensor):  # seen as integers, it would show what it wraps and not its values
+            cuda.launch(partial(place.view(tensor.dtype).copy_, tensor))  # not every wrapper knows non_blocking
+        elif tensor.is_conj() or tensor.is_neg():
             cuda.launch(partial(_copy_resolved, place.view(tensor.dtype), tensor))
         elif not tensor.is_contiguous():
             cuda.launch(partial(place.copy_, tensor.view(place.dtype), non_blocking=True))

@@ -86,6 +86,8 @@ def allocate(dtype: str, shape: Shape, device: torch.device | str = "cpu", axes:
         if axes:
             return torch.empty_permuted(shape, axes, dtype=torch_dtype(dtype), device=device)
         return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
+    except NotImplementedError as error:  # deterministic mode fills new tensors, and has no kernel for some dtypes
+        raise UnsupportedError(f"torch cannot make a {dtype} tensor on {device}: {error}") from error
     except RuntimeError as error:
         size = byte_size(whole(shape).volume * ITEMSIZE[dtype])
         raise UnsupportedError(f"There is no memory on {device} for a tensor of {size}.") from error

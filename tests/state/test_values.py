@@ -74,6 +74,17 @@ def test_every_dtype_is_bit_exact_or_refused_by_key(run, dtype, compress):
         assert_same(through_a_checkpoint({"t": tensor}, run, compress=compress)["t"], tensor)
 
 
+@pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="needs a newer torch")
+def test_a_dtype_that_deterministic_mode_cannot_make_is_not_blamed_on_memory(run):
+    shardckpt.save({"t": torch.zeros(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)}, run)
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pytest.raises(shardckpt.UnsupportedError, match="float4_e2m1fn_x2 .*deterministic"):
+            shardckpt.read(run)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def test_odd_shapes_and_layouts(run):
     dense = torch.tensor([[0.0, 2.0], [3.0, 0.0]])
     tree = {

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.ranks import free_port
+from support.subclasses import wrapped
 from support.trees import assert_same, state_dicts, take_step, training_state
 from torch import nn
 
@@ -61,6 +62,13 @@ def test_training_with_dropout_resumes_bit_for_bit(run, how):
     shardckpt.resume(second, run)
     take_step(**second)
     assert_same(state_dicts(second), state_dicts(first))
+
+
+@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
+@pytest.mark.parametrize("how", SAVES)
+def test_wrappers_are_saved_as_their_values(run, how):
+    SAVES[how](model := wrapped(values := torch.randn(30, 40, device="cuda")), run)
+    assert_holds(run, dict.fromkeys(model.state_dict(), values.cpu()))
 
 
 def test_no_full_size_temporary_is_made_on_the_gpu(run):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.callbacks import Gate
 from support.late_gpu import late_gpu
+from support.subclasses import wrapped
 from support.trees import assert_same, blank, frozen, tensors
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -119,6 +120,15 @@ def test_a_gpu_without_spare_memory_still_saves(run, gpu, options):
     assert_same(shardckpt.read(run), expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
+@pytest.mark.parametrize("free_bytes", [0, 1 << 40])
+@pytest.mark.parametrize("options", SAVES, ids=str)
+def test_wrappers_are_saved_as_their_values(run, gpu, options, free_bytes):
+    gpu.free_bytes = free_bytes
+    saved_by(options, model := wrapped(values := torch.randn(30, 40)), run)
+    assert_same(shardckpt.read(run)["model"], dict.fromkeys(model.state_dict(), values), exact_types=False)
+
+
 def test_device_budget_sets_shards_aside_and_frees_each_once_it_is_stored(run, gpu, monkeypatch):
     rooms, gate, write = [], Gate(), Transaction.run
 
@@ -200,6 +210,18 @@ def test_overlap_beside_writes_through_data(run, gpu, write, budget):
     gpu.training.run()
     gpu.is_slow = False
     with pytest.raises(shardckpt.UsageError, match=r"model\.2\.weight.* changed"):
+        future.result()
+    assert not list(run.rglob("manifest"))
+
+
+@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
+def test_overlap_beside_a_write_inside_a_wrapper(run, gpu):
+    model, gpu.is_slow = wrapped(torch.ones(30, 40)), True
+    future = shardckpt.save_async(model, run, overlap=True)
+    gpu.train(model["scaled"].inner.data[-1].zero_)
+    gpu.training.run()
+    gpu.is_slow = False
+    with pytest.raises(shardckpt.UsageError, match="changed"):
         future.result()
     assert not list(run.rglob("manifest"))
 

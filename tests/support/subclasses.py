@@ -58,6 +58,23 @@ class PassingAndFlattening(Passing):
         return ["inner"], None
 
 
+class Scaled(Passing):
+    """Its views are views of the inner tensor, and all else sees twice the inner values."""
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, arguments=(), keywords=None):
+        if function.is_view:
+            return super().__torch_dispatch__(function, types, arguments, keywords)
+        return function(*tree_map_only(cls, lambda each: each.inner * 2, arguments), **keywords or {})
+
+
+def wrapped(values):
+    """A module with one parameter of each kind of wrapper, all with these values."""
+    masked = torch.masked.masked_tensor(values.clone(), torch.ones_like(values, dtype=torch.bool))
+    kinds = {"passing": Passing(values.clone()), "scaled": Scaled(values / 2), "masked": masked}
+    return nn.ParameterDict({**kinds, "plain": values.clone()})
+
+
 class Watching(torch.Tensor):
     """It sees every operation, and has a storage of its own."""
 
