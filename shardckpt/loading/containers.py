@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardckpt.format.values import ABSENT, Path, Tagged, Tree, children, leaves, rebuilt
-from shardckpt.loading.plan import LoadPlan, Value, overlaps_itself
+from shardckpt.format.values import ABSENT, Path, Tree, children, leaves, rebuilt
+from shardckpt.loading.plan import LoadPlan, Value, is_saved_by_parts, overlaps_itself
 from shardckpt.loading.views import Views, has_values_of
 from shardckpt.state import objects, placement
 from shardckpt.state.target import is_container
@@ -65,9 +65,9 @@ class DataPlanner:
             self._plan.warnings.append(f"The target's tensor {shown(path)} {what}. Its memory is not loaded.")
 
     def _fits(self, live: torch.Tensor, saved: Tree) -> bool:
-        if not placement.is_dense(live):
-            return hasattr(live, "__tensor_flatten__") and type(saved) is Tagged and saved.kind == "subclass"
-        if not isinstance(saved, StoredTensor) or overlaps_itself(live):
+        if is_saved_by_parts(live, saved):
+            return True
+        if not (placement.is_dense(live) and isinstance(saved, StoredTensor)) or overlaps_itself(live):
             return False
         kind = torch_dtype(saved.dtype)
         is_castable = kind == live.dtype or (kind.is_floating_point and live.is_floating_point())
@@ -76,7 +76,7 @@ class DataPlanner:
     def _in_place(self, live: torch.Tensor, saved: Tree, path: Path) -> Value:
         """A tensor that shares memory with another is replaced only where their saved values disagree."""
         plan = self._plan
-        if placement.is_dense(live) and (source := plan.source_of(live)) is not saved:
+        if isinstance(saved, StoredTensor) and (source := plan.source_of(live)) is not saved:
             if source:
                 new = plan.new_tensor(saved, None if live.is_meta else live.device)
                 return lambda: live if not placement.is_split(live) and has_values_of(live, new) else new

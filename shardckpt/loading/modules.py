@@ -11,7 +11,7 @@ from torch import nn
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.manifest import MODULE, TRAINABLE_ONLY
 from shardckpt.format.values import ABSENT, OMITTED, Path, Tagged, Tree, lookup
-from shardckpt.loading.plan import LoadPlan, Saved, Value
+from shardckpt.loading.plan import LoadPlan, Saved, Value, is_saved_by_parts
 from shardckpt.loading.pretrained import as_in_memory
 from shardckpt.state import fingerprint, placement, wrappers
 from shardckpt.state.frameworks import pytorch, questions
@@ -100,6 +100,7 @@ class _ModuleLoad:
                 plan.real(live)
         if self._staged or self._adapting or any(pytorch.has_post_load_hooks(part) for _, part in view.parts):
             plan.steps.append(view.units.unflattened()(self._call_load_state_dict))
+        plan.steps.append(lambda: questions.forget_derived_values(view.tensors.values()))
         plan.steps.append(lambda: _warn_of_meta_tensors(view, path))
 
     def _nothing_matches(self) -> str:
@@ -140,8 +141,10 @@ class _ModuleLoad:
             return plan.stage(saved, path)
         like = entry if live is None else plan.real(live)
         takes_plain = isinstance(saved, Saved) and wrappers.wraps_plain_elements(entry)
-        if not placement.is_dense(entry) and hasattr(entry, "__tensor_flatten__") and not takes_plain:
-            plan.fill(copy := like.detach().clone(), saved, path)  # only a tensor of its class can carry the values
+        needs_parts = not placement.is_dense(entry) and hasattr(entry, "__tensor_flatten__") and not takes_plain
+        if needs_parts or is_saved_by_parts(entry, saved):
+            plan.resize_like(copy := like.detach().clone(), live)  # only a tensor of its class can carry the values
+            plan.fill(copy, saved, path)
             return lambda: copy
         if placement.is_split(like) or plan.may_resize(live):
             copy = wrappers.plain_copy(like) if placement.hides_its_memory(like) else like.detach().clone()

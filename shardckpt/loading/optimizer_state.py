@@ -83,7 +83,7 @@ class StatePlanner:
         real = self._real
         if self._is_opaque:
             return torch.empty(real.shape, dtype=dtype, device=self._device)
-        if placement.is_dense(real):
+        if placement.is_dense(real) and not dtensor.wraps_a_subclass(real):
             return torch.empty_like(wrappers.unwrapped(real), dtype=dtype, requires_grad=False)
         return dtensor.empty_beside(real, tuple(real.shape), dtype, is_split=True)
 

@@ -11,6 +11,7 @@ from shardckpt.format.boxes import Shape, intersect, whole
 from shardckpt.format.manifest import Role
 from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, Tree, leaves, lookup, map_leaves, replaced
 from shardckpt.loading.findings import Findings
+from shardckpt.loading.meta_device import Replacements
 from shardckpt.loading.options import ReadOptions
 from shardckpt.loading.renaming import Renaming, is_within
 from shardckpt.loading.selection import with_one_replica
@@ -50,7 +51,7 @@ class LoadPlan(Findings):
         self._rank, self._ranks = rank, ranks
         self._staged: dict[int, torch.Tensor] = {}
         self._sources: dict[Hashable, StoredTensor] = {}
-        self._replacements: dict[int, torch.Tensor] = {}
+        self._replacements = Replacements(target, self.steps, self.warnings)
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._resizable = self._find_resizable()
 
@@ -71,6 +72,11 @@ class LoadPlan(Findings):
 
     def may_resize(self, tensor: torch.Tensor | None) -> bool:
         return id(tensor) in self._resizable
+
+    def resize_like(self, tensor: torch.Tensor, live: torch.Tensor | None) -> None:
+        """For a tensor that begins with the values of the live one."""
+        if live is not None and self.may_resize(live) and not live.is_meta:
+            self._resizable.add(id(tensor))
 
     def role_at(self, path: Path) -> Role | None:
         return self.checkpoint.roles.get(self.renaming.origin(path))
@@ -143,7 +149,7 @@ class LoadPlan(Findings):
         self.overwritten.add(path)
         if isinstance(saved, Saved) and self._takes_values_by_copy(tensor):
             return self.fill(self._stand_in(tensor, path), saved, path)
-        if not placement.is_dense(tensor) or (type(saved) is Tagged and wrappers.is_vouched_for(tensor)):
+        if not placement.is_dense(tensor) or is_saved_by_parts(tensor, saved):
             return self._fill_subclass(tensor, saved, path)
         may_resize, was_meta, tensor = self.may_resize(tensor), tensor.is_meta, self.real(tensor)
         held = placement.hold(tensor, path)
@@ -171,7 +177,7 @@ class LoadPlan(Findings):
             return False
         if placement.is_dense(tensor):
             return is_opaque(self.real(tensor))
-        return wrappers.wraps_plain_elements(tensor) and not wrappers.elements_of(tensor).is_meta
+        return wrappers.wraps_plain_elements(tensor) and not wrappers.elements_of(self.real(tensor)).is_meta
 
     def _stand_in(self, wrapper: torch.Tensor, path: Path) -> torch.Tensor:
         """A plain tensor whose values a step gives to the wrapper, as load_state_dict would."""
@@ -179,7 +185,7 @@ class LoadPlan(Findings):
             require_memory(self.real(wrapper), path)
             if self.may_resize(wrapper) and not wrapper.is_meta:
                 plain = wrappers.plain_copy(wrapper)
-                self._resizable.add(id(plain))
+                self.resize_like(plain, wrapper)
             else:
                 plain = torch.empty(wrapper.shape, dtype=wrapper.dtype, device="cpu")
             self._stand_ins[id(wrapper)] = plain
@@ -216,26 +222,17 @@ class LoadPlan(Findings):
         if not self.is_same_subclass(tensor, saved):
             self.problems.append(f"{shown(path)}: the checkpoint holds no {type_name(tensor)} with these settings")
             return
-        for name, inner in flattened(tensor)[0].items():
+        if type(real := self.real(tensor)) is not type(tensor):
+            self.problems.append(f"{shown(path)}: on the meta device, a {type_name(tensor)} needs __tensor_unflatten__")
+            return
+        for name, inner in flattened(real)[0].items():
+            if wrappers.wraps_plain_elements(tensor):
+                self.resize_like(inner, tensor)
             self.fill(inner, lookup(saved.value, ("tensors", name)), (*path, name))
 
     def real(self, tensor: Any) -> torch.Tensor:
         """The tensor, or for one on the meta device the memory that a step will swap into it."""
-        if not tensor.is_meta:
-            return tensor
-        if id(tensor) not in self._replacements:
-            new = torch.empty_like(tensor, device=self._homes.get(id(tensor)) or questions.usual_home(tensor))
-            if isinstance(tensor, torch.nn.Parameter):
-                new = torch.nn.Parameter(new, tensor.requires_grad)
-            vars(new).update(vars(tensor) | vars(new))  # a new wrapper keeps its own inner tensors
-            self._replacements[id(tensor)] = new
-            # Swapping keeps the object, which ties and optimizers refer to.
-            self.steps.append(lambda: torch.utils.swap_tensors(tensor, new))
-        return self._replacements[id(tensor)]
-
-    @cached_property
-    def _homes(self) -> dict[int, torch.device]:
-        return questions.homes_in(part for view in self.target.modules.values() for _, part in view.parts)
+        return self._replacements.of(tensor) if tensor.is_meta else tensor
 
     def master_of(self, weight: StoredTensor) -> StoredTensor:
         """ZeRO's fp32 copy of a saved weight where there is one, or else the weight."""
@@ -244,6 +241,11 @@ class LoadPlan(Findings):
     @cached_property
     def _masters(self) -> dict[int, StoredTensor]:
         return masters_by_weight(self.tree, self.checkpoint.roles)
+
+
+def is_saved_by_parts(tensor: torch.Tensor, saved: Tree) -> bool:
+    """Whether both are subclasses. Even one that is now saved as a dense tensor can be so in a checkpoint."""
+    return type(saved) is Tagged and saved.kind == "subclass" and hasattr(tensor, "__tensor_flatten__")
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:

@@ -81,7 +81,7 @@ def _tagged_array(value: Any, path: Path) -> Tagged:
 def flattened(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
     """A subclass's inner tensors and its settings. For one that wraps this rank's part, those say how it is split."""
     if questions.is_facade(tensor):
-        return {LOCAL_PART: questions.behind_facade(tensor)}, dtensor.split_of(tensor)
+        return {LOCAL_PART: dtensor.local_tensor(tensor)}, dtensor.split_of(tensor)
     names, context = tensor.__tensor_flatten__()
     return {name: getattr(tensor, name) for name in names}, context
 

@@ -69,12 +69,6 @@ def test_a_tied_wrapper_does_not_take_two_different_weights(run, kind):
         shardckpt.load(nn.ParameterDict({"a": tied, "b": tied}), run)
 
 
-def test_a_wrapper_on_the_meta_device_is_not_left_empty_in_silence(run):
-    shardckpt.save(holding(torch.ones(4)), run)
-    with pytest.raises(shardckpt.MismatchError, match="holds no .*Flattening"):
-        shardckpt.load(holding(Flattening(torch.ones(4, device="meta"))), run)
-
-
 @pytest.mark.parametrize("columns", [slice(None), slice(1, None)], ids=["contiguous", "strided"])
 def test_wrappers_with_equal_offsets_are_not_tied(run, columns):
     plain = {name: torch.randn(3, 4)[1:, columns] for name in "ab"}
@@ -121,7 +115,11 @@ def test_a_wrapper_is_resized_like_a_plain_weight(run, kind, prepare):
     assert torch.equal(wrapped["weight"].inner, plain["weight"])
 
 
-def test_a_wrapper_that_does_not_say_what_it_holds_leaves_the_meta_device(run):
-    shardckpt.save(holding(torch.arange(4.0)), run)
-    shardckpt.load(model := holding(Passing(torch.empty(4, device="meta"))), run)
-    assert model["weight"].inner.tolist() == [0, 1, 2, 3]
+@pytest.mark.parametrize("prepare", [lambda model: model, with_hook], ids=["filled", "hooked"])
+def test_a_wrapper_is_resized_from_one_of_its_own_class(tmp_path, prepare):
+    found = []
+    for kind in (torch.clone, PassingAndFlattening):
+        shardckpt.save(holding(kind(torch.arange(2.0))), run := tmp_path / kind.__name__)
+        shardckpt.load(model := prepare(holding(kind(torch.full((3,), 9.0)))), run, resize=["model.weight"])
+        found.append(model["weight"])
+    assert torch.equal(found[1].inner, found[0])

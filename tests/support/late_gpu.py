@@ -54,7 +54,9 @@ class Event:
 
     def synchronize(self):
         if self.gpu.is_needed():
+            deadline = time.monotonic() + 60
             while self.gpu.is_slow and self.stream.done < self.position:
+                assert time.monotonic() < deadline, "it waits for a device that the test holds still"
                 time.sleep(0.001)
             self.reach()
 

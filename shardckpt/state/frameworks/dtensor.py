@@ -9,6 +9,7 @@ import torch
 from shardckpt.errors import UnsupportedError
 from shardckpt.format.boxes import Box, Shape, whole
 from shardckpt.format.values import Path
+from shardckpt.state.frameworks import torchao
 from shardckpt.state.frameworks.neutral import Parts, Placement
 from shardckpt.state.frameworks.pytorch import is_instance
 from shardckpt.text import shown
@@ -24,12 +25,21 @@ def local_tensor(tensor: Any) -> torch.Tensor:
     return tensor._local_tensor
 
 
+def local_elements(tensor: Any) -> torch.Tensor:
+    """The local tensor, without a wrapper that is known to leave its values as they are."""
+    return torchao.elements_of(local_tensor(tensor))
+
+
+def wraps_a_subclass(tensor: object) -> bool:
+    return splits(tensor) and type(local_tensor(tensor)) not in (torch.Tensor, torch.nn.Parameter)
+
+
 def home_device(tensor: Any) -> str:
     return tensor.device_mesh.device_type
 
 
 def placement(tensor: Any, path: Path) -> Placement:
-    local = local_tensor(tensor)
+    local = local_elements(tensor)
     return Placement(tuple(tensor.shape), _parts(tensor, local.detach(), path), local)
 
 

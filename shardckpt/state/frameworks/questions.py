@@ -7,7 +7,7 @@ import torch
 
 from shardckpt.format.boxes import Shape
 from shardckpt.format.values import Path
-from shardckpt.state.frameworks import accelerate, deepspeed, dtensor, fsdp, fsdp1, zero_redundancy
+from shardckpt.state.frameworks import accelerate, deepspeed, dtensor, fsdp, fsdp1, torchao, zero_redundancy
 from shardckpt.state.frameworks.neutral import Placement
 
 
@@ -53,7 +53,14 @@ def is_facade(tensor: object) -> bool:
 
 
 def behind_facade(tensor: torch.Tensor) -> torch.Tensor:
-    return dtensor.local_tensor(tensor) if is_facade(tensor) else tensor
+    return dtensor.local_elements(tensor) if is_facade(tensor) else tensor
+
+
+def forget_derived_values(tensors: Iterable[torch.Tensor]) -> None:
+    """Drops what was computed from the values that these had before a load."""
+    for tensor in tensors:
+        if type(tensor) is not torch.nn.Parameter and is_facade(tensor):
+            torchao.forget_scale(dtensor.local_tensor(tensor))
 
 
 def is_placeholder(tensor: object) -> bool:

@@ -1,0 +1,133 @@
+"""FSDP2 over TorchAO's weights. The float8 ones are gathered as float8, and their products are emulated on the CPU."""
+
+import shutil
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from support.files import DATA
+from support.ranks import on_ranks
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import shardckpt
+
+float8 = pytest.importorskip("torchao.float8")
+pytestmark = pytest.mark.slow
+
+
+def build(seed, kind="float8", device="cpu", has_hook=False):
+    torch.manual_seed(seed)
+    with torch.device(device):
+        model = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 16))
+    if kind == "float8":
+        config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+        float8.convert_to_float8_training(model, config=config)
+    elif kind == "int8":
+        from torchao.prototype.quantized_training import Int8QuantizedTrainingLinearWeight
+
+        for layer in model:
+            layer.weight = nn.Parameter(Int8QuantizedTrainingLinearWeight.from_float(layer.weight))
+    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    if has_hook:
+        model.register_load_state_dict_pre_hook(lambda *_: None)
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=0.1)}
+
+
+def forward(state):
+    return state["model"](torch.randn(16, 16, generator=torch.Generator().manual_seed(0))).square().mean()
+
+
+def train(state, steps=3):
+    losses = []
+    for _ in range(steps):
+        (loss := forward(state)).backward()
+        state["optimizer"].step()
+        state["optimizer"].zero_grad()
+        float8.precompute_float8_dynamic_scale_for_fsdp(state["model"])
+        losses.append(loss.item())
+    return losses
+
+
+def save_both(root, kind):
+    train(state := build(0, kind))
+    dcp.save(dict(enumerate(get_state_dict(*state.values()))), checkpoint_id=root / "dcp")
+    pending = shardckpt.save_async(state, root / "ours", overlap=True)
+    losses = train(state)
+    pending.result()
+    return losses
+
+
+def resume_both(root, kind):
+    theirs = build(1, kind)
+    dcp.load(found := dict(enumerate(get_state_dict(*theirs.values()))), checkpoint_id=root / "dcp")
+    set_state_dict(*theirs.values(), model_state_dict=found[0], optim_state_dict=found[1])
+    expected = train(theirs)
+    for device in ("cpu", "meta"):
+        for has_hook in (False, True):
+            shardckpt.load(ours := build(1, kind, device, has_hook), root / "ours")
+            assert classes_in(ours) == classes_in(theirs)
+            assert train(ours) == expected, (device, has_hook)
+    return expected
+
+
+def classes_in(state):
+    weight = state["model"][0].weight
+    with torch.no_grad():
+        return [type(each.to_local()) for each in (weight, state["optimizer"].state[weight]["exp_avg"])]
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded", "world"),
+    [("float8", "float8", 2), ("float8", "float8", 4), ("plain", "float8", 2), ("float8", "plain", 1)],
+)
+def test_it_resumes_as_with_dcp(tmp_path, saved, loaded, world):
+    uninterrupted = on_ranks(2, save_both, tmp_path, saved)[0]
+    resumed = on_ranks(world, resume_both, tmp_path, loaded)[0]
+    assert (resumed == uninterrupted) == (saved == loaded)
+
+
+def roll_back(run):
+    for has_hook in (False, True):
+        train(state := build(0, has_hook=has_hook))
+        shardckpt.save(state, run)
+        expected = train(state)
+        shardckpt.load(state, run)
+        assert train(state) == expected
+
+
+def test_a_roll_back_does_not_keep_the_scale_of_later_weights(run):
+    on_ranks(2, roll_back, run)
+
+
+def quantized_from_meta(run):
+    shardckpt.save(saved := build(0, "int8"), run)
+    shardckpt.load(loaded := build(1, "int8", "meta"), run)
+    assert torch.equal(forward(loaded), forward(saved))
+
+
+def test_quantized_weights_leave_the_meta_device(run):
+    on_ranks(2, quantized_from_meta, run)
+
+
+def load_by_parts(run):
+    """Its first weight counts from 0 to 511."""
+
+    def check(weight):
+        assert weight.full_tensor().flatten().tolist() == list(range(512))
+
+    for device in ("cpu", "meta"):
+        for has_hook in (False, True):
+            shardckpt.load(model := build(1, device=device, has_hook=has_hook)["model"], run)
+            check(model[0].weight)
+    entries = build(1)["model"].state_dict()
+    weight = entries["0.weight"]
+    shardckpt.load({"model": entries}, run)
+    check(weight)
+
+
+def test_float8_weights_that_1_1_3_stored_per_rank_load(run):
+    on_ranks(2, load_by_parts, shutil.copytree(DATA / "release-1.1.3" / "float8", run))
