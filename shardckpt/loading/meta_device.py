@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import torch
 
 from shardckpt.errors import UnsupportedError
+from shardckpt.state import wrappers
 from shardckpt.state.frameworks import dtensor, questions
 from shardckpt.state.leaves import type_name
 from shardckpt.state.target import Target
@@ -39,13 +39,10 @@ class Replacements:
             self._made[id(tensor)] = tensor, new
         return self._made[id(tensor)][1]
 
-    def _empty_like(self, tensor: Any, home: torch.device) -> torch.Tensor:
-        is_usual_facade = questions.is_facade(tensor) and not dtensor.wraps_a_subclass(tensor)
-        if hasattr(tensor, "__tensor_unflatten__") and not is_usual_facade:
-            names, context = tensor.__tensor_flatten__()
-            parts = {name: self._part(getattr(tensor, name), home) for name in names}
-            new = type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
-            if not new.is_meta:  # the context can name the device
+    def _empty_like(self, tensor: torch.Tensor, home: torch.device) -> torch.Tensor:
+        if not questions.is_facade(tensor) or dtensor.wraps_a_subclass(tensor):
+            new = wrappers.rebuilt_with(tensor, lambda part: self._part(part, home))
+            if new is not None and not new.is_meta:  # its settings can name the device
                 return new
         try:
             return torch.empty_like(tensor, device=home)
@@ -55,12 +52,12 @@ class Replacements:
                 "__tensor_unflatten__ nor empty_like. Build it on a real device."
             ) from error
 
-    def _part(self, part: Any, home: torch.device) -> Any:
+    def _part(self, part: torch.Tensor, home: torch.device) -> torch.Tensor:
         # Detached, because the target may hold the part too, and a swap puts its replacement on the meta device.
-        return self._memory_for(part, home).detach() if isinstance(part, torch.Tensor) and part.is_meta else part
+        return self._memory_for(part, home).detach() if part.is_meta else part
 
     def _warn_of_another_class(self, tensor: torch.Tensor, new: torch.Tensor) -> None:
-        warning = f"A {type_name(tensor)} leaves the meta device as a {type_name(new)}, as it would with to_empty()."
+        warning = f"A {type_name(tensor)} leaves the meta device as a {type_name(new)}."
         if type(new) is not type(tensor) and warning not in self._warnings:
             self._warnings.append(warning)
 

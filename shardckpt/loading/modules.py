@@ -11,7 +11,7 @@ from torch import nn
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.manifest import MODULE, TRAINABLE_ONLY
 from shardckpt.format.values import ABSENT, OMITTED, Path, Tagged, Tree, lookup
-from shardckpt.loading.plan import LoadPlan, Saved, Value, is_saved_by_parts
+from shardckpt.loading.plan import LoadPlan, Saved, Value, is_saved_by_parts, unset_growth
 from shardckpt.loading.pretrained import as_in_memory
 from shardckpt.state import fingerprint, placement, wrappers
 from shardckpt.state.frameworks import pytorch, questions
@@ -100,7 +100,7 @@ class _ModuleLoad:
                 plan.real(live)
         if self._staged or self._adapting or any(pytorch.has_post_load_hooks(part) for _, part in view.parts):
             plan.steps.append(view.units.unflattened()(self._call_load_state_dict))
-        plan.steps.append(lambda: questions.forget_derived_values(view.tensors.values()))
+        plan.steps += questions.steps_after_loading(part for _, part in view.parts)
         plan.steps.append(lambda: _warn_of_meta_tensors(view, path))
 
     def _nothing_matches(self) -> str:
@@ -143,20 +143,29 @@ class _ModuleLoad:
         takes_plain = isinstance(saved, Saved) and wrappers.wraps_plain_elements(entry)
         needs_parts = not placement.is_dense(entry) and hasattr(entry, "__tensor_flatten__") and not takes_plain
         if needs_parts or is_saved_by_parts(entry, saved):
-            plan.resize_like(copy := like.detach().clone(), live)  # only a tensor of its class can carry the values
-            plan.fill(copy, saved, path)
-            return lambda: copy
+            return self._stage_by_parts(entry if live is None else live, like, saved, path)
         if placement.is_split(like) or plan.may_resize(live):
             copy = wrappers.plain_copy(like) if placement.hides_its_memory(like) else like.detach().clone()
             if plan.target.engines and isinstance(saved, StoredTensor) and isinstance(live, nn.Parameter):
                 plan.note_source(live, saved)
-            plan.read_into(placement.hold(copy, path, like=like), saved, path, plan.may_resize(live))
+            plan.read_into(held := placement.hold(copy, path, like=like), saved, path, plan.may_resize(live))
+            if entry.is_meta and plan.may_resize(live):
+                plan.warnings += unset_growth(saved, held.shape, path)
             return lambda: copy
         if isinstance(saved, StoredTensor) and isinstance(live, nn.Parameter) and saved.shape == entry.shape:
             saved = saved if saved.dtype == torch_name(entry.dtype) else plan.master_of(saved)
             if plan.target.engines:
                 plan.note_source(live, saved)
         return plan.stage(saved, path)
+
+    def _stage_by_parts(self, tensor: torch.Tensor, like: torch.Tensor, saved: Tree, path: Path) -> Value:
+        """Only a tensor of its class can carry the values."""
+        if is_saved_by_parts(tensor, saved) and not self._plan.fits_by_parts(tensor, saved, path):
+            return lambda: tensor
+        copy = wrappers.copy_of(like.detach())
+        self._plan.resize_like(copy, tensor)
+        self._plan.fill(copy, saved, path)
+        return lambda: copy
 
     def _call_load_state_dict(self) -> None:
         view = self._view

@@ -147,6 +147,8 @@ class LoadPlan(Findings):
         """Plans to overwrite a live tensor in place."""
         self.matched = True
         self.overwritten.add(path)
+        if type(tensor) not in PLAIN_TYPES:
+            self.steps += questions.steps_after_filling(tensor)
         if isinstance(saved, Saved) and self._takes_values_by_copy(tensor):
             return self.fill(self._stand_in(tensor, path), saved, path)
         if not placement.is_dense(tensor) or is_saved_by_parts(tensor, saved):
@@ -157,8 +159,8 @@ class LoadPlan(Findings):
             return
         if held.form.sharing is Sharing.PER_RANK and not self.has_same_ranks(path):
             return
-        if was_meta and any(new > old for new, old in zip(held.shape, saved.shape, strict=True)):
-            self.problems.append(f"{shown(path)}: it is on the meta device, so its new part has no initial values")
+        if was_meta:
+            self.problems += unset_growth(saved, held.shape, path)
         if saved.dtype != held.dtype:
             saved = self.master_of(saved)
             if saved.dtype.startswith("complex") and not tensor.is_complex():
@@ -218,14 +220,23 @@ class LoadPlan(Findings):
         found = Reviver(left_alone.append).revived(untagged(lookup(fields, ("context",))), context, ())
         return found == context and not left_alone
 
-    def _fill_subclass(self, tensor: Any, saved: Tree, path: Path) -> None:
+    def fits_by_parts(self, tensor: torch.Tensor, saved: Tree, path: Path) -> bool:
         if not self.is_same_subclass(tensor, saved):
-            self.problems.append(f"{shown(path)}: the checkpoint holds no {type_name(tensor)} with these settings")
-            return
-        if type(real := self.real(tensor)) is not type(tensor):
+            may_be_its_device = tensor.is_meta and is_saved_by_parts(tensor, saved)
+            hint = ". If they name its device, build it off the meta device" if may_be_its_device else ""
+            self.problems.append(
+                f"{shown(path)}: the checkpoint holds no {type_name(tensor)} with these settings{hint}"
+            )
+        elif type(self.real(tensor)) is not type(tensor):
             self.problems.append(f"{shown(path)}: on the meta device, a {type_name(tensor)} needs __tensor_unflatten__")
+        else:
+            return True
+        return False
+
+    def _fill_subclass(self, tensor: Any, saved: Tree, path: Path) -> None:
+        if not self.fits_by_parts(tensor, saved, path):
             return
-        for name, inner in flattened(real)[0].items():
+        for name, inner in flattened(self.real(tensor))[0].items():
             if wrappers.wraps_plain_elements(tensor):
                 self.resize_like(inner, tensor)
             self.fill(inner, lookup(saved.value, ("tensors", name)), (*path, name))
@@ -241,6 +252,12 @@ class LoadPlan(Findings):
     @cached_property
     def _masters(self) -> dict[int, StoredTensor]:
         return masters_by_weight(self.tree, self.checkpoint.roles)
+
+
+def unset_growth(saved: Tree, shape: Shape, path: Path) -> list[str]:
+    """What is to be said of a tensor on the meta device that is larger than the saved one."""
+    grows = isinstance(saved, Saved) and any(new > old for new, old in zip(shape, saved.shape, strict=False))
+    return [f"{shown(path)}: it is on the meta device, so its new part has no initial values"] if grows else []
 
 
 def is_saved_by_parts(tensor: torch.Tensor, saved: Tree) -> bool:

@@ -1,5 +1,6 @@
 """Tensor subclasses that only change how their elements are computed with, as float8 training's weights do."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def _only_inner(tensor: Any) -> torch.Tensor | None:
 
 
 def wraps_plain_elements(tensor: Any) -> bool:
-    return type(_only_inner(tensor)) is torch.Tensor
+    return type(_only_inner(tensor)) in (torch.Tensor, torch.nn.Parameter)
 
 
 def plain_copy(wrapper: torch.Tensor) -> torch.Tensor:
@@ -32,6 +33,26 @@ def plain_copy(wrapper: torch.Tensor) -> torch.Tensor:
     plain = torch.empty(wrapper.shape, dtype=wrapper.dtype, device="cpu")
     plain.copy_(wrapper.detach())
     return plain
+
+
+def rebuilt_with(tensor: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor | None:
+    """A tensor of its class and settings around other inner tensors. None where its class cannot make one."""
+    if not hasattr(tensor, "__tensor_unflatten__"):
+        return None
+    names, context = tensor.__tensor_flatten__()
+    parts = {name: getattr(tensor, name) for name in names}
+    parts = {name: change(part) if isinstance(part, torch.Tensor) else part for name, part in parts.items()}
+    try:
+        new = type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
+    except (NotImplementedError, TypeError):  # the method once took two arguments
+        return None
+    return new if type(new) is type(tensor) else None
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A subclass's own clone() may quantize its values again, with other settings."""
+    new = rebuilt_with(tensor, lambda part: copy_of(part.detach()))
+    return tensor.clone() if new is None else new
 
 
 def vouch_for(tensor: torch.Tensor) -> None:

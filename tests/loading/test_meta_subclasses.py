@@ -118,7 +118,46 @@ class NamingItsDevice(PassingAndFlattening):
         return NamingItsDevice(parts["inner"].to(device))
 
 
-def test_a_context_does_not_keep_it_on_the_meta_device(run):
-    shardckpt.save(holding(torch.arange(4.0)), run)
-    shardckpt.load(model := holding(NamingItsDevice(torch.empty(4, device="meta"))), run)
-    assert model["weight"].inner.tolist() == [0, 1, 2, 3]
+class MakingItsParent(PassingAndFlattening):
+    @staticmethod
+    def __tensor_unflatten__(parts, context, size, stride):
+        return PassingAndFlattening(parts["inner"])
+
+
+class TakingTwoArguments(PassingAndFlattening):
+    @staticmethod
+    def __tensor_unflatten__(parts, context):
+        return TakingTwoArguments(parts["inner"])
+
+
+@pytest.mark.parametrize("has_hook", [False, True], ids=["filled", "hooked"])
+@pytest.mark.parametrize("kind", [NamingItsDevice, MakingItsParent, TakingTwoArguments])
+def test_empty_like_serves_where_unflatten_does_not(run, kind, has_hook):
+    shardckpt.save(saved := training(torch.clone, "cpu")["model"], run)
+    shardckpt.load(model := training(kind, "meta", has_hook)["model"], run)
+    assert type(model["weight"]) is kind and torch.equal(model["weight"].inner, saved["weight"])
+
+
+@pytest.mark.parametrize("kind", [torch.clone, Passing, float8])
+def test_growth_through_a_hook_warns_of_the_part_without_values(run, kind, caplog):
+    shardckpt.save(holding(torch.ones(1, 4)), run)
+    shardckpt.load(model := training(kind, "meta", has_hook=True)["model"], run, resize=["model.weight"])
+    assert "model.weight: it is on the meta device, so its new part has no initial values" in caplog.text
+    assert torch.zeros(2, 4).copy_(model["weight"])[0].tolist() == [1] * 4
+
+
+def test_nf4_loads_through_a_hook_and_is_refused_on_the_meta_device(run):
+    from torchao.quantization import to_nf4
+
+    def hooked(device, *block_sizes):
+        weight = to_nf4(torch.randn(128, 128, device=device), *block_sizes)
+        model = nn.ParameterDict({"weight": nn.Parameter(weight, requires_grad=False)})
+        model.register_load_state_dict_pre_hook(lambda *_: None)
+        return model
+
+    for block_sizes in ((16, 4), ()):
+        shardckpt.save(saved := hooked("cpu", *block_sizes), run)
+        shardckpt.load(loaded := hooked("cpu", *block_sizes), run)
+        assert contents(loaded["weight"]) == contents(saved["weight"])
+    with pytest.raises(shardckpt.MismatchError, match="build it off the meta device"):
+        shardckpt.load(hooked("meta"), run)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import parallelize_module
 
 import shardckpt
 
@@ -19,7 +20,7 @@ float8 = pytest.importorskip("torchao.float8")
 pytestmark = pytest.mark.slow
 
 
-def build(seed, kind="float8", device="cpu", has_hook=False):
+def build(seed, kind="float8", device="cpu", has_hook=False, slices=1):
     torch.manual_seed(seed)
     with torch.device(device):
         model = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 16))
@@ -31,7 +32,12 @@ def build(seed, kind="float8", device="cpu", has_hook=False):
 
         for layer in model:
             layer.weight = nn.Parameter(Int8QuantizedTrainingLinearWeight.from_float(layer.weight))
-    fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    mesh = init_device_mesh("cpu", (dist.get_world_size() // slices, slices), mesh_dim_names=("data", "tensor"))
+    if slices > 1:
+        from torchao.float8.float8_tensor_parallel import Float8ColwiseParallel, Float8RowwiseParallel
+
+        parallelize_module(model, mesh["tensor"], {"0": Float8ColwiseParallel(), "1": Float8RowwiseParallel()})
+    fully_shard(model, mesh=mesh["data"])
     if has_hook:
         model.register_load_state_dict_pre_hook(lambda *_: None)
     return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=0.1)}
@@ -90,17 +96,43 @@ def test_it_resumes_as_with_dcp(tmp_path, saved, loaded, world):
     assert (resumed == uninterrupted) == (saved == loaded)
 
 
-def roll_back(run):
+def roll_back(run, slices):
     for has_hook in (False, True):
-        train(state := build(0, has_hook=has_hook))
+        train(state := build(0, has_hook=has_hook, slices=slices))
         shardckpt.save(state, run)
         expected = train(state)
         shardckpt.load(state, run)
         assert train(state) == expected
+    shardckpt.load(new := build(1, slices=slices), run)
+    float8.precompute_float8_dynamic_scale_for_fsdp(new["model"])
+    assert train(new) == expected
 
 
-def test_a_roll_back_does_not_keep_the_scale_of_later_weights(run):
-    on_ranks(2, roll_back, run)
+@pytest.mark.parametrize("slices", [1, 2], ids=["fsdp2", "over tensor parallel"])
+def test_a_roll_back_does_not_keep_the_scale_of_later_weights(run, slices):
+    on_ranks(2 * slices, roll_back, run, slices)
+
+
+def roll_back_parameters(run):
+    train(state := build(0))
+    shardckpt.save(parameters := dict(state["model"].named_parameters()), run)
+    expected = train(state)[0]
+    shardckpt.load(parameters, run)
+    assert forward(state).item() == expected
+
+
+def test_nor_do_parameters_that_are_loaded_without_their_model(run):
+    on_ranks(2, roll_back_parameters, run)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_float8_model_without_fsdp2_takes_plain_weights(run, device):
+    shardckpt.save(saved := nn.Sequential(nn.Linear(16, 16)), run)
+    model = nn.Sequential(nn.Linear(16, 16, device=device))
+    config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+    wrapper = type(float8.convert_to_float8_training(model, config=config)[0].weight)
+    shardckpt.load(model, run)
+    assert type(model[0].weight) is wrapper and torch.equal(model[0].weight, saved[0].weight)
 
 
 def quantized_from_meta(run):

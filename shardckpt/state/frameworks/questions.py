@@ -1,6 +1,7 @@
 """What saving and loading ask of the frameworks. A new layout or bundle joins one of the two lists here."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -56,11 +57,19 @@ def behind_facade(tensor: torch.Tensor) -> torch.Tensor:
     return dtensor.local_elements(tensor) if is_facade(tensor) else tensor
 
 
-def forget_derived_values(tensors: Iterable[torch.Tensor]) -> None:
-    """Drops what was computed from the values that these had before a load."""
-    for tensor in tensors:
-        if type(tensor) is not torch.nn.Parameter and is_facade(tensor):
-            torchao.forget_scale(dtensor.local_tensor(tensor))
+def steps_after_filling(tensor: torch.Tensor) -> list[Callable[[], None]]:
+    """These drop what was computed from its present values."""
+    if is_facade(tensor) and torchao.has_scale(local := dtensor.local_tensor(tensor)):
+        return [partial(torchao.forget_scale, local)]
+    return []
+
+
+def steps_after_loading(modules: Iterable[torch.nn.Module]) -> list[Callable[[], None]]:
+    """These compute again what was computed from their present weights."""
+    layers = filter(torchao.is_float8_layer, modules)
+    return [
+        partial(torchao.compute_scale, layer) for layer in layers if steps_after_filling(layer.get_parameter("weight"))
+    ]
 
 
 def is_placeholder(tensor: object) -> bool:

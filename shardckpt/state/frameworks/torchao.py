@@ -1,16 +1,21 @@
 """TorchAO's float8 training, which wraps the weights that FSDP2 is to gather as float8."""
 
+import sys
 from typing import Any
 
 import torch
 
 from shardckpt.state.frameworks.pytorch import is_instance
 
+_FSDP_UTILS = "torchao.float8.fsdp_utils"
+
 
 def _is_float8_weight(tensor: object) -> bool:
-    return type(tensor) is not torch.Tensor and is_instance(
-        tensor, "torchao.float8.fsdp_utils", "WeightWithDynamicFloat8CastTensor"
-    )
+    return type(tensor) is not torch.Tensor and is_instance(tensor, _FSDP_UTILS, "WeightWithDynamicFloat8CastTensor")
+
+
+def is_float8_layer(module: object) -> bool:
+    return is_instance(module, "torchao.float8.float8_linear", "Float8Linear")
 
 
 def elements_of(tensor: Any) -> torch.Tensor:
@@ -18,7 +23,15 @@ def elements_of(tensor: Any) -> torch.Tensor:
     return tensor._tensor if _is_float8_weight(tensor) else tensor
 
 
-def forget_scale(tensor: Any) -> None:
-    """The next forward pass then computes it from the weight."""
-    if _is_float8_weight(tensor):
-        tensor._precomputed_scale = None
+def has_scale(tensor: Any) -> bool:
+    return _is_float8_weight(tensor) and tensor._precomputed_scale is not None
+
+
+def forget_scale(weight: Any) -> None:
+    """The next forward pass then computes one, over the ranks of FSDP's mesh alone."""
+    weight._precomputed_scale = None
+
+
+def compute_scale(layer: torch.nn.Module) -> None:
+    """A collective, over all ranks that have a part of the weight."""
+    sys.modules[_FSDP_UTILS].precompute_float8_dynamic_scale_for_fsdp(layer)
