@@ -135,6 +135,17 @@ def test_a_float8_model_without_fsdp2_takes_plain_weights(run, device):
     assert type(model[0].weight) is wrapper and torch.equal(model[0].weight, saved[0].weight)
 
 
+def test_a_float8_layer_whose_weight_is_computed_loads(run):
+    def normed():
+        model = float8.convert_to_float8_training(nn.Sequential(nn.Linear(16, 16)))
+        nn.utils.parametrizations.weight_norm(model[0])
+        return model
+
+    shardckpt.save(saved := normed(), run)
+    shardckpt.load(loaded := normed(), run)
+    assert torch.equal(loaded[0].weight, saved[0].weight)
+
+
 def quantized_from_meta(run):
     shardckpt.save(saved := build(0, "int8"), run)
     shardckpt.load(loaded := build(1, "int8", "meta"), run)

@@ -57,18 +57,21 @@ def behind_facade(tensor: torch.Tensor) -> torch.Tensor:
     return dtensor.local_elements(tensor) if is_facade(tensor) else tensor
 
 
+def _has_scale(tensor: torch.Tensor) -> bool:
+    return is_facade(tensor) and torchao.has_scale(dtensor.local_tensor(tensor))
+
+
 def steps_after_filling(tensor: torch.Tensor) -> list[Callable[[], None]]:
     """These drop what was computed from its present values."""
-    if is_facade(tensor) and torchao.has_scale(local := dtensor.local_tensor(tensor)):
-        return [partial(torchao.forget_scale, local)]
-    return []
+    return [partial(torchao.forget_scale, dtensor.local_tensor(tensor))] if _has_scale(tensor) else []
 
 
 def steps_after_loading(modules: Iterable[torch.nn.Module]) -> list[Callable[[], None]]:
     """These compute again what was computed from their present weights."""
-    layers = filter(torchao.is_float8_layer, modules)
     return [
-        partial(torchao.compute_scale, layer) for layer in layers if steps_after_filling(layer.get_parameter("weight"))
+        partial(torchao.compute_scale, layer)
+        for layer in filter(torchao.is_float8_layer, modules)
+        if any(map(_has_scale, layer.parameters(recurse=False)))
     ]
 
 
