@@ -19,10 +19,11 @@ from shardckpt.state import placement, wrappers
 from shardckpt.state.axis_orders import Order
 from shardckpt.state.frameworks import questions
 from shardckpt.state.leaves import flattened, type_name, untagged
-from shardckpt.state.placement import PLAIN_TYPES, memory_identity
+from shardckpt.state.placement import memory_identity
 from shardckpt.state.reviving import Reviver
 from shardckpt.state.saved_trees import masters_by_weight
 from shardckpt.state.target import Target
+from shardckpt.state.wrappers import PLAIN_TYPES
 from shardckpt.stream.joint import Joint
 from shardckpt.stream.lazy import read_box
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
@@ -73,9 +74,9 @@ class LoadPlan(Findings):
     def may_resize(self, tensor: torch.Tensor | None) -> bool:
         return id(tensor) in self._resizable
 
-    def resize_like(self, tensor: torch.Tensor, live: torch.Tensor | None) -> None:
+    def resize_like(self, tensor: torch.Tensor, live: torch.Tensor) -> None:
         """For a tensor that begins with the values of the live one."""
-        if live is not None and self.may_resize(live) and not live.is_meta:
+        if self.may_resize(live) and not live.is_meta:
             self._resizable.add(id(tensor))
 
     def role_at(self, path: Path) -> Role | None:
@@ -193,7 +194,7 @@ class LoadPlan(Findings):
             self._stand_ins[id(wrapper)] = plain
             if declared := getattr(wrapper, placement.DECLARATION, None):
                 setattr(plain, placement.DECLARATION, declared)
-            self.steps.append(torch.no_grad()(lambda: wrapper.copy_(plain)))
+            self.steps.append(lambda: wrapper.copy_(plain))
         return self._stand_ins[id(wrapper)]
 
     def source_of(self, tensor: torch.Tensor) -> StoredTensor | None:
@@ -212,7 +213,7 @@ class LoadPlan(Findings):
 
     def is_same_subclass(self, tensor: Any, saved: Tree) -> bool:
         """Whether `saved` is a tensor of the live one's class, with its settings."""
-        fields = saved.value if isinstance(saved, Tagged) and saved.kind == "subclass" else ABSENT
+        fields = saved.value if is_saved_by_parts(tensor, saved) else ABSENT
         if lookup(fields, ("type",)) != type_name(tensor):
             return False
         context = flattened(tensor)[1]

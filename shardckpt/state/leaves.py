@@ -14,6 +14,7 @@ from shardckpt.errors import DamagedError, UnsupportedError
 from shardckpt.format.envelope import typed
 from shardckpt.format.values import OMITTED, Path, Tagged, map_leaves
 from shardckpt.state.frameworks import dtensor, pytorch, questions
+from shardckpt.state.wrappers import PLAIN_TYPES
 from shardckpt.text import shown
 
 LOCAL_PART = "local"
@@ -91,7 +92,7 @@ def _tagged_tensor(tensor: Any, path: Path) -> Tagged:
     if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:
         inner, context = flattened(tensor)
         return Tagged("subclass", {"type": type_name(tensor), "tensors": inner, "context": context})
-    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+    if type(tensor) in PLAIN_TYPES:
         tensor = tensor.detach()
         if layout == "sparse_coo":
             return Tagged("sparse", (layout, tuple(tensor.shape), pytorch.coo_parts(tensor), tensor.is_coalesced()))

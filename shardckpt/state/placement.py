@@ -17,7 +17,6 @@ from shardckpt.stream.tensors import DTYPE_NAMES, Form, Held, Pace, Sharing, is_
 from shardckpt.text import shown
 
 T = TypeVar("T", bound=torch.Tensor)
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 DECLARATION = "_shardckpt_placement"
 _PER_RANK = "per-rank"
 MARKS = frozenset((DECLARATION, *questions.MARKS))  # attributes that say that a tensor is a part of something

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _MARK = "_shardckpt_is_its_elements"
 
 
@@ -25,7 +26,7 @@ def _only_inner(tensor: Any) -> torch.Tensor | None:
 
 
 def wraps_plain_elements(tensor: Any) -> bool:
-    return type(_only_inner(tensor)) in (torch.Tensor, torch.nn.Parameter)
+    return type(_only_inner(tensor)) in PLAIN_TYPES
 
 
 def plain_copy(wrapper: torch.Tensor) -> torch.Tensor:

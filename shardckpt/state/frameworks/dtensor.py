@@ -12,6 +12,7 @@ from shardckpt.format.values import Path
 from shardckpt.state.frameworks import torchao
 from shardckpt.state.frameworks.neutral import Parts, Placement
 from shardckpt.state.frameworks.pytorch import is_instance
+from shardckpt.state.wrappers import PLAIN_TYPES
 from shardckpt.text import shown
 
 _Runs = list[tuple[int, int]]
@@ -31,7 +32,7 @@ def local_elements(tensor: Any) -> torch.Tensor:
 
 
 def wraps_a_subclass(tensor: object) -> bool:
-    return splits(tensor) and type(local_tensor(tensor)) not in (torch.Tensor, torch.nn.Parameter)
+    return splits(tensor) and type(local_tensor(tensor)) not in PLAIN_TYPES
 
 
 def home_device(tensor: Any) -> str:
