@@ -45,7 +45,7 @@ def rebuilt_with(tensor: Any, change: Callable[[torch.Tensor], torch.Tensor]) ->
     parts = {name: change(part) if isinstance(part, torch.Tensor) else part for name, part in parts.items()}
     try:
         new = type(tensor).__tensor_unflatten__(parts, context, tensor.shape, tensor.stride())
-    except (NotImplementedError, TypeError):  # the method once took two arguments
+    except Exception:  # the method once took two arguments, and a class that is never compiled may just raise
         return None
     return new if type(new) is type(tensor) else None
 

@@ -130,8 +130,20 @@ class TakingTwoArguments(PassingAndFlattening):
         return TakingTwoArguments(parts["inner"])
 
 
+class NeverCompiled(PassingAndFlattening):
+    @staticmethod
+    def __tensor_unflatten__(parts, context, size, stride):
+        raise RuntimeError("torch.compile is not supported")
+
+
+def test_a_hook_gets_a_clone_where_unflatten_raises(run):
+    shardckpt.save(holding(NeverCompiled(torch.ones(2, 4))), run)
+    shardckpt.load(model := training(NeverCompiled, "cpu", has_hook=True)["model"], run)
+    assert model["weight"].inner.tolist() == [[1] * 4] * 2
+
+
 @pytest.mark.parametrize("has_hook", [False, True], ids=["filled", "hooked"])
-@pytest.mark.parametrize("kind", [NamingItsDevice, MakingItsParent, TakingTwoArguments])
+@pytest.mark.parametrize("kind", [NamingItsDevice, MakingItsParent, TakingTwoArguments, NeverCompiled])
 def test_empty_like_serves_where_unflatten_does_not(run, kind, has_hook):
     shardckpt.save(saved := training(torch.clone, "cpu")["model"], run)
     shardckpt.load(model := training(kind, "meta", has_hook)["model"], run)
