@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from shardckpt.format.values import Path
+from shardckpt.loading.collectives import Collectives
 from shardckpt.loading.messages import Prepared
 from shardckpt.loading.renaming import is_within
 from shardckpt.state import fingerprint
@@ -18,6 +19,7 @@ class Findings:
         self.unexpected: dict[str, list[str]] = {}  # by entry: saved names that this rank has no place for
         self.skipped: list[str] = []
         self.base_sums: dict[str, tuple[int, fingerprint.PartSums]] = {}  # for the base that trainable_only left out
+        self.collectives = Collectives()
         self.matched = False
         self.unmatched: str | None = None  # set where this rank loads nothing at all
         self.unused_skips = set(map(str, skip))
@@ -48,5 +50,5 @@ class Findings:
         self.unexpected[shown(path)] = self.unexpected.get(shown(path), []) + found
 
     def report(self) -> Prepared:
-        problems, skips = self.problems[:LISTED_PROBLEMS], sorted(self.unused_skips)
-        return Prepared(problems, self.unfit, self.unexpected, self.unmatched, self.base_sums, skips)
+        problems, skips, offers = self.problems[:LISTED_PROBLEMS], sorted(self.unused_skips), self.collectives.offers
+        return Prepared(problems, self.unfit, self.unexpected, self.unmatched, self.base_sums, skips, offers)

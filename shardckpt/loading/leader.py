@@ -7,6 +7,7 @@ from typing import Any
 
 from shardckpt.errors import DamagedError, MismatchError, StorageError, UsageError
 from shardckpt.loading.choice import Choice
+from shardckpt.loading.collectives import agreed_on
 from shardckpt.loading.findings import LISTED_PROBLEMS
 from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore, Unlike
 from shardckpt.loading.options import ReadOptions
@@ -50,7 +51,8 @@ class Leader:
     def conclude(self, reports: list[Prepared]) -> Loaded:
         """Judges again, since a module that adapts names says only as it loads which it has taken."""
         skipped = _judge(self._folder.location, reports, self._options.strict, touched=True)
-        return Loaded(skipped, [key for key in reports[0].unused_skips if all(key in r.unused_skips for r in reports)])
+        unused = [key for key in reports[0].unused_skips if all(key in report.unused_skips for report in reports)]
+        return Loaded(skipped, unused, agreed_on(offer for report in reports for offer in report.collectives))
 
     def _offer(self) -> Prepare:
         try:

@@ -1,6 +1,7 @@
 """The path of a load, which every rank follows: plan, read, restore. All finish each before any begins the next."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -54,7 +55,10 @@ class Loader:
                 return None
             self._plan.warnings += order.remarks
             self._restore()
-            return self._result(team.exchange(self._plan.report(), leader.conclude), order.damage)
+            loaded = team.exchange(self._plan.report(), leader.conclude)
+            with self._restoring():
+                self._plan.collectives.run(loaded.collectives)
+            return self._result(loaded, order.damage)
         finally:
             self._discard_plan()
 
@@ -91,22 +95,28 @@ class Loader:
 
     def _restore(self) -> None:
         plan = self._plan
-        try:
-            with torch.no_grad():
-                tell_autograd(plan.requests)
-                for step in plan.steps:
-                    step()
+        with self._restoring():
+            tell_autograd(plan.requests)
+            for step in plan.steps:
+                step()
             if self._generators is not None:
                 generators.restore_globals(untagged(self._generators))
+        if self._options.resuming and self._generators is None:
+            why = "none were saved" if plan.checkpoint.ranks == self._team.size else "the number of ranks has changed"
+            plan.skipped.append(f"random generators: left as they are, because {why}")
+
+    @contextmanager
+    def _restoring(self) -> Iterator[None]:
+        folder = self._plan.checkpoint.folder
+        try:
+            with torch.no_grad():
+                yield
         except ShardckptError:
             raise
         except Exception as error:
             raise MismatchError(
-                f"An object refused its state from {plan.checkpoint.folder}: {type(error).__name__}: {error} {TOUCHED}"
+                f"An object refused its state from {folder}: {type(error).__name__}: {error} {TOUCHED}"
             ) from error
-        if self._options.resuming and self._generators is None:
-            why = "none were saved" if plan.checkpoint.ranks == self._team.size else "the number of ranks has changed"
-            plan.skipped.append(f"random generators: left as they are, because {why}")
 
     def _result(self, loaded: Loaded, damage: Sequence[str]) -> LoadResult:
         checkpoint, skipped = self._plan.checkpoint, tuple(dict.fromkeys((*self._plan.skipped, *loaded.skipped)))

@@ -30,6 +30,7 @@ class Loaded(Message):
 
     skipped: Sequence[str]  # mismatches that strict=False lets pass
     unused_skips: Sequence[str]  # entries of skip= that match nothing on any rank
+    collectives: Sequence[bytes]  # those that are to run now, in this order
 
 
 class Prepared(Message):
@@ -41,6 +42,7 @@ class Prepared(Message):
     unmatched: str | None
     base_sums: Mapping[str, tuple[int, Sequence[tuple[Box, int]]]]
     unused_skips: Sequence[str]
+    collectives: Sequence[tuple[bytes, int]] = ()
 
 
 class Unlike(Message):

@@ -98,9 +98,10 @@ class _ModuleLoad:
             elif live is not None and offered:
                 plan.adapted.add(id(live))
                 plan.real(live)
+                plan.steps += questions.steps_after_filling(live)
         if self._staged or self._adapting or any(pytorch.has_post_load_hooks(part) for _, part in view.parts):
             plan.steps.append(view.units.unflattened()(self._call_load_state_dict))
-        plan.steps += questions.steps_after_loading(part for _, part in view.parts)
+        plan.collectives.add(path, questions.collectives_after_loading(view.parts))
         plan.steps.append(lambda: _warn_of_meta_tensors(view, path))
 
     def _nothing_matches(self) -> str:
@@ -140,6 +141,7 @@ class _ModuleLoad:
         if nn.parameter.is_lazy(entry):
             return plan.stage(saved, path)
         like = entry if live is None else plan.real(live)
+        plan.steps += questions.steps_after_filling(like)
         takes_plain = isinstance(saved, Saved) and wrappers.wraps_plain_elements(entry)
         needs_parts = not placement.is_dense(entry) and hasattr(entry, "__tensor_flatten__") and not takes_plain
         if needs_parts or is_saved_by_parts(entry, saved):

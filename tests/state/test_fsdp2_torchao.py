@@ -20,7 +20,7 @@ float8 = pytest.importorskip("torchao.float8")
 pytestmark = pytest.mark.slow
 
 
-def build(seed, kind="float8", device="cpu", has_hook=False, slices=1):
+def build(seed, kind="float8", device="cpu", has_hook=False, slices=1, replicas=1):
     torch.manual_seed(seed)
     with torch.device(device):
         model = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 16))
@@ -32,12 +32,13 @@ def build(seed, kind="float8", device="cpu", has_hook=False, slices=1):
 
         for layer in model:
             layer.weight = nn.Parameter(Int8QuantizedTrainingLinearWeight.from_float(layer.weight))
-    mesh = init_device_mesh("cpu", (dist.get_world_size() // slices, slices), mesh_dim_names=("data", "tensor"))
+    shape = (replicas, dist.get_world_size() // slices // replicas, slices)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replica", "data", "tensor"))
     if slices > 1:
         from torchao.float8.float8_tensor_parallel import Float8ColwiseParallel, Float8RowwiseParallel
 
         parallelize_module(model, mesh["tensor"], {"0": Float8ColwiseParallel(), "1": Float8RowwiseParallel()})
-    fully_shard(model, mesh=mesh["data"])
+    fully_shard(model, mesh=mesh["replica", "data"] if replicas > 1 else mesh["data"])
     if has_hook:
         model.register_load_state_dict_pre_hook(lambda *_: None)
     return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=0.1)}
@@ -111,6 +112,68 @@ def roll_back(run, slices):
 @pytest.mark.parametrize("slices", [1, 2], ids=["fsdp2", "over tensor parallel"])
 def test_a_roll_back_does_not_keep_the_scale_of_later_weights(run, slices):
     on_ranks(2 * slices, roll_back, run, slices)
+
+
+def scales_of(model):
+    return [layer.weight._local_tensor._precomputed_scale for layer in model]
+
+
+def load_in_another_order(run):
+    models = {"a": build(0)["model"], "b": build(1)["model"]}
+    for model in models.values():
+        float8.precompute_float8_dynamic_scale_for_fsdp(model)
+    expected = [scales_of(model) for model in models.values()]
+    shardckpt.save(models, run)
+    shardckpt.load(dict(reversed(models.items())) if dist.get_rank() else models, run)
+    assert [scales_of(model) for model in models.values()] == expected
+
+
+def test_scales_are_right_where_the_ranks_order_their_targets_differently(run):
+    on_ranks(2, load_in_another_order, run)
+
+
+def load_in_turn(run):
+    for has_hook in (False, True):
+        train(state := build(0, has_hook=has_hook))
+        shardckpt.save(state, run)
+        expected = train(state)
+        for rank in range(2):
+            if rank == dist.get_rank():
+                shardckpt.load(state, run, alone=True)
+            dist.barrier()
+        assert train(state) == expected
+
+
+def test_ranks_that_load_alone_wait_for_no_other(run):
+    on_ranks(2, load_in_turn, run)
+
+
+def load_replicas_in_turn(run):
+    train(state := build(0, replicas=2))
+    shardckpt.save(state, run)
+    mesh, expected = state["model"][0].weight.device_mesh, scales_of(state["model"])
+    train(state)
+    for replica in range(2):
+        if replica == mesh.get_local_rank("replica"):
+            shardckpt.load(state, run, group=mesh.get_group("data"))
+        dist.barrier()
+    assert scales_of(state["model"]) == expected
+
+
+def test_the_ranks_of_one_replica_compute_its_scales(run):
+    on_ranks(4, load_replicas_in_turn, run)
+
+
+def fail_on_one_rank(run):
+    train(state := build(0))
+    shardckpt.save(state, run)
+    state["model"].register_load_state_dict_post_hook(lambda *_: [None][dist.get_rank()])
+    with pytest.raises(shardckpt.ShardckptError, match="IndexError" if dist.get_rank() else "Rank 1 .*IndexError"):
+        shardckpt.load(state, run)
+
+
+def test_a_rank_whose_hook_fails_leaves_no_other_in_a_collective(run):
+    on_ranks(2, fail_on_one_rank, run)
 
 
 def roll_back_parameters(run):

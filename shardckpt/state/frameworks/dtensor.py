@@ -49,6 +49,13 @@ def split_of(tensor: Any) -> tuple[object, ...]:
     return tuple(tensor.shape), tuple(tensor.device_mesh.shape), tuple(map(str, tensor.placements))
 
 
+def ranks_of_one_replica(tensor: Any) -> tuple[int, ...]:
+    """This rank, and those that have the other parts of its copy."""
+    mesh = tensor.device_mesh
+    axes = zip(tensor.placements, mesh.get_coordinate(), strict=True)
+    return tuple(mesh.mesh[tuple(at if how.is_replicate() else slice(None) for how, at in axes)].flatten().tolist())
+
+
 def wrapped_like(local: torch.Tensor, like: Any) -> torch.Tensor:
     return type(like).from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 

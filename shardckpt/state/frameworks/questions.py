@@ -28,6 +28,14 @@ class Bundle(NamedTuple):
     aliases: Callable[[Any], list[Any]] = lambda _: []
 
 
+class Collective(NamedTuple):
+    """Work on a layer that blocks until all of `ranks` do it too."""
+
+    layer: str
+    ranks: tuple[int, ...]
+    run: Callable[[], None]
+
+
 LAYOUTS: tuple[Layout, ...] = (dtensor, deepspeed, fsdp1)
 MARKS = (*deepspeed.MARKS, *fsdp1.MARKS)  # attributes that make a plain tensor special
 BUNDLES = (
@@ -66,12 +74,13 @@ def steps_after_filling(tensor: torch.Tensor) -> list[Callable[[], None]]:
     return [partial(torchao.forget_scale, dtensor.local_tensor(tensor))] if _has_scale(tensor) else []
 
 
-def steps_after_loading(modules: Iterable[torch.nn.Module]) -> list[Callable[[], None]]:
+def collectives_after_loading(layers: Iterable[tuple[str, torch.nn.Module]]) -> list[Collective]:
     """These compute again what was computed from their present weights."""
     return [
-        partial(torchao.compute_scale, layer)
-        for layer in filter(torchao.is_float8_layer, modules)
-        if any(map(_has_scale, layer.parameters(recurse=False)))
+        Collective(name, dtensor.ranks_of_one_replica(weight), partial(torchao.compute_scale, layer))
+        for name, layer in layers
+        if torchao.is_float8_layer(layer)
+        for weight in filter(_has_scale, layer.parameters(recurse=False))
     ]
 
 
