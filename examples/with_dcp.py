@@ -55,3 +55,4 @@ for step in range(done + 1, steps + 1):
 if saving:
     saving.result()
 dist.destroy_process_group()
+del saving_group  # ends its threads, which can abort Python's exit so soon after a collective
