@@ -7,12 +7,13 @@ import torch
 
 from shardckpt.format.boxes import Shape
 from shardckpt.format.values import ABSENT, CONTAINERS, Path, Tagged, Tree, children, lookup, rebuilt
+from shardckpt.loading.low_bit_state import Resharded
 from shardckpt.loading.pairing import Pairing
 from shardckpt.loading.plan import LoadPlan, Value, overlaps_itself
 from shardckpt.state import placement, wrappers
 from shardckpt.state.axis_orders import Order, order_of
 from shardckpt.state.frameworks import dtensor, pytorch, questions
-from shardckpt.state.leaves import LOCAL_PART, torch_name, type_name
+from shardckpt.state.leaves import is_same_part, local_part_of, torch_name, type_name
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.stream.tensors import allocate, torch_dtype
 from shardckpt.text import shown
@@ -39,6 +40,8 @@ class StatePlanner:
             if id(saved) not in self._made:
                 self._made[id(saved)] = self._tensor(saved, current, path)
             return partial(self._made.__getitem__, id(saved))
+        if type(saved) is Resharded:
+            return saved.value
         if type(saved) is Tagged and saved.kind == "subclass":
             return self._subclass(saved, current, path)
         if type(saved) in CONTAINERS and (current is ABSENT or current is None or type(current) in CONTAINERS):
@@ -122,14 +125,14 @@ class StatePlanner:
         plan, real = self._plan, self._real
         if plan.may_resize(self._parameter) and (self._pairing.stepped(self._parameter) or (0, 0))[1] != self._shape:
             plan.problems.append(_cannot_follow(path))
-        if hasattr(current, "__tensor_flatten__") and plan.is_same_subclass(current, saved):
+        if self._is_alike(current, saved):
             plan.fill(current, saved, path)
             return lambda: current
         name, inner, context = (lookup(saved.value, (field,)) for field in ("type", "tensors", "context"))
         if questions.is_facade(real) and name == type_name(real):
-            if context != dtensor.split_of(real):
+            if not is_same_part(real, saved):
                 plan.problems.append(f"{shown(path)}: it cannot be resharded, and its parameter is now split otherwise")
-            local = self.value(lookup(inner, (LOCAL_PART,)), ABSENT, path)
+            local = self._inner(local_part_of(saved), path)
             return lambda: dtensor.wrapped_like(local(), self._parameter)
         kind = pytorch.declared_safe(name)
         if kind is None:
@@ -137,17 +140,22 @@ class StatePlanner:
                 f"{shown(path)}: it is a {shown([name])}, and the optimizer has none to fill. Take one step before "
                 "loading, or pass that class to torch.serialization.add_safe_globals"
             )
-        tensors = {
-            key: self._subclass(part, ABSENT, (*path, key)) if type(part) is Tagged else self._as_saved(part, path)
-            for key, part in children(inner)
-        }
+        tensors = {key: self._inner(part, (*path, key)) for key, part in children(inner)}
         settings, local_part = plan.stage(context, path), questions.behind_facade(real)
         size, stride = local_part.shape, local_part.stride()
         return lambda: kind.__tensor_unflatten__(
             {key: part() for key, part in tensors.items()}, settings(), size, stride
         )
 
-    def _as_saved(self, saved: Tree, path: Path) -> Value:
+    def _is_alike(self, current: Any, saved: Tagged) -> bool:
+        if not (hasattr(current, "__tensor_flatten__") and self._plan.is_same_subclass(current, saved)):
+            return False
+        # After a reshard, a part may be quantized that the optimizer itself leaves plain, or the reverse.
+        return dtensor.wraps_a_subclass(current) == (type(local_part_of(saved)) is Tagged)
+
+    def _inner(self, saved: Tree, path: Path) -> Value:
+        if type(saved) is Tagged and saved.kind == "subclass":
+            return self._subclass(saved, ABSENT, path)
         if isinstance(saved, StoredTensor):
             self._plan.new_tensor(saved, self._device)
         return self._plan.stage(saved, path)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardckpt.format.values import ABSENT, Path, children, lookup
+from shardckpt.loading.low_bit_state import LowBitState
 from shardckpt.loading.optimizer_state import StatePlanner
 from shardckpt.loading.pairing import Pairing, in_place_of
 from shardckpt.loading.plan import LoadPlan, Value
@@ -25,11 +26,14 @@ def plan_optimizer(plan: LoadPlan, optimizer: torch.optim.Optimizer, saved: dict
     pairing = Pairing(plan, [group["params"] for group in optimizer.param_groups], saved, path, libraries)
     pairing.warn_of_another_kind(questions.kind_of_optimizer(optimizer), optimizer.param_groups)
     plan.axis_orders |= recorded_orders(saved, pairing.details)
+    low_bit = LowBitState(plan, path)
     made: dict[int, torch.Tensor] = {}
     planned: list[tuple[dict[str, Any], Any, dict[str, Value]]] = []
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if not (questions.keeps_state_of(optimizer, parameter) and (fields := pairing.state_of(parameter))):
+            if not questions.keeps_state_of(optimizer, parameter):
+                continue
+            if not (fields := pairing.state_of(parameter, low_bit.resharded)):
                 continue
             at = (*path, "state", pairing.key_of[id(parameter)])
             _check_stranger(plan, pairing, parameter, at)

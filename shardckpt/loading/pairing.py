@@ -16,6 +16,7 @@ from shardckpt.stream.lazy import read_box
 from shardckpt.text import dotted, shown, some_of
 
 Key = str | int
+Reshard = Callable[[Any, Tree, Path], Tree]
 # These say how a step is computed on this machine, not what it computes.
 _KEPT_FROM_TARGET = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 _SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
@@ -146,11 +147,13 @@ class Pairing:
             key: value for key, value in self._saved["param_groups"][number].items() if key not in _KEPT_FROM_TARGET
         }
 
-    def state_of(self, parameter: Any) -> dict[str, Tree]:
+    def state_of(self, parameter: Any, reshard: Reshard | None = None) -> dict[str, Tree]:
+        """`reshard` sees the saved state first, while that still stands for all ranks'."""
         if id(parameter) in self.skipped or id(parameter) not in self.key_of:
             return {}
         key = self.key_of[id(parameter)]
-        fields = self._plan.own(self._saved["state"].get(key, {}), (*self._path, "state", key))
+        saved, path = self._saved["state"].get(key, {}), (*self._path, "state", key)
+        fields = self._plan.own(reshard(parameter, saved, path) if reshard else saved, path)
         return {} if fields is ABSENT else dict(fields)
 
     def warn_of_another_kind(self, kind: str, groups: list[dict[str, Any]]) -> None:

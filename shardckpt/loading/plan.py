@@ -18,7 +18,7 @@ from shardckpt.loading.selection import with_one_replica
 from shardckpt.state import placement, wrappers
 from shardckpt.state.axis_orders import Order
 from shardckpt.state.frameworks import questions
-from shardckpt.state.leaves import flattened, type_name, untagged
+from shardckpt.state.leaves import flattened, is_same_part, type_name, untagged
 from shardckpt.state.placement import memory_identity
 from shardckpt.state.reviving import Reviver
 from shardckpt.state.saved_trees import masters_by_weight
@@ -42,7 +42,8 @@ class LoadPlan(Findings):
         self.to_clear: list[torch.Tensor] = []  # zeroed before the reads
         self.requests: list[Request] = []
         self.steps: list[Callable[[], object]] = []
-        self.tree, self.warnings = with_one_replica(checkpoint, rank if checkpoint.ranks == ranks else None)
+        self.saved_rank = rank if checkpoint.ranks == ranks else None  # the writer whose own values are this rank's
+        self.tree, self.warnings = with_one_replica(checkpoint, self.saved_rank)
         self.overwritten: set[Path] = set()  # what the reads change
         self.group_order: dict[int, tuple[list[int], int]] = {}  # see optimizers.group_key
         self.adapted: set[int] = set()  # ids of tensors whose module decides which saved names they get
@@ -50,6 +51,7 @@ class LoadPlan(Findings):
         self.renaming = Renaming({})
         self.reviver = Reviver(self.skipped.append)
         self._rank, self._ranks = rank, ranks
+        self._own_values: dict[int, dict[Path, Tree]] = {}
         self._staged: dict[int, torch.Tensor] = {}
         self._sources: dict[Hashable, StoredTensor] = {}
         self._replacements = Replacements(target, self.steps, self.warnings)
@@ -98,12 +100,13 @@ class LoadPlan(Findings):
             return saved
         if not self.has_same_ranks(path):
             return ABSENT
-        values = self._own_values
-        return replaced(saved, {at: values.get(self.renaming.origin((*path, *at)), ABSENT) for at in marks})
+        return replaced(saved, {at: self.value_of_rank(self._rank, (*path, *at)) for at in marks})
 
-    @cached_property
-    def _own_values(self) -> dict[Path, Tree]:
-        return self.checkpoint.own_values(self._rank)
+    def value_of_rank(self, rank: int, path: Path) -> Tree:
+        """What a writer had in the place of a PER_RANK mark, or ABSENT."""
+        if rank not in self._own_values:
+            self._own_values[rank] = self.checkpoint.own_values(rank)
+        return self._own_values[rank].get(self.renaming.origin(path), ABSENT)
 
     def stage(self, saved: Tree, path: Path, live: Any = ABSENT, libraries: Collection[str] = ()) -> Value:
         """Reads a subtree into new tensors. Its objects are rebuilt from those in `live`."""
@@ -216,6 +219,8 @@ class LoadPlan(Findings):
         fields = saved.value if is_saved_by_parts(tensor, saved) else ABSENT
         if lookup(fields, ("type",)) != type_name(tensor):
             return False
+        if questions.is_facade(tensor):
+            return is_same_part(tensor, saved)
         context = flattened(tensor)[1]
         left_alone: list[str] = []
         found = Reviver(left_alone.append).revived(untagged(lookup(fields, ("context",))), context, ())

@@ -10,6 +10,7 @@ from shardckpt.format.digests import digest
 from shardckpt.format.envelope import pack, unpack
 from shardckpt.format.manifest import OPTIMIZER, REPLICA, TRAINABLE_ONLY, Role
 from shardckpt.format.values import (
+    ABSENT,
     CONTAINERS,
     OMITTED,
     PER_RANK,
@@ -26,6 +27,8 @@ from shardckpt.saving.description import RankState
 from shardckpt.saving.replicas import Replicas
 from shardckpt.state import fingerprint
 from shardckpt.state.capture import Capture
+from shardckpt.state.frameworks.questions import is_facade
+from shardckpt.state.leaves import local_part_of
 from shardckpt.stream.tensors import Held, Pace, Sharing
 from shardckpt.text import log, shown, some_of
 
@@ -37,6 +40,7 @@ class Digests(Message):
     samples: bytes  # packed ((path, turn), digest) of a sample of those that were equal at the last save
     suspects: bytes  # packed (path, digest) of those that were not
     values: bytes  # packed (path, digest) of subtrees that may differ
+    wrapped: bytes  # packed paths of DTensors whose local part is a subclass
     base: tuple[tuple[str, tuple[tuple[Box, int], ...]], ...]  # its shares of each left-out tensor's digest
 
 
@@ -44,6 +48,7 @@ class Agreement(Message):
     differing: tuple[str, ...] = ()  # the paths of the subtrees that are stored per rank
     drifted: tuple[str, ...] = ()  # the paths of replicas that are no longer equal, and so are stored per rank too
     base: tuple[tuple[str, int], ...] = ()  # the digest of each tensor that trainable_only leaves out
+    wrapped_on_some: tuple[str, ...] = ()  # the paths of DTensors whose local part is a subclass on only some ranks
 
 
 class Comparison:
@@ -70,6 +75,7 @@ class Comparison:
             pack(list(zip(sampled, fingerprint.sampled_digests(list(sampled.values()), turn), strict=True))),
             pack(suspects),
             pack([(repr(path), _value_digest(node, path)) for path, node in self._values.items()]),
+            pack([repr(path) for path, node in self._declared_own.items() if local_part_of(node) is not ABSENT]),
             tuple((repr(path), tuple(fingerprint.part_sums(held))) for path, held in base.items()),
         )
 
@@ -92,6 +98,15 @@ class Comparison:
             else {}
         )
 
+    def _wrapped_elsewhere(self, agreement: Agreement) -> dict[Path, Tree]:
+        """A low-bit optimizer quantizes a shard or not by its size. All ranks have to store such a tensor alike."""
+        capture, wrapped = self._capture, set(agreement.wrapped_on_some)
+        return {
+            path: capture.by_parts(node.wrapper, path)
+            for path, node in (_units(capture, capture.tree, ()) if wrapped else ())
+            if type(node) is Held and node.wrapper is not None and is_facade(node.wrapper) and repr(path) in wrapped
+        }
+
     def conclude(self, agreement: Agreement, next_turn: int) -> None:
         known, drifted = self._known, self._drifted(agreement)
         if new := [path for path in drifted if path not in known.drifted]:
@@ -108,7 +123,7 @@ class Comparison:
         capture, differing, digests = self._capture, set(agreement.differing), dict(agreement.base)
         own = self._declared_own | {path: node for path, node in self._values.items() if repr(path) in differing}
         drifted = self._drifted(agreement)
-        own.update(drifted)
+        own |= drifted | self._wrapped_elsewhere(agreement)
         roles = capture.roles | dict.fromkeys(drifted, Role(REPLICA, {}))
         left_out = {
             path: Tagged(OMITTED, {"dtype": held.dtype, "shape": held.shape, "digest": digests.get(repr(path))})
@@ -164,7 +179,9 @@ def agree(reports: list[Digests]) -> Agreement:
         for path, shares in report.base:
             sums.setdefault(path, []).extend(shares)
     base = tuple((path, fingerprint.combined(shares)) for path, shares in sums.items())
-    return Agreement(_differing(r.values for r in reports), _differing(r.suspects for r in reports), base)
+    differing, drifted = _differing(r.values for r in reports), _differing(r.suspects for r in reports)
+    wrapped = [set(unpack(blob)) for blob in {report.wrapped for report in reports}]
+    return Agreement(differing, drifted, base, tuple(sorted(set.union(*wrapped) - set.intersection(*wrapped))))
 
 
 def samples_differ(reports: list[Digests]) -> bool:

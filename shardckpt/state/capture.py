@@ -99,9 +99,9 @@ class Capture:
     def _tensor(self, tensor: torch.Tensor, path: Path) -> Any:
         if self._noticing:
             self._noticing.notice(tensor, path)
-        return self._tensors.hold(tensor, path) or self._tagged_tensor(tensor, path)
+        return self._tensors.hold(tensor, path) or self.by_parts(tensor, path)
 
-    def _tagged_tensor(self, tensor: torch.Tensor, path: Path) -> Tagged:
+    def by_parts(self, tensor: torch.Tensor, path: Path) -> Tagged:
         special = leaves.tagged(tensor, path)
         assert special
         tree = Tagged(special.kind, self.walk(special.value, path))
@@ -122,7 +122,7 @@ class Capture:
                 tree[name] = self.walk(view.state_dict[key], (*path, name), len(path) + 1)
             else:
                 holder, at = self._tensors if isinstance(live, nn.Parameter) else self._buffers, path + (name,)
-                tree[name] = holder.hold(live, at) or self._tagged_tensor(live, at)
+                tree[name] = holder.hold(live, at) or self.by_parts(live, at)
         for name, tensor in view.tensors.items():
             if name not in tree and questions.is_placeholder(tensor):
                 _refuse_renamed_placeholder(view, (*path, name))
@@ -176,7 +176,7 @@ class Capture:
             return self.walk(value, path, len(path))
         if self._noticing:
             self._noticing.notice(value, path, parameter)
-        return self._stepped.hold(value, path, parameter) or self._tagged_tensor(value, path)
+        return self._stepped.hold(value, path, parameter) or self.by_parts(value, path)
 
     def _groups(self, groups: list[dict[str, Any]], keys: list[list[str | int]], path: Path) -> Any:
         walked = self.walk([{**group, "params": None} for group in groups], (*path, "param_groups"), len(path))

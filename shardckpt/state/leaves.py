@@ -12,12 +12,13 @@ import torch
 
 from shardckpt.errors import DamagedError, UnsupportedError
 from shardckpt.format.envelope import typed
-from shardckpt.format.values import OMITTED, Path, Tagged, map_leaves
+from shardckpt.format.values import ABSENT, OMITTED, Path, Tagged, Tree, lookup, map_leaves
 from shardckpt.state.frameworks import dtensor, pytorch, questions
 from shardckpt.state.wrappers import PLAIN_TYPES
 from shardckpt.text import shown
 
 LOCAL_PART = "local"
+BOXES = "boxes"
 INLINE_ARRAY_BYTES = 4096
 _NUMPY_DTYPE = re.compile(r"[<>|=]?[biufcSUmM][0-9]{1,9}(\[[0-9]{0,9}[a-zA-Z]{1,2}\])?")
 _COMPRESSED_INDICES = {
@@ -87,11 +88,27 @@ def flattened(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
     return {name: getattr(tensor, name) for name in names}, context
 
 
+def local_part_of(saved: Tree) -> Tree:
+    """What a DTensor that was saved as one rank's own part wraps. ABSENT for any other value."""
+    is_subclass = type(saved) is Tagged and saved.kind == "subclass"
+    is_facade = is_subclass and str(lookup(saved.value, ("type",))).endswith(".DTensor")
+    return lookup(saved.value, ("tensors", LOCAL_PART)) if is_facade else ABSENT
+
+
+def is_same_part(tensor: Any, saved: Tagged) -> bool:
+    """Whether a saved part of a DTensor is the one that this rank has of `tensor`. Older checkpoints have no boxes."""
+    context, boxes = (lookup(saved.value, (field,)) for field in ("context", BOXES))
+    return context == dtensor.split_of(tensor) and (boxes is ABSENT or boxes == dtensor.boxes_of(tensor))
+
+
 def _tagged_tensor(tensor: Any, path: Path) -> Tagged:
     layout = torch_name(tensor.layout)
     if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:
         inner, context = flattened(tensor)
-        return Tagged("subclass", {"type": type_name(tensor), "tensors": inner, "context": context})
+        fields = {"type": type_name(tensor), "tensors": inner, "context": context}
+        if questions.is_facade(tensor):
+            fields[BOXES] = tuple(map(tuple, dtensor.boxes_of(tensor)))
+        return Tagged("subclass", fields)
     if type(tensor) in PLAIN_TYPES:
         tensor = tensor.detach()
         if layout == "sparse_coo":

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.rank_states import failure_of
 from support.ranks import on_ranks
 from support.setups import DeepSpeed, build, whole
 from support.trees import assert_same, frozen, network, state_dicts, take_step, training_state
@@ -193,16 +192,10 @@ def continues_under_fsdp(run, name):
         assert_same(fsdp_step(target), expected)
 
 
-def refused_elsewhere(run, name):
-    return failure_of(shardckpt.load, fsdp_state(name), run)[1]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit", "RowMomentum"])
 def test_subclasses_and_factored_moments_under_fsdp2(run, name):
     on_ranks(2, continues_under_fsdp, run, name)
-    if name == "AdamW8bit":
-        assert "world size was 2" in on_ranks(1, refused_elsewhere, run, name)[0]
 
 
 def test_fabric_s_wrappers_stay_in_step_with_what_they_wrap(run):

@@ -217,6 +217,13 @@ def test_fsdp2_from_the_meta_device_with_and_without_cpu_offload(run, offload, m
             model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval()
         shardckpt.load(fully_shard(model, offload_policy=CPUOffloadPolicy() if offload else OffloadPolicy()), run)
         assert torch.equal(model(batch), saved(batch))
+        model.reshard()
+        weight, optimizer = model[0].weight, torch.optim.SGD(model.parameters())
+        optimizer.state[weight]["rows"] = weight.detach().mean(1, keepdim=True)
+        shardckpt.save({"model": model, "optimizer": optimizer}, run)
+        optimizer.state.clear()
+        shardckpt.load({"model": model, "optimizer": optimizer}, run)
+        assert optimizer.state[weight]["rows"].to_local().is_cuda != offload
     finally:
         dist.destroy_process_group()
 

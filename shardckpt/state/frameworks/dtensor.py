@@ -49,6 +49,14 @@ def split_of(tensor: Any) -> tuple[object, ...]:
     return tuple(tensor.shape), tuple(tensor.device_mesh.shape), tuple(map(str, tensor.placements))
 
 
+def boxes_of(tensor: Any) -> tuple[Box, ...]:
+    """Where this rank's elements lie in the whole tensor."""
+    if tensor.device_mesh.get_coordinate() is None:
+        return ()
+    corners = product(*_runs_of(tensor))
+    return tuple(Box(tuple(start for start, _ in runs), tuple(size for _, size in runs)) for runs in corners)
+
+
 def ranks_of_one_replica(tensor: Any) -> tuple[int, ...]:
     """This rank, and those that have the other parts of its copy."""
     mesh = tensor.device_mesh
@@ -57,7 +65,8 @@ def ranks_of_one_replica(tensor: Any) -> tuple[int, ...]:
 
 
 def wrapped_like(local: torch.Tensor, like: Any) -> torch.Tensor:
-    return type(like).from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    wrapped = type(like).from_local(local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return _on_the_device_of(like, wrapped)
 
 
 def empty_beside(like: Any, shape: Shape, dtype: torch.dtype, is_split: bool) -> torch.Tensor:
@@ -65,7 +74,13 @@ def empty_beside(like: Any, shape: Shape, dtype: torch.dtype, is_split: bool) ->
     library = sys.modules["torch.distributed.tensor"]
     shared = {axis for axis, size in enumerate(shape) if is_split and like.shape[axis : axis + 1] == (size,)}
     placements = [each if getattr(each, "dim", None) in shared else library.Replicate() for each in like.placements]
-    return library.empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=placements)
+    empty = library.empty(shape, dtype=dtype, device_mesh=like.device_mesh, placements=placements)
+    return _on_the_device_of(like, empty)
+
+
+def _on_the_device_of(like: Any, new: Any) -> torch.Tensor:
+    """torch makes a DTensor on its mesh's device, while FSDP2's CPU offload keeps parameters and state on the CPU."""
+    return new.to(local_tensor(like).device)
 
 
 def _split_factor(placement: Any) -> int | None:
@@ -74,21 +89,26 @@ def _split_factor(placement: Any) -> int | None:
     return 1 if name == "Shard" else int(placement.split_factor) if name == "_StridedShard" else None
 
 
-def _parts(tensor: Any, local: torch.Tensor, path: Path) -> Parts:
-    coordinate = tensor.device_mesh.get_coordinate()
-    if coordinate is None:
-        return []
+def _runs_of(tensor: Any) -> list[_Runs]:
+    """The indices that this rank has, on each axis."""
+    mesh = tensor.device_mesh
     runs: list[_Runs] = [[(0, size)] for size in tensor.shape]
-    for placement, position, count in zip(tensor.placements, coordinate, tensor.device_mesh.shape, strict=True):
-        if placement.is_replicate():
-            continue
-        factor = _split_factor(placement)
-        if factor is None:
+    for placement, position, count in zip(tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True):
+        if factor := _split_factor(placement):
+            stripes = [_chunk(runs[placement.dim], factor, stripe) for stripe in range(factor)]
+            runs[placement.dim] = [run for stripe in stripes for run in _chunk(stripe, count, position)]
+    return runs
+
+
+def _parts(tensor: Any, local: torch.Tensor, path: Path) -> Parts:
+    if tensor.device_mesh.get_coordinate() is None:
+        return []
+    for placement in tensor.placements:
+        if not placement.is_replicate() and _split_factor(placement) is None:
             raise UnsupportedError(
                 f"{shown(path)} has the placement {placement}. Redistribute it to Shard or Replicate."
             )
-        stripes = [_chunk(runs[placement.dim], factor, stripe) for stripe in range(factor)]
-        runs[placement.dim] = [run for stripe in stripes for run in _chunk(stripe, count, position)]
+    runs = _runs_of(tensor)
     expected = whole(tuple(sum(size for _, size in axis) for axis in runs))
     if tuple(local.shape) != expected.size and (expected.volume or local.numel()):
         raise UnsupportedError(f"{shown(path)} has a local shape {tuple(local.shape)} that its placements do not give.")

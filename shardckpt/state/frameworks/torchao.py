@@ -1,13 +1,21 @@
-"""TorchAO's float8 training, which wraps the weights that FSDP2 is to gather as float8."""
+"""TorchAO: the weights that FSDP2 is to gather as float8, and the state of its low-bit optimizers."""
 
 import sys
 from typing import Any
 
 import torch
 
+from shardckpt.format.boxes import Shape
 from shardckpt.state.frameworks.pytorch import is_instance
 
 _FSDP_UTILS = "torchao.float8.fsdp_utils"
+LOW_BIT_STATES = (
+    "torchao.optim.subclass_8bit.OptimState8bit",
+    "torchao.optim.subclass_4bit.OptimState4bit",
+    "torchao.optim.subclass_fp8.OptimStateFp8",
+)
+# These inner tensors of such a state follow its elements in row-major order, along their first axis.
+BLOCKWISE = ("codes", "scale")
 
 
 def _is_float8_weight(tensor: object) -> bool:
@@ -35,3 +43,12 @@ def forget_scale(weight: Any) -> None:
 def compute_scale(layer: torch.nn.Module) -> None:
     """A collective, over all ranks that have a part of the weight."""
     sys.modules[_FSDP_UTILS].precompute_float8_dynamic_scale_for_fsdp(layer)
+
+
+def low_bit_shape(codes: Shape, settings: list[Any]) -> Shape:
+    """4-bit codes are flat, so that state has its shape among its settings."""
+    return next((tuple(setting) for setting in settings if isinstance(setting, tuple)), codes)
+
+
+def low_bit_settings_for(shape: Shape, settings: list[Any]) -> list[Any]:
+    return [torch.Size(shape) if isinstance(setting, tuple) else setting for setting in settings]
