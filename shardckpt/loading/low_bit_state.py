@@ -14,7 +14,7 @@ from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, Tree, lookup
 from shardckpt.loading.plan import LoadPlan, Value
 from shardckpt.state import placement
 from shardckpt.state.frameworks import dtensor, pytorch, questions, torchao
-from shardckpt.state.leaves import BOXES, is_same_part, local_part_of, torch_name, untagged
+from shardckpt.state.leaves import BOXES, is_same_part, local_part_of, untagged
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.stream.tensors import Request, allocate
 from shardckpt.text import shown
@@ -36,8 +36,8 @@ class _Quantized(NamedTuple):
     def shape(self) -> Shape:
         return torchao.low_bit_shape(self.tensors["codes"].shape, self.settings)
 
-    def rebuilt(self, tensors: dict[str, torch.Tensor], shape: Shape) -> Any:
-        return self.kind.__tensor_unflatten__(tensors, torchao.low_bit_settings_for(shape, self.settings))
+    def rebuilt(self, tensors: dict[str, torch.Tensor], shape: Shape, dtype: torch.dtype) -> Any:
+        return self.kind.__tensor_unflatten__(tensors, torchao.low_bit_settings_for(shape, dtype, self.settings))
 
 
 _Parts = dict[Box, _Quantized | StoredTensor]  # the optimizer leaves a part plain whose size does not suit its blocks
@@ -68,7 +68,7 @@ class LowBitState:
         like = questions.behind_facade(real)
         box = boxes[0] if boxes else whole(tuple(like.shape))
         parts = {at: parts[at] for at in sorted(parts) if intersect(at, box)}
-        local = self._by_blocks(parts, box, like.device) or self._by_values(parts, box, like)
+        local = self._by_blocks(parts, box, like) or self._by_values(parts, box, like.device)
         return Resharded((lambda: dtensor.wrapped_like(local(), parameter)) if is_split else local)
 
     def _saved_parts(self, saved: Tagged, real: Any, path: Path) -> Iterator[tuple[Box, _Quantized | StoredTensor]]:
@@ -91,7 +91,7 @@ class LowBitState:
                 if [box.size for box in boxes] == [part.shape]:
                     yield boxes[0], part
 
-    def _by_blocks(self, parts: _Parts, box: Box, device: torch.device) -> Value | None:
+    def _by_blocks(self, parts: _Parts, box: Box, like: torch.Tensor) -> Value | None:
         """The saved codes and scales themselves. None unless the box is made of whole blocks."""
         quantized = {at: part for at, part in parts.items() if isinstance(part, _Quantized)}
         if len(quantized) < len(parts) or len({_form_of(part) for part in quantized.values()}) != 1:
@@ -102,12 +102,12 @@ class LowBitState:
         }
         if not all(share for each in pieces.values() for _, share in each):
             return None
-        first = next(iter(quantized.values()))
+        first, device, dtype = next(iter(quantized.values())), like.device, like.dtype
         tensors = {
             name: self._joined(pieces[name], device) if name in pieces else self._plan.new_tensor(stored, device)
             for name, stored in first.tensors.items()
         }
-        return lambda: first.rebuilt(tensors, box.size)
+        return lambda: first.rebuilt(tensors, box.size, dtype)
 
     def _joined(self, pieces: list[tuple[StoredTensor, Any]], device: torch.device) -> torch.Tensor:
         lengths, first = [share.size[0] for _, share in pieces], pieces[0][0]
@@ -115,9 +115,9 @@ class LowBitState:
         self._plan.requests += (Request(*piece, to) for piece, to in zip(pieces, out.split(lengths), strict=True))
         return out
 
-    def _by_values(self, parts: _Parts, box: Box, like: torch.Tensor) -> Value:
-        """A plain tensor, which the optimizer takes too. Quantizing in other blocks would round the values again."""
-        plan, out, staged = self._plan, allocate(torch_name(like.dtype), box.size, like.device), []
+    def _by_values(self, parts: _Parts, box: Box, device: torch.device) -> Value:
+        """Plain float32, which the optimizer takes too. Other blocks or a narrower dtype would round the values."""
+        plan, out, staged = self._plan, allocate("float32", box.size, device), []
         for at, part in parts.items():
             overlap = intersect(at, box)
             assert overlap
@@ -125,18 +125,18 @@ class LowBitState:
             if isinstance(part, StoredTensor):
                 plan.requests.append(Request(part, Box(tuple(axis.start for axis in source), overlap.size), to))
             else:
-                tensors = {name: plan.new_tensor(stored, like.device) for name, stored in part.tensors.items()}
+                tensors = {name: plan.new_tensor(stored, device) for name, stored in part.tensors.items()}
                 staged.append((to, part, tensors, source))
         warning = (
             f"{shown(self._path)}: the new split cuts through the blocks of some quantized state, "
-            "which is kept in its parameter's dtype from now on and takes more memory."
+            "which is kept in float32 from now on and takes more memory."
         )
         if staged and warning not in plan.warnings:
             plan.warnings.append(warning)
 
         def value() -> torch.Tensor:
             for to, part, tensors, source in staged:
-                to.copy_(part.rebuilt(tensors, part.shape).dequantize()[source])
+                to.copy_(part.rebuilt(tensors, part.shape, out.dtype).dequantize()[source])
             return out
 
         return value

@@ -116,7 +116,8 @@ class _ModuleLoad:
     def _plan_entry(self, name: str, live: torch.Tensor | None) -> None:
         plan, at, value = self._plan, (*self._path, name), self._saved[name]
         if not isinstance(value, Saved):
-            value = plan.own(value, (*self._path, self._saved_names[name]))
+            remarks = plan.unfit if isinstance(live, nn.Parameter) else plan.warnings
+            value = plan.own_entry(value, (*self._path, self._saved_names[name]), remarks)
         if value is ABSENT:
             return
         if isinstance(value, Tagged) and value.kind == OMITTED:

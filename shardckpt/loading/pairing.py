@@ -8,10 +8,10 @@ import torch
 
 from shardckpt.format.boxes import Shape
 from shardckpt.format.values import ABSENT, Path, TensorLeaf, Tree, leaves, lookup, map_leaves
-from shardckpt.loading.plan import LoadPlan
+from shardckpt.loading.plan import LoadPlan, only_other_ranks_saved
 from shardckpt.state.dcp_entries import names_by_path
 from shardckpt.state.flat_state import MASTER
-from shardckpt.state.frameworks import pytorch
+from shardckpt.state.frameworks import pytorch, questions
 from shardckpt.stream.lazy import read_box
 from shardckpt.text import dotted, shown, some_of
 
@@ -154,7 +154,13 @@ class Pairing:
         key = self.key_of[id(parameter)]
         saved, path = self._saved["state"].get(key, {}), (*self._path, "state", key)
         fields = self._plan.own(reshard(parameter, saved, path) if reshard else saved, path)
-        return {} if fields is ABSENT else dict(fields)
+        if fields is ABSENT:
+            return {}
+        # With no field at all, this rank's parameter had not been stepped.
+        if fields and isinstance(saved, dict) and len(fields) < len(saved):
+            remarks = self._plan.problems if questions.is_facade(parameter) else self._plan.warnings
+            remarks += (only_other_ranks_saved((*path, name)) for name in saved if name not in fields)
+        return dict(fields)
 
     def warn_of_another_kind(self, kind: str, groups: list[dict[str, Any]]) -> None:
         """Where no class is recorded, each having settings that the other lacks is the sign."""

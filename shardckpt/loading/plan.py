@@ -102,6 +102,12 @@ class LoadPlan(Findings):
             return ABSENT
         return replaced(saved, {at: self.value_of_rank(self._rank, (*path, *at)) for at in marks})
 
+    def own_entry(self, saved: Tree, path: Path, remarks: list[str]) -> Tree:
+        """`own`, for an entry that the target has. Where only other ranks saved it, that is said in `remarks`."""
+        if (value := self.own(saved, path)) is ABSENT and self.saved_rank is not None:
+            remarks.append(only_other_ranks_saved(path))
+        return value
+
     def value_of_rank(self, rank: int, path: Path) -> Tree:
         """What a writer had in the place of a PER_RANK mark, or ABSENT."""
         if rank not in self._own_values:
@@ -258,6 +264,10 @@ class LoadPlan(Findings):
     @cached_property
     def _masters(self) -> dict[int, StoredTensor]:
         return masters_by_weight(self.tree, self.checkpoint.roles)
+
+
+def only_other_ranks_saved(path: Path) -> str:
+    return f"{shown(path)}: not loaded, since each rank saved its own and this one had none"
 
 
 def unset_growth(saved: Tree, shape: Shape, path: Path) -> list[str]:

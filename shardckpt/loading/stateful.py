@@ -7,9 +7,9 @@ import torch
 from shardckpt.errors import UsageError
 from shardckpt.format.values import ABSENT, Path, Tree, leaves, lookup, replaced, tensors_in
 from shardckpt.loading.pairing import group_key
-from shardckpt.loading.plan import LoadPlan
+from shardckpt.loading.plan import LoadPlan, is_saved_by_parts
 from shardckpt.ranks.job import is_distributed
-from shardckpt.state import placement
+from shardckpt.state import placement, wrappers
 from shardckpt.state.frameworks import pytorch, torchdata
 from shardckpt.state.reviving import template_for
 from shardckpt.state.target import stateful
@@ -36,7 +36,12 @@ def _with_split_tensors(plan: LoadPlan, saved: Tree, present: Any, path: Path) -
     """Where the object's own tensors are split over ranks, only this rank's part is read."""
     copies = {}
     for at, template in leaves(present):
-        if placement.is_split(template) and (stored := lookup(saved, at)) is not ABSENT:
+        if not placement.is_split(template) or (stored := lookup(saved, at)) is ABSENT:
+            continue
+        if is_saved_by_parts(template, stored) or not placement.is_dense(template):
+            copies[at] = wrappers.copy_of(plan.real(template).detach())
+            plan.fill(copies[at], stored, (*path, *at))
+        else:
             copies[at] = torch.empty_like(template)
             plan.read_into(placement.hold(copies[at], (*path, *at), like=template), stored, (*path, *at))
     return replaced(saved, copies)

@@ -129,7 +129,7 @@ class _Walk:
         plan = self.plan
         descend = is_container(item) and (plan.skips_inside(path) or _has_a_fixed_shape(item))
         if not isinstance(saved, StoredTensor) and (not descend or type(saved) is Tagged):
-            saved = plan.own(saved, path)
+            saved = plan.own_entry(saved, path, plan.warnings)
         if saved is ABSENT:
             return None
         if descend:

@@ -19,6 +19,7 @@ from shardckpt.format.values import (
     Tree,
     children,
     encode,
+    leaves,
     replaced,
     tensors_in,
 )
@@ -137,7 +138,7 @@ def _units(capture: Capture, node: Tree, path: Path) -> Iterator[tuple[Path, Tre
     """The subtrees that are stored once or per rank as a whole. Only a container of tensors is taken apart."""
     role = capture.roles.get(path)
     if path in capture.objects:
-        divisible = any(tensor.form.sharing is Sharing.SHARDED for _, tensor in tensors_in(node))
+        divisible = _has_split_tensors(node)
     else:
         divisible = (
             not path
@@ -154,6 +155,12 @@ def _units(capture: Capture, node: Tree, path: Path) -> Iterator[tuple[Path, Tre
                 yield (*path, key), child
             else:
                 yield from _units(capture, child, (*path, key))
+
+
+def _has_split_tensors(node: Tree) -> bool:
+    return any(tensor.form.sharing is Sharing.SHARDED for _, tensor in tensors_in(node)) or any(
+        local_part_of(leaf) is not ABSENT for _, leaf in leaves(node)
+    )
 
 
 def _value_digest(node: Tree, path: Path) -> bytes:

@@ -26,10 +26,10 @@ EVEN = (128, 128)
 QUANTIZED_ON_ONE_OF_TWO = [(511, 33), (1, 4096)]
 
 
-def build(kind, shape, layout="rows", device="cpu"):
+def build(kind, shape, layout="rows", device="cpu", dtype=None, bias=True):
     torch.compile = lambda function, **_: function
     torch.manual_seed(0)
-    model, ranks = nn.Linear(*reversed(shape), device=device), torch.arange(dist.get_world_size())
+    model, ranks = nn.Linear(*reversed(shape), bias, device, dtype), torch.arange(dist.get_world_size())
     if layout in ("rows", "columns"):
         axis = int(layout == "columns")
         fully_shard(model, mesh=DeviceMesh("cpu", ranks), shard_placement_fn=lambda p: Shard(min(axis, p.dim() - 1)))
@@ -42,7 +42,7 @@ def train(state, steps=2):
     model, losses = state["model"], []
     for _ in range(steps):
         inputs = torch.randn(4, model.in_features, generator=torch.Generator().manual_seed(0))
-        (loss := model(inputs).square().mean()).backward()
+        (loss := model(inputs.to(model.weight.dtype)).square().mean()).backward()
         state["optimizer"].step()
         state["optimizer"].zero_grad()
         losses.append(loss.item())
@@ -151,6 +151,62 @@ def resume_both(root):
 def test_it_reshards_as_dcp_does(tmp_path):
     on_ranks(2, save_both, tmp_path)
     on_ranks(4, resume_both, tmp_path)
+
+
+def save_in(root, dtype):
+    train(state := build(KINDS[0], EVEN, "plain", dtype=dtype))
+    local_moments(state)[1].scale.mul_(1e-9)  # too small for float16
+    shardckpt.save(state, root)
+    return moments(state)
+
+
+def load_in(root, layout, dtype):
+    shardckpt.load(state := build(KINDS[0], EVEN, layout, dtype=dtype), root)
+    local = local_moments(state)[0]
+    return moments(state), (local if local._base is None else local._base).dtype
+
+
+@pytest.mark.parametrize(
+    ("saved", "layout", "loaded"), [(torch.bfloat16, "rows", torch.float32), (torch.float16, "columns", torch.float16)]
+)
+def test_a_narrow_parameter_does_not_narrow_its_state(run, saved, layout, loaded):
+    """torch.compile cannot trace a float32 view of a state that shows another dtype."""
+    expected = on_ranks(1, save_in, run, saved)[0]
+    found, dtype = on_ranks(2, load_in, run, layout, loaded)[0]
+    assert torch.equal(found, expected) and dtype == torch.float32
+
+
+class Application:
+    """The wrapper of DCP's tutorial."""
+
+    def __init__(self, state):
+        self.parts = state.values()
+
+    def state_dict(self):
+        return dict(enumerate(get_state_dict(*self.parts)))
+
+    def load_state_dict(self, found):
+        set_state_dict(*self.parts, model_state_dict=found[0], optim_state_dict=found[1])
+
+
+class OptimizerAlone:
+    def __init__(self, state):
+        self.state_dict, self.load_state_dict = state["optimizer"].state_dict, state["optimizer"].load_state_dict
+
+
+def resume_inside_objects(run, shape):
+    for target in (lambda s: {"all": Application(s)}, lambda s: {"model": s["model"], "rest": OptimizerAlone(s)}):
+        for kind in KINDS:
+            saved, loaded = (build(kind, shape, bias=False) for _ in range(2))
+            train(saved), train(loaded, 1)
+            shardckpt.save(target(saved), run)
+            shardckpt.load(target(loaded), run)
+            assert torch.equal(moments(loaded), moments(saved)) and train(loaded) == train(saved)
+
+
+@pytest.mark.parametrize("shape", [EVEN, QUANTIZED_ON_ONE_OF_TWO[0]], ids=str)
+def test_it_resumes_inside_another_object_s_state(run, shape):
+    on_ranks(2, resume_inside_objects, run, shape)
 
 
 def load_another_rank_s_part(run):

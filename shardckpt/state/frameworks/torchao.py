@@ -50,5 +50,7 @@ def low_bit_shape(codes: Shape, settings: list[Any]) -> Shape:
     return next((tuple(setting) for setting in settings if isinstance(setting, tuple)), codes)
 
 
-def low_bit_settings_for(shape: Shape, settings: list[Any]) -> list[Any]:
-    return [torch.Size(shape) if isinstance(setting, tuple) else setting for setting in settings]
+def low_bit_settings_for(shape: Shape, dtype: torch.dtype, settings: list[Any]) -> list[Any]:
+    """The dtype is only the one that it shows, which is its parameter's."""
+    changed = {torch.Size: torch.Size(shape), tuple: torch.Size(shape), torch.dtype: dtype}
+    return [changed.get(type(setting), setting) for setting in settings]
