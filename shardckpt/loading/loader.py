@@ -74,8 +74,8 @@ class Loader:
         self._plan = plan = LoadPlan(self._target, checkpoint, team.rank, team.size, options)
         plan_load(plan)
         self._generators = None
-        if options.resuming and checkpoint.ranks == team.size:
-            self._generators = checkpoint.generators(team.rank)
+        if options.resuming and plan.saved_rank is not None:
+            self._generators = checkpoint.generators(plan.saved_rank)
         if stale := self._overwritten - plan.overwritten:
             plan.problems.append(
                 f"{some_of(map(shown, stale), 3)}: read from a damaged checkpoint, and not in this one"
@@ -102,7 +102,7 @@ class Loader:
             if self._generators is not None:
                 generators.restore_globals(untagged(self._generators))
         if self._options.resuming and self._generators is None:
-            why = "none were saved" if plan.checkpoint.ranks == self._team.size else "the number of ranks has changed"
+            why = "the number of ranks has changed" if plan.saved_rank is None else "none were saved"
             plan.skipped.append(f"random generators: left as they are, because {why}")
 
     @contextmanager

@@ -1,6 +1,5 @@
 """Reshards the state of TorchAO's low-bit optimizers, which each rank quantizes in blocks of its own part."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, Tree, lookup
 from shardckpt.loading.plan import LoadPlan, Value
 from shardckpt.state import placement
 from shardckpt.state.frameworks import dtensor, pytorch, questions, torchao
-from shardckpt.state.leaves import BOXES, is_same_part, local_part_of, untagged
+from shardckpt.state.leaves import BOXES, is_same_part, is_saved_subclass, local_part_of, untagged
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.stream.tensors import Request, allocate
 from shardckpt.text import shown
@@ -62,7 +61,7 @@ class LowBitState:
         if len(boxes) > 1 or not real.dim() or (placement.is_declared(real) and not is_split):
             return None
         with parsing(self._plan.checkpoint.folder / names.MANIFEST):
-            parts = dict(self._saved_parts(saved, real, path))
+            parts = self._saved_parts(saved, real, path)
         if not parts or not tiles(list(parts), whole(tuple(real.shape))):
             return None
         like = questions.behind_facade(real)
@@ -71,25 +70,20 @@ class LowBitState:
         local = self._by_blocks(parts, box, like) or self._by_values(parts, box, like.device)
         return Resharded((lambda: dtensor.wrapped_like(local(), parameter)) if is_split else local)
 
-    def _saved_parts(self, saved: Tagged, real: Any, path: Path) -> Iterator[tuple[Box, _Quantized | StoredTensor]]:
-        """None of them where this rank's own is what it needs."""
+    def _saved_parts(self, saved: Tagged, real: Any, path: Path) -> _Parts:
+        """Empty where this rank's own is what it needs."""
         plan, is_split, shape = self._plan, questions.is_facade(real), tuple(real.shape)
         if is_split and (state := _quantized(saved)) and state.shape == shape:
-            yield whole(shape), state
-        own: Tree = saved
-        if saved == PER_RANK:
-            own = ABSENT if plan.saved_rank is None else plan.value_of_rank(plan.saved_rank, path)
+            return {whole(shape): state}
+        own = plan.own_value(path) if saved == PER_RANK else saved
         if own is not ABSENT and (local_part_of(own) is ABSENT or (is_split and is_same_part(real, own))):
-            return
-        for rank in range(plan.checkpoint.ranks if saved == PER_RANK else 1):
-            value = plan.value_of_rank(rank, path) if saved == PER_RANK else saved
-            local = local_part_of(value)
-            if not (part := local if isinstance(local, StoredTensor) else _quantized(local)):
-                continue
-            if lookup(value.value, ("context", 0)) == shape and (boxes := lookup(value.value, (BOXES,))) is not ABSENT:
-                boxes = [Box(*map(checked_shape, box)) for box in boxes]
-                if [box.size for box in boxes] == [part.shape]:
-                    yield boxes[0], part
+            return {}
+        if saved != PER_RANK:
+            return _part_in(saved, shape)
+        parts: _Parts = {}
+        for rank in range(plan.checkpoint.ranks):
+            parts |= _part_in(plan.value_of_rank(rank, path), shape)
+        return parts
 
     def _by_blocks(self, parts: _Parts, box: Box, like: torch.Tensor) -> Value | None:
         """The saved codes and scales themselves. None unless the box is made of whole blocks."""
@@ -142,8 +136,18 @@ class LowBitState:
         return value
 
 
+def _part_in(saved: Tree, shape: Shape) -> _Parts:
+    """One writer's part. Empty unless that is a single recorded box of a tensor of this shape."""
+    local = local_part_of(saved)
+    part = local if isinstance(local, StoredTensor) else _quantized(local)
+    if not part or lookup(saved.value, ("context", 0)) != shape:
+        return {}
+    boxes = [Box(*map(checked_shape, box)) for box in saved.value.get(BOXES, ())]
+    return {boxes[0]: part} if [box.size for box in boxes] == [part.shape] else {}
+
+
 def _quantized(saved: Tree) -> _Quantized | None:
-    name = lookup(saved.value, ("type",)) if type(saved) is Tagged and saved.kind == "subclass" else None
+    name = lookup(saved.value, ("type",)) if is_saved_subclass(saved) else None
     if name not in torchao.LOW_BIT_STATES or (kind := pytorch.declared_safe(name)) is None:
         return None
     tensors = {key: typed(tensor, StoredTensor) for key, tensor in typed(saved.value["tensors"], dict).items()}

@@ -13,7 +13,7 @@ from shardckpt.loading.plan import LoadPlan, Value, overlaps_itself
 from shardckpt.state import placement, wrappers
 from shardckpt.state.axis_orders import Order, order_of
 from shardckpt.state.frameworks import dtensor, pytorch, questions
-from shardckpt.state.leaves import is_same_part, local_part_of, torch_name, type_name
+from shardckpt.state.leaves import is_same_part, is_saved_subclass, local_part_of, torch_name, type_name
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.stream.tensors import allocate, torch_dtype
 from shardckpt.text import shown
@@ -42,7 +42,7 @@ class StatePlanner:
             return partial(self._made.__getitem__, id(saved))
         if type(saved) is Resharded:
             return saved.value
-        if type(saved) is Tagged and saved.kind == "subclass":
+        if is_saved_subclass(saved):
             return self._subclass(saved, current, path)
         if type(saved) in CONTAINERS and (current is ABSENT or current is None or type(current) in CONTAINERS):
             items = [(key, self.value(item, lookup(current, (key,)), (*path, key))) for key, item in children(saved)]
@@ -154,7 +154,7 @@ class StatePlanner:
         return dtensor.wraps_a_subclass(current) == (type(local_part_of(saved)) is Tagged)
 
     def _inner(self, saved: Tree, path: Path) -> Value:
-        if type(saved) is Tagged and saved.kind == "subclass":
+        if is_saved_subclass(saved):
             return self._subclass(saved, ABSENT, path)
         if isinstance(saved, StoredTensor):
             self._plan.new_tensor(saved, self._device)

@@ -18,7 +18,7 @@ from shardckpt.loading.selection import with_one_replica
 from shardckpt.state import placement, wrappers
 from shardckpt.state.axis_orders import Order
 from shardckpt.state.frameworks import questions
-from shardckpt.state.leaves import flattened, is_same_part, type_name, untagged
+from shardckpt.state.leaves import flattened, is_same_part, is_saved_subclass, type_name, untagged
 from shardckpt.state.placement import memory_identity
 from shardckpt.state.reviving import Reviver
 from shardckpt.state.saved_trees import masters_by_weight
@@ -50,7 +50,7 @@ class LoadPlan(Findings):
         self.axis_orders: dict[int, Order] = {}  # by the id of a saved tensor
         self.renaming = Renaming({})
         self.reviver = Reviver(self.skipped.append)
-        self._rank, self._ranks = rank, ranks
+        self._ranks = ranks
         self._own_values: dict[int, dict[Path, Tree]] = {}
         self._staged: dict[int, torch.Tensor] = {}
         self._sources: dict[Hashable, StoredTensor] = {}
@@ -86,12 +86,12 @@ class LoadPlan(Findings):
 
     def has_same_ranks(self, path: Path) -> bool:
         """For state that belongs to one rank. Notes a problem otherwise."""
-        if self.checkpoint.ranks != self._ranks:
+        if self.saved_rank is None:
             self.problems.append(
                 f"{shown(path)}: it belongs to one rank, and the world size was {self.checkpoint.ranks} and is now "
                 f"{self._ranks}. To go on without it, pass skip=[{dotted(path)!r}]"
             )
-        return self.checkpoint.ranks == self._ranks
+        return self.saved_rank is not None
 
     def own(self, saved: Tree, path: Path) -> Tree:
         """Puts this rank's values in the place of PER_RANK marks. ABSENT, with a problem noted, if that cannot be."""
@@ -100,13 +100,17 @@ class LoadPlan(Findings):
             return saved
         if not self.has_same_ranks(path):
             return ABSENT
-        return replaced(saved, {at: self.value_of_rank(self._rank, (*path, *at)) for at in marks})
+        return replaced(saved, {at: self.own_value((*path, *at)) for at in marks})
 
     def own_entry(self, saved: Tree, path: Path, remarks: list[str]) -> Tree:
         """`own`, for an entry that the target has. Where only other ranks saved it, that is said in `remarks`."""
         if (value := self.own(saved, path)) is ABSENT and self.saved_rank is not None:
             remarks.append(only_other_ranks_saved(path))
         return value
+
+    def own_value(self, path: Path) -> Tree:
+        """`value_of_rank` for this rank. ABSENT at another world size."""
+        return ABSENT if self.saved_rank is None else self.value_of_rank(self.saved_rank, path)
 
     def value_of_rank(self, rank: int, path: Path) -> Tree:
         """What a writer had in the place of a PER_RANK mark, or ABSENT."""
@@ -278,7 +282,7 @@ def unset_growth(saved: Tree, shape: Shape, path: Path) -> list[str]:
 
 def is_saved_by_parts(tensor: torch.Tensor, saved: Tree) -> bool:
     """Whether both are subclasses. Even one that is now saved as a dense tensor can be so in a checkpoint."""
-    return type(saved) is Tagged and saved.kind == "subclass" and hasattr(tensor, "__tensor_flatten__")
+    return is_saved_subclass(saved) and hasattr(tensor, "__tensor_flatten__")
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:

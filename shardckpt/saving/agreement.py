@@ -14,6 +14,7 @@ from shardckpt.format.values import (
     CONTAINERS,
     OMITTED,
     PER_RANK,
+    SCALARS,
     Path,
     Tagged,
     Tree,
@@ -158,9 +159,13 @@ def _units(capture: Capture, node: Tree, path: Path) -> Iterator[tuple[Path, Tre
 
 
 def _has_split_tensors(node: Tree) -> bool:
-    return any(tensor.form.sharing is Sharing.SHARDED for _, tensor in tensors_in(node)) or any(
-        local_part_of(leaf) is not ABSENT for _, leaf in leaves(node)
-    )
+    for _, leaf in leaves(node):
+        if type(leaf) in SCALARS:
+            continue
+        is_sharded = any(held.form.sharing is Sharing.SHARDED for _, held in tensors_in(leaf))
+        if is_sharded or local_part_of(leaf) is not ABSENT:
+            return True
+    return False
 
 
 def _value_digest(node: Tree, path: Path) -> bytes:

@@ -88,10 +88,13 @@ def flattened(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
     return {name: getattr(tensor, name) for name in names}, context
 
 
+def is_saved_subclass(saved: Tree) -> bool:
+    return type(saved) is Tagged and saved.kind == "subclass"
+
+
 def local_part_of(saved: Tree) -> Tree:
     """What a DTensor that was saved as one rank's own part wraps. ABSENT for any other value."""
-    is_subclass = type(saved) is Tagged and saved.kind == "subclass"
-    is_facade = is_subclass and str(lookup(saved.value, ("type",))).endswith(".DTensor")
+    is_facade = is_saved_subclass(saved) and str(lookup(saved.value, ("type",))).endswith(".DTensor")
     return lookup(saved.value, ("tensors", LOCAL_PART)) if is_facade else ABSENT
 
 

@@ -1,8 +1,6 @@
 """TorchAO's low-bit optimizers, which quantize each rank's part on its own, and only where its size suits them."""
 
-import logging
 import shutil
-from logging.handlers import BufferingHandler
 
 import pytest
 import torch
@@ -10,6 +8,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support.files import DATA
 from support.forgery import Forgery
+from support.rank_states import warnings_of
 from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -78,15 +77,12 @@ def save_each(root, shape, layout):
 
 def load_each(root, shape, layout, saved):
     """Whether this rank's state stayed quantized, whether it warned, and whether training went on as without a stop."""
-    logging.getLogger("shardckpt").addHandler(log := BufferingHandler(1000))
     outcomes = set()
     for kind in KINDS:
         train(stepped := build(kind, shape, layout))
         for state in (build(kind, shape, layout), build(kind, shape, layout, "meta"), stepped):
-            log.flush()
-            shardckpt.load(state, root / kind)
+            has_warned = "cuts through the blocks" in warnings_of(shardckpt.load, state, root / kind)
             assert torch.equal(moments(state), saved[kind][0])
-            has_warned = any("cuts through the blocks" in record.getMessage() for record in log.buffer)
             is_quantized = type(local_moments(state)[0]) is not torch.Tensor
             shardckpt.save(state, again := root / f"{kind} again")
             outcomes.add((is_quantized, has_warned, (losses := train(state)) == saved[kind][1]))

@@ -1,11 +1,9 @@
 """What is stored per rank, where a pipeline's layer has moved to a rank that saved none of it."""
 
-import logging
-from logging.handlers import BufferingHandler
-
 import pytest
 import torch
 import torch.distributed as dist
+from support.rank_states import warnings_of
 from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -38,11 +36,10 @@ def test_a_weight_counts_as_missing(run):
 
 
 def swap_values(run):
-    logging.getLogger("shardckpt").addHandler(log := BufferingHandler(100))
     rank = dist.get_rank()
     shardckpt.save({"step": 1, f"count{rank}": shardckpt.per_rank(torch.ones(1))}, run)
-    shardckpt.load({"step": 0, f"count{1 - rank}": (count := shardckpt.per_rank(torch.zeros(1)))}, run)
-    assert f"count{1 - rank}: {REMARK}" in [record.getMessage() for record in log.buffer] and not count
+    target = {"step": 0, f"count{1 - rank}": (count := shardckpt.per_rank(torch.zeros(1)))}
+    assert warnings_of(shardckpt.load, target, run) == f"count{1 - rank}: {REMARK}" and not count
 
 
 def test_another_value_is_left_with_a_warning(run):
@@ -55,10 +52,9 @@ def swap_buffers(run):
         model.register_buffer(f"count{number}", shardckpt.per_rank(torch.zeros(1)))
         return model
 
-    logging.getLogger("shardckpt").addHandler(log := BufferingHandler(100))
     shardckpt.save(stage(dist.get_rank()), run)
-    shardckpt.load(stage(1 - dist.get_rank()), run)
-    assert f"model.count{1 - dist.get_rank()}: {REMARK}" in [record.getMessage() for record in log.buffer]
+    other = 1 - dist.get_rank()
+    assert warnings_of(shardckpt.load, stage(other), run) == f"model.count{other}: {REMARK}"
 
 
 def test_so_is_a_buffer(run):

@@ -1,23 +1,14 @@
 """Replicas that drift apart after the first save."""
 
-import logging
-
 import pytest
 import torch
 import torch.distributed as dist
+from support.rank_states import warnings_of
 from support.ranks import on_ranks
 from support.trees import assert_same, state_dicts, take_step, training_state
 from torch import nn
 
 import shardckpt
-
-
-def warnings_of(call, *arguments):
-    found, handler = [], logging.Handler()
-    handler.emit = lambda record: found.append(record.getMessage())
-    logging.getLogger("shardckpt").addHandler(handler)
-    call(*arguments)
-    return " ".join(found)
 
 
 def drifts(run):

@@ -1,5 +1,6 @@
 """State that is split over ranks or differs between them, and a look at how a rank's call fails."""
 
+import logging
 import time
 
 import torch
@@ -24,6 +25,14 @@ def failure_of(call, *arguments, **options):
         call(*arguments, **options)
     except Exception as error:
         return type(error), str(error), time.monotonic() - start
+
+
+def warnings_of(call, *arguments):
+    found, handler = [], logging.Handler()
+    handler.emit = lambda record: found.append(record.getMessage())
+    logging.getLogger("shardckpt").addHandler(handler)
+    call(*arguments)
+    return " ".join(found)
 
 
 def save_mixed(run):
