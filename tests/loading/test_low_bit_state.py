@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import shardckpt
+from shardckpt.integrations.dcp import Reader, Writer
 
 optim = pytest.importorskip("torchao.optim")
 pytestmark = pytest.mark.slow
@@ -147,6 +148,25 @@ def resume_both(root):
 def test_it_reshards_as_dcp_does(tmp_path):
     on_ranks(2, save_both, tmp_path)
     on_ranks(4, resume_both, tmp_path)
+
+
+def resume_through_dcp(root, shape):
+    for kind in KINDS:
+        train(saved := build(kind, shape))
+        whole = Application(saved).state_dict()
+        dcp.save(whole, storage_writer=Writer(root / kind))
+        dcp.save(whole, checkpoint_id=root / "dcp" / kind)
+        expected = moments(saved), train(saved)
+        for reader in (dcp.FileSystemReader(root / "dcp" / kind), Reader(root / kind)):
+            train(loaded := build(kind, shape), 1)
+            dcp.load(found := Application(loaded).state_dict(), storage_reader=reader)
+            Application(loaded).load_state_dict(found)
+            assert torch.equal(moments(loaded), expected[0]) and train(loaded) == expected[1]
+
+
+@pytest.mark.parametrize("shape", QUANTIZED_ON_ONE_OF_TWO, ids=str)
+def test_dcp_s_writer_takes_state_that_only_some_ranks_quantize(tmp_path, shape):
+    on_ranks(2, resume_through_dcp, tmp_path, shape)
 
 
 def save_in(root, dtype):

@@ -14,9 +14,10 @@ from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format import limits
 from shardckpt.format.boxes import Box, Shape
 from shardckpt.format.envelope import pack
-from shardckpt.format.values import Path, Tree
+from shardckpt.format.values import Path, Tagged, Tree
 from shardckpt.integrations.dcp.nesting import PATHS
 from shardckpt.integrations.dcp.plain import PlainValues
+from shardckpt.ranks.team import Team
 from shardckpt.saving.description import RankState
 from shardckpt.state import placement
 from shardckpt.state.dcp_entries import OpaqueBytes, OpaqueTensor
@@ -33,16 +34,21 @@ def paths_in(planner_data: Any) -> dict[str, Path]:
     return {name: path for name, path in found if type(path) is tuple and dotted(path) == name}
 
 
-def state_of(plan: SavePlan, planner: SavePlanner, ranks: int) -> RankState:
+def state_of(plan: SavePlan, planner: SavePlanner, team: Team) -> RankState:
     """Its tree is flat, until the first rank has merged it with the others."""
     by_name: dict[str, list[WriteItem]] = defaultdict(list)
     for item in plan.items:
         by_name[item.index.fqn].append(item)
-    values, paths = PlainValues(ranks), paths_in(plan.planner_data)
+    values, paths = PlainValues(team.size), paths_in(plan.planner_data)
     tree: dict[Any, Tree] = {
         name: _value(items[0], planner, values) if items[0].tensor_data is None else _tensor(items, planner)
         for name, items in by_name.items()
     }
+    # A low-bit optimizer quantizes a shard or not by its size. All ranks have to store such a tensor alike.
+    opaque = {name for name, node in tree.items() if by_name[name][0].tensor_data and type(node) is Tagged}
+    for name in team.exchange(tuple(opaque), lambda reports: tuple(set().union(*reports))):
+        if name in tree and name not in opaque and by_name[name][0].tensor_data:
+            tree[name] = _tensor(by_name[name], planner, is_opaque=True)
     tree[PATHS] = {name: pack(paths[name]) for name in by_name if len(paths.get(name, ())) > 1}
     return RankState(tree, {}, None, {}, None)
 
@@ -60,7 +66,7 @@ def _held_bytes(data: io.BytesIO) -> Held:
     return placement.hold(torch.from_numpy(np.frombuffer(bytearray(data.getvalue()), np.uint8)), ())
 
 
-def _tensor(items: list[WriteItem], planner: SavePlanner) -> Tree:
+def _tensor(items: list[WriteItem], planner: SavePlanner, is_opaque: bool = False) -> Tree:
     name, parts = items[0].index.fqn, {}
     for item in items:
         data: Any = planner.resolve_data(item)
@@ -75,7 +81,7 @@ def _tensor(items: list[WriteItem], planner: SavePlanner) -> Tree:
         if box.volume:
             parts[box] = data.detach()
     limits.enforce(f"The number of dimensions of {shown([name])}", len(shape), limits.DIMENSIONS)
-    if not placement.is_dense(local := elements_of(data)):
+    if not placement.is_dense(local := elements_of(data)) or is_opaque:
         boxes = {box: _held_bytes(_saved(part)) for box, part in parts.items()}
         return OpaqueTensor(torch_name(data.dtype), shape, boxes).tagged()
     sharing = Sharing.SHARDED if items[0].type is WriteItemType.SHARD else Sharing.LOWEST_RANK
@@ -84,5 +90,6 @@ def _tensor(items: list[WriteItem], planner: SavePlanner) -> Tree:
 
 
 def _saved(tensor: torch.Tensor) -> io.BytesIO:
-    torch.save(tensor.cpu(), data := io.BytesIO())
+    # torch.save writes all of the storage that a view lies in.
+    torch.save(tensor.to("cpu", copy=placement.is_dense(tensor)), data := io.BytesIO())
     return data

@@ -82,7 +82,7 @@ class Writer(StorageWriter):
             stack.callback(binder.drain)
             with paused_collection():
                 planning = Planning(team, self.step, compress, binder, partial(nested, paths_in(plan.planner_data)))
-                draft = planning.draft_once(state_of(plan, planner, team.size))
+                draft = planning.draft_once(state_of(plan, planner, team))
             self.result = transaction.run(draft)
         log.info("Saved %s.", self.result.path)
         done: Future[list[WriteResult]] = Future()
