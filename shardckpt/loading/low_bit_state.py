@@ -136,6 +136,15 @@ class LowBitState:
         return value
 
 
+def whole_low_bit_state(plan: LoadPlan, saved: Tree) -> torch.Tensor | None:
+    """Such state as it was saved, for an optimizer that may have none yet. None for any other value."""
+    with parsing(plan.checkpoint.folder / names.MANIFEST):
+        if not (state := _quantized(saved)):
+            return None
+        tensors = {name: plan.new_tensor(stored) for name, stored in state.tensors.items()}
+        return state.kind.__tensor_unflatten__(tensors, state.settings)
+
+
 def _part_in(saved: Tree, shape: Shape) -> _Parts:
     """One writer's part. Empty unless that is a single recorded box of a tensor of this shape."""
     local = local_part_of(saved)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections import OrderedDict
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import nn
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.manifest import MODULE, TRAINABLE_ONLY
 from shardckpt.format.values import ABSENT, OMITTED, Path, Tagged, Tree, lookup
-from shardckpt.loading.plan import LoadPlan, Saved, Value, is_saved_by_parts, unset_growth
+from shardckpt.loading.plan import LoadPlan, Saved, Value, is_saved_by_parts, only_other_ranks_saved, unset_growth
 from shardckpt.loading.pretrained import as_in_memory
 from shardckpt.state import fingerprint, placement, wrappers
 from shardckpt.state.frameworks import pytorch, questions
@@ -116,8 +117,13 @@ class _ModuleLoad:
     def _plan_entry(self, name: str, live: torch.Tensor | None) -> None:
         plan, at, value = self._plan, (*self._path, name), self._saved[name]
         if not isinstance(value, Saved):
-            remarks = plan.unfit if isinstance(live, nn.Parameter) else plan.warnings
-            value = plan.own_entry(value, (*self._path, self._saved_names[name]), remarks)
+            value = plan.own(value, saved_at := (*self._path, self._saved_names[name]))
+            if value is ABSENT and plan.saved_rank is not None:
+                if live is not None and id(live) in self._saved_here:
+                    self._as_they_are.append(name)
+                else:
+                    remarks = plan.unfit if isinstance(live, nn.Parameter) else plan.warnings
+                    remarks.append(only_other_ranks_saved(saved_at))
         if value is ABSENT:
             return
         if isinstance(value, Tagged) and value.kind == OMITTED:
@@ -128,6 +134,18 @@ class _ModuleLoad:
             self._as_they_are.append(name)
         else:
             self._staged[name] = self._stage(name, value, at)
+
+    @cached_property
+    def _saved_here(self) -> set[int]:
+        """The ids of the tensors that have a value for this rank, under any of their names."""
+        return {
+            id(self._view.tensors[name])
+            for name, value in self._saved.items()
+            if name in self._view.tensors
+            and (
+                isinstance(value, Saved) or self._plan.own(value, (*self._path, self._saved_names[name])) is not ABSENT
+            )
+        }
 
     def _stage(self, name: str, saved: Tree, path: Path) -> Value:
         plan, view = self._plan, self._view
@@ -146,7 +164,7 @@ class _ModuleLoad:
         takes_plain = isinstance(saved, Saved) and wrappers.wraps_plain_elements(entry)
         needs_parts = not placement.is_dense(entry) and hasattr(entry, "__tensor_flatten__") and not takes_plain
         if needs_parts or is_saved_by_parts(entry, saved):
-            return self._stage_by_parts(entry if live is None else live, like, saved, path)
+            return self._stage_by_parts(entry if live is None else live, saved, path)
         if placement.is_split(like) or plan.may_resize(live):
             copy = wrappers.plain_copy(like) if placement.hides_its_memory(like) else like.detach().clone()
             if plan.target.engines and isinstance(saved, StoredTensor) and isinstance(live, nn.Parameter):
@@ -161,13 +179,11 @@ class _ModuleLoad:
                 plan.note_source(live, saved)
         return plan.stage(saved, path)
 
-    def _stage_by_parts(self, tensor: torch.Tensor, like: torch.Tensor, saved: Tree, path: Path) -> Value:
+    def _stage_by_parts(self, tensor: torch.Tensor, saved: Tree, path: Path) -> Value:
         """Only a tensor of its class can carry the values."""
         if is_saved_by_parts(tensor, saved) and not self._plan.fits_by_parts(tensor, saved, path):
             return lambda: tensor
-        copy = wrappers.copy_of(like.detach())
-        self._plan.resize_like(copy, tensor)
-        self._plan.fill(copy, saved, path)
+        copy = self._plan.filled_copy(tensor, saved, path)
         return lambda: copy
 
     def _call_load_state_dict(self) -> None:

@@ -8,10 +8,11 @@ import torch
 
 from shardckpt.format.boxes import Shape
 from shardckpt.format.values import ABSENT, Path, TensorLeaf, Tree, leaves, lookup, map_leaves
-from shardckpt.loading.plan import LoadPlan, only_other_ranks_saved
+from shardckpt.loading.plan import LoadPlan, marks_in, only_other_ranks_saved
 from shardckpt.state.dcp_entries import names_by_path
 from shardckpt.state.flat_state import MASTER
 from shardckpt.state.frameworks import pytorch, questions
+from shardckpt.state.leaves import local_part_of
 from shardckpt.stream.lazy import read_box
 from shardckpt.text import dotted, shown, some_of
 
@@ -69,7 +70,9 @@ class Pairing:
         plan.matched |= bool(self.key_of.keys() - self.skipped)
         claimed = set(self.key_of.values())
         unclaimed = (key for key in saved["state"] if key in self._group_of and key not in claimed)
-        plan.note_unexpected((*path, "state"), (key for key in unclaimed if not plan.is_skipped((key,))))
+        plan.note_unexpected((*path, "state"), unexpected := [key for key in unclaimed if not plan.is_skipped((key,))])
+        for key in unexpected:
+            self._warn_of_stranded_state(key)
 
     def _pair(self, parameter: Any, own: Key, by_position: Key | None, positional: bool) -> None:
         plan = self._plan
@@ -156,11 +159,24 @@ class Pairing:
         fields = self._plan.own(reshard(parameter, saved, path) if reshard else saved, path)
         if fields is ABSENT:
             return {}
-        # With no field at all, this rank's parameter had not been stepped.
-        if fields and isinstance(saved, dict) and len(fields) < len(saved):
-            remarks = self._plan.problems if questions.is_facade(parameter) else self._plan.warnings
-            remarks += (only_other_ranks_saved((*path, name)) for name in saved if name not in fields)
+        # Other fields may be missing by design, as where one rank keeps a preconditioner for all.
+        if fields and isinstance(saved, dict) and len(fields) < len(saved) and questions.is_facade(parameter):
+            lacking = ((*path, name) for name in saved if name not in fields)
+            self._plan.problems += map(only_other_ranks_saved, filter(self._is_saved_in_parts, lacking))
         return dict(fields)
+
+    def _is_saved_in_parts(self, path: Path) -> bool:
+        values = (self._plan.value_of_rank(rank, path) for rank in range(self._plan.checkpoint.ranks))
+        return local_part_of(next((value for value in values if value is not ABSENT), None)) is not ABSENT
+
+    def _warn_of_stranded_state(self, key: Key) -> None:
+        """Only the rank that saved it can tell. The ranks that need a DTensor's parts reshard or refuse them."""
+        for at in marks_in(self._saved["state"][key]):
+            value = self._plan.own_value(path := (*self._path, "state", key, *at))
+            if value is not ABSENT and local_part_of(value) is ABSENT and not self._plan.is_skipped(path):
+                self._plan.warnings.append(
+                    f"{shown(path)}: not loaded, since each rank saved its own and this one no longer has the parameter"
+                )
 
     def warn_of_another_kind(self, kind: str, groups: list[dict[str, Any]]) -> None:
         """Where no class is recorded, each having settings that the other lacks is the sign."""

@@ -48,6 +48,7 @@ class LoadPlan(Findings):
         self.group_order: dict[int, tuple[list[int], int]] = {}  # see optimizers.group_key
         self.adapted: set[int] = set()  # ids of tensors whose module decides which saved names they get
         self.axis_orders: dict[int, Order] = {}  # by the id of a saved tensor
+        self.left_in_parts: list[Path] = []  # subclasses that nothing rebuilds
         self.renaming = Renaming({})
         self.reviver = Reviver(self.skipped.append)
         self._ranks = ranks
@@ -95,18 +96,11 @@ class LoadPlan(Findings):
 
     def own(self, saved: Tree, path: Path) -> Tree:
         """Puts this rank's values in the place of PER_RANK marks. ABSENT, with a problem noted, if that cannot be."""
-        marks = [at for at, leaf in leaves(saved) if type(leaf) is Tagged and leaf == PER_RANK]
-        if not marks:
+        if not (marks := marks_in(saved)):
             return saved
         if not self.has_same_ranks(path):
             return ABSENT
         return replaced(saved, {at: self.own_value((*path, *at)) for at in marks})
-
-    def own_entry(self, saved: Tree, path: Path, remarks: list[str]) -> Tree:
-        """`own`, for an entry that the target has. Where only other ranks saved it, that is said in `remarks`."""
-        if (value := self.own(saved, path)) is ABSENT and self.saved_rank is not None:
-            remarks.append(only_other_ranks_saved(path))
-        return value
 
     def own_value(self, path: Path) -> Tree:
         """`value_of_rank` for this rank. ABSENT at another world size."""
@@ -120,6 +114,7 @@ class LoadPlan(Findings):
 
     def stage(self, saved: Tree, path: Path, live: Any = ABSENT, libraries: Collection[str] = ()) -> Value:
         """Reads a subtree into new tensors. Its objects are rebuilt from those in `live`."""
+        self.left_in_parts += (at for at, leaf in leaves(saved, path) if is_saved_subclass(leaf))
         tree = map_leaves(saved, lambda leaf, _: self.new_tensor(leaf) if isinstance(leaf, Saved) else leaf)
         return lambda: self.reviver.knowing(libraries).revived(untagged(tree, path), live, path)
 
@@ -187,6 +182,13 @@ class LoadPlan(Findings):
             self.read_into(held, saved, path, may_resize)
         elif self._sources[identity] is not saved and not _equal(self._sources[identity], saved, held):
             self.problems.append(f"{shown(path)}: tied to another tensor in the target, but saved with other values")
+
+    def filled_copy(self, tensor: torch.Tensor, saved: Tree, path: Path) -> torch.Tensor:
+        """A new tensor of the live one's class, which the reads fill."""
+        copy = wrappers.copy_of(self.real(tensor).detach())
+        self.resize_like(copy, tensor)
+        self.fill(copy, saved, path)
+        return copy
 
     def _takes_values_by_copy(self, tensor: torch.Tensor) -> bool:
         if type(tensor) in PLAIN_TYPES or questions.layout_of(tensor) or wrappers.is_vouched_for(tensor):
@@ -268,6 +270,11 @@ class LoadPlan(Findings):
     @cached_property
     def _masters(self) -> dict[int, StoredTensor]:
         return masters_by_weight(self.tree, self.checkpoint.roles)
+
+
+def marks_in(saved: Tree) -> list[Path]:
+    """The places whose values each rank saved for itself."""
+    return [at for at, leaf in leaves(saved) if type(leaf) is Tagged and leaf == PER_RANK]
 
 
 def only_other_ranks_saved(path: Path) -> str:

@@ -6,17 +6,20 @@ import torch
 
 from shardckpt.errors import UsageError
 from shardckpt.format.values import ABSENT, Path, Tree, leaves, lookup, replaced, tensors_in
+from shardckpt.loading.low_bit_state import whole_low_bit_state
 from shardckpt.loading.pairing import group_key
-from shardckpt.loading.plan import LoadPlan, is_saved_by_parts
+from shardckpt.loading.plan import LoadPlan, is_saved_by_parts, only_other_ranks_saved
 from shardckpt.ranks.job import is_distributed
-from shardckpt.state import placement, wrappers
-from shardckpt.state.frameworks import pytorch, torchdata
+from shardckpt.state import placement
+from shardckpt.state.frameworks import pytorch, questions, torchdata
+from shardckpt.state.leaves import is_saved_subclass
 from shardckpt.state.reviving import template_for
 from shardckpt.state.target import stateful
 from shardckpt.text import shown
 
 
-def plan_stateful(plan: LoadPlan, item: Any, saved: Tree, path: Path) -> None:
+def plan_stateful(plan: LoadPlan, item: Any, saved: Tree, per_rank: list[Path], path: Path) -> None:
+    """`per_rank` has the places in `saved` that are this rank's own, or that only other ranks have."""
     if plan.skips_inside(path):
         raise UsageError(f"{shown(path)} takes its state as a whole, so skip= cannot name a part of it.")
     if torchdata.is_loader(item):
@@ -28,23 +31,44 @@ def plan_stateful(plan: LoadPlan, item: Any, saved: Tree, path: Path) -> None:
     source = stateful(item)
     may_be_split = is_distributed() and any(tensors_in(saved))
     present = source.state_dict() if may_be_split else template_for(source, saved)
-    state = plan.stage(_with_split_tensors(plan, saved, present, path), path, present)
+    _report_what_other_ranks_saved(plan, saved, present, per_rank, path)
+    state = plan.stage(_with_live_kinds(plan, saved, present, path), path, present)
     plan.steps.append(lambda: source.load_state_dict(_in_group_order(plan, item, state())))
 
 
-def _with_split_tensors(plan: LoadPlan, saved: Tree, present: Any, path: Path) -> Tree:
-    """Where the object's own tensors are split over ranks, only this rank's part is read."""
-    copies = {}
-    for at, template in leaves(present):
-        if not placement.is_split(template) or (stored := lookup(saved, at)) is ABSENT:
+def _report_what_other_ranks_saved(plan: LoadPlan, saved: Tree, present: Any, per_rank: list[Path], path: Path) -> None:
+    for place in per_rank:
+        if (live := lookup(present, place)) is ABSENT:
             continue
-        if is_saved_by_parts(template, stored) or not placement.is_dense(template):
-            copies[at] = wrappers.copy_of(plan.real(template).detach())
-            plan.fill(copies[at], stored, (*path, *at))
-        else:
-            copies[at] = torch.empty_like(template)
-            plan.read_into(placement.hold(copies[at], (*path, *at), like=template), stored, (*path, *at))
-    return replaced(saved, copies)
+        parts = [at for at, leaf in leaves(live, place) if questions.is_facade(leaf) and lookup(saved, at) is ABSENT]
+        if lookup(saved, place) is ABSENT:
+            (plan.problems if parts else plan.warnings).append(only_other_ranks_saved((*path, *place)))
+        else:  # they may be new, and the object may do without them
+            plan.warnings += (only_other_ranks_saved((*path, *at)) for at in parts)
+
+
+def _with_live_kinds(plan: LoadPlan, saved: Tree, present: Any, path: Path) -> Tree:
+    """The object gets subclasses as such, and only this rank's part of what it has split over ranks."""
+    made = {}
+    for at, template in leaves(present):
+        if placement.is_split(template) and (stored := lookup(saved, at)) is not ABSENT:
+            made[at] = _like(plan, template, stored, (*path, *at))
+    for at, stored in leaves(saved):
+        if is_saved_subclass(stored) and at not in made:
+            if (state := whole_low_bit_state(plan, stored)) is not None:
+                made[at] = state
+            elif is_saved_by_parts(template := lookup(present, at), stored):
+                made[at] = _like(plan, template, stored, (*path, *at))
+    return replaced(saved, made)
+
+
+def _like(plan: LoadPlan, template: torch.Tensor, stored: Tree, path: Path) -> torch.Tensor:
+    needs_parts = not placement.is_dense(template) and hasattr(template, "__tensor_flatten__")
+    if needs_parts or is_saved_by_parts(template, stored):
+        return plan.filled_copy(template, stored, path)
+    new = torch.empty_like(template, device=questions.usual_home(template) if template.is_meta else None)
+    plan.read_into(placement.hold(new, path, like=template), stored, path)
+    return new
 
 
 def _in_group_order(plan: LoadPlan, scheduler: Any, state: Any) -> Any:

@@ -15,7 +15,7 @@ from shardckpt.loading.model_parts import arranged, without_layout
 from shardckpt.loading.modules import plan_module
 from shardckpt.loading.optimizers import plan_optimizer
 from shardckpt.loading.partitions import plan_partition
-from shardckpt.loading.plan import LoadPlan, Value
+from shardckpt.loading.plan import LoadPlan, Value, marks_in, only_other_ranks_saved
 from shardckpt.loading.renaming import Renaming
 from shardckpt.loading.stateful import plan_stateful
 from shardckpt.state import placement
@@ -42,6 +42,11 @@ def plan_load(plan: LoadPlan) -> None:
         for plan_entry in walk.optimizers + walk.objects:
             plan_entry()
     plan.steps += walk.assignments + [engine.refresh for engine in target.engines]
+    if plan.left_in_parts:
+        plan.warnings.append(
+            f"{some_of(map(shown, plan.left_in_parts), 3)} came back as a dict of parts, since no live tensor of the "
+            "class was there to rebuild from. For an optimizer's state, put the optimizer itself in the target."
+        )
     if plan.unused_skips:
         for path, _ in leaves(saved):
             plan.is_skipped(path)
@@ -128,8 +133,11 @@ class _Walk:
     def _other_entry(self, item: Any, parent: Any, saved: Tree, path: Path) -> Value | None:
         plan = self.plan
         descend = is_container(item) and (plan.skips_inside(path) or _has_a_fixed_shape(item))
+        of_all_ranks = saved
         if not isinstance(saved, StoredTensor) and (not descend or type(saved) is Tagged):
-            saved = plan.own_entry(saved, path, plan.warnings)
+            saved = plan.own(saved, path)
+            if saved is ABSENT and plan.saved_rank is not None:
+                plan.warnings.append(only_other_ranks_saved(path))
         if saved is ABSENT:
             return None
         if descend:
@@ -139,7 +147,7 @@ class _Walk:
         if isinstance(item, torch.Tensor) and (placement.is_dense(item) or hasattr(item, "__tensor_flatten__")):
             plan.fill(item, saved, path)
         elif type(item) not in SCALARS and stateful(item) is not None:
-            self.objects.append(partial(plan_stateful, plan, item, saved, path))
+            self.objects.append(partial(plan_stateful, plan, item, saved, marks_in(of_all_ranks), path))
         else:
             self._warn_of_a_state_dict(item, path)
             return self._data.value(item, saved, path)

@@ -1,7 +1,7 @@
 """Finds out which values are the same on all ranks, and which are each rank's own."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from shardckpt.errors import RankError
@@ -14,13 +14,11 @@ from shardckpt.format.values import (
     CONTAINERS,
     OMITTED,
     PER_RANK,
-    SCALARS,
     Path,
     Tagged,
     Tree,
     children,
     encode,
-    leaves,
     replaced,
     tensors_in,
 )
@@ -43,6 +41,7 @@ class Digests(Message):
     suspects: bytes  # packed (path, digest) of those that were not
     values: bytes  # packed (path, digest) of subtrees that may differ
     wrapped: bytes  # packed paths of DTensors whose local part is a subclass
+    objects: bytes  # packed (path, whether it is taken apart) of each state_dict() of no known form
     base: tuple[tuple[str, tuple[tuple[Box, int], ...]], ...]  # its shares of each left-out tensor's digest
 
 
@@ -56,9 +55,17 @@ class Agreement(Message):
 class Comparison:
     """One rank's side. `base` is what is left out. With `in_full`, no replica is merely sampled."""
 
-    def __init__(self, capture: Capture, base: dict[Path, Held], known: Replicas | None, in_full: bool = False) -> None:
-        """`known` is None for a process alone."""
+    def __init__(
+        self,
+        capture: Capture,
+        base: dict[Path, Held],
+        known: Replicas | None,
+        in_full: bool = False,
+        to_divide: Collection[str] = (),
+    ) -> None:
+        """`known` is None for a process alone. `to_divide` has the objects that other ranks take apart."""
         self._capture, self._base, self._known = capture, base, known or Replicas()
+        self._is_divided = dict.fromkeys(to_divide, True)
         self._replicas: dict[Path, Held] = {}
         self._values: dict[Path, Tree] = {}
         self._declared_own: dict[Path, Tree] = {}
@@ -78,11 +85,12 @@ class Comparison:
             pack(suspects),
             pack([(repr(path), _value_digest(node, path)) for path, node in self._values.items()]),
             pack([repr(path) for path, node in self._declared_own.items() if local_part_of(node) is not ABSENT]),
+            pack(list(self._is_divided.items())),
             tuple((repr(path), tuple(fingerprint.part_sums(held))) for path, held in base.items()),
         )
 
     def _sort_units(self) -> None:
-        for path, node in _units(self._capture, self._capture.tree, ()):
+        for path, node in self._units(self._capture.tree, ()):
             if type(node) is Tagged and any(held.form.sharing is Sharing.PER_RANK for _, held in tensors_in(node)):
                 self._declared_own[path] = node
             elif not isinstance(node, Held):
@@ -91,6 +99,27 @@ class Comparison:
                 self._declared_own[path] = node
             elif node.form.sharing is Sharing.REPLICATED:
                 (self._values if node.form.pace is Pace.ANY_TIME else self._replicas)[path] = node
+
+    def _units(self, node: Tree, path: Path) -> Iterator[tuple[Path, Tree]]:
+        """The subtrees that are stored once or per rank as a whole. Only a container of tensors is taken apart."""
+        roles = self._capture.roles
+        role = roles.get(path)
+        if path in self._capture.objects:
+            is_sharded = any(held.form.sharing is Sharing.SHARDED for _, held in tensors_in(node))
+            divisible = self._is_divided.setdefault(repr(path), is_sharded)
+        else:
+            divisible = (
+                not path or role is not None or any(tensors_in(node)) or any(at[: len(path)] == path for at in roles)
+            )
+        if type(node) not in CONTAINERS or not divisible:
+            yield path, node
+            return
+        for key, child in children(node):
+            if not (role and role.kind == OPTIMIZER and (key == "param_groups" or (key == "state" and not child))):
+                if type(child) is Held:
+                    yield (*path, key), child
+                else:
+                    yield from self._units(child, (*path, key))
 
     def _drifted(self, agreement: Agreement) -> dict[Path, Held]:
         drifted = set(agreement.drifted)
@@ -105,7 +134,7 @@ class Comparison:
         capture, wrapped = self._capture, set(agreement.wrapped_on_some)
         return {
             path: capture.by_parts(node.wrapper, path)
-            for path, node in (_units(capture, capture.tree, ()) if wrapped else ())
+            for path, node in (self._units(capture.tree, ()) if wrapped else ())
             if type(node) is Held and node.wrapper is not None and is_facade(node.wrapper) and repr(path) in wrapped
         }
 
@@ -135,39 +164,6 @@ class Comparison:
         return RankState(tree, roles, TRAINABLE_ONLY if left_out else None, own, capture.generators)
 
 
-def _units(capture: Capture, node: Tree, path: Path) -> Iterator[tuple[Path, Tree]]:
-    """The subtrees that are stored once or per rank as a whole. Only a container of tensors is taken apart."""
-    role = capture.roles.get(path)
-    if path in capture.objects:
-        divisible = _has_split_tensors(node)
-    else:
-        divisible = (
-            not path
-            or role is not None
-            or any(tensors_in(node))
-            or any(at[: len(path)] == path for at in capture.roles)
-        )
-    if type(node) not in CONTAINERS or not divisible:
-        yield path, node
-        return
-    for key, child in children(node):
-        if not (role and role.kind == OPTIMIZER and (key == "param_groups" or (key == "state" and not child))):
-            if type(child) is Held:
-                yield (*path, key), child
-            else:
-                yield from _units(capture, child, (*path, key))
-
-
-def _has_split_tensors(node: Tree) -> bool:
-    for _, leaf in leaves(node):
-        if type(leaf) in SCALARS:
-            continue
-        is_sharded = any(held.form.sharing is Sharing.SHARDED for _, held in tensors_in(leaf))
-        if is_sharded or local_part_of(leaf) is not ABSENT:
-            return True
-    return False
-
-
 def _value_digest(node: Tree, path: Path) -> bytes:
     tensors = []
 
@@ -194,6 +190,13 @@ def agree(reports: list[Digests]) -> Agreement:
     differing, drifted = _differing(r.values for r in reports), _differing(r.suspects for r in reports)
     wrapped = [set(unpack(blob)) for blob in {report.wrapped for report in reports}]
     return Agreement(differing, drifted, base, tuple(sorted(set.union(*wrapped) - set.intersection(*wrapped))))
+
+
+def objects_to_divide(reports: list[Digests]) -> tuple[str, ...]:
+    """Empty unless some rank keeps an object whole that another takes apart, since only that one has shards of it."""
+    if not _differing(blobs := {report.objects for report in reports}):
+        return ()
+    return tuple({path for blob in blobs for path, is_divided in unpack(blob) if is_divided})
 
 
 def samples_differ(reports: list[Digests]) -> bool:

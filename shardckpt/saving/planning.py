@@ -6,7 +6,7 @@ from functools import partial
 from shardckpt.format.values import Path
 from shardckpt.ranks.messages import Message
 from shardckpt.ranks.team import Team
-from shardckpt.saving.agreement import Agreement, Comparison, Digests, agree, samples_differ
+from shardckpt.saving.agreement import Agreement, Comparison, Digests, agree, objects_to_divide, samples_differ
 from shardckpt.saving.assignment import Assignment, Tables, assign
 from shardckpt.saving.description import Description, Holdings, RankState
 from shardckpt.saving.draft import Draft
@@ -41,6 +41,7 @@ class Verdict(Message):
     agreement: Agreement
     next_turn: int  # of the replicas' sample
     samples_differ: bool = False
+    to_divide: tuple[str, ...] = ()
     plan_holds: bool = False
     order: Order | None = None
 
@@ -71,8 +72,10 @@ class Planning:
             if plan.fits(description):
                 offer = Offer(plan.token, description.outline, plan.size)
         verdict = team.exchange(Opening(comparison.digests, offer), partial(self._judge, plan, begin, next_turn))
-        if verdict.samples_differ:  # others may have drifted where the sample did not look
-            comparison = Comparison(capture, base, replicas, in_full=True)
+        # Where samples differ, others may have drifted where the sample did not look.
+        if verdict.samples_differ or verdict.to_divide:
+            comparison = Comparison(capture, base, replicas, in_full=True, to_divide=verdict.to_divide)
+            description = None
             verdict = team.exchange(Opening(comparison.digests, None), partial(self._judge, None, None, next_turn))
         comparison.conclude(verdict.agreement, verdict.next_turn)
         if not (plan and description and plan.agreement == verdict.agreement):
@@ -89,9 +92,9 @@ class Planning:
 
     def _judge(self, plan: SavePlan | None, begin: Begin | None, next_turn: int, openings: list[Opening]) -> Verdict:
         digests = [opening.digests for opening in openings]
-        agreement = agree(digests)
-        if samples_differ(digests):
-            return Verdict(agreement, next_turn, samples_differ=True)
+        agreement, to_divide = agree(digests), objects_to_divide(digests)
+        if (differ := samples_differ(digests)) or to_divide:
+            return Verdict(agreement, next_turn, differ, to_divide)
         if not (plan and plan.tables and plan.agreement == agreement):
             return Verdict(agreement, next_turn)
         offers = [each.offer for each in openings if each.offer and each.offer.token == plan.token]

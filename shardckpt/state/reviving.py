@@ -17,7 +17,7 @@ import torch
 from shardckpt.format.values import ABSENT, CONTAINERS, SCALARS, Path, Tree, children, rebuilt
 from shardckpt.state import objects
 from shardckpt.state.frameworks import omegaconf
-from shardckpt.state.leaves import ForeignObject, type_name
+from shardckpt.state.leaves import ForeignObject, is_saved_subclass, type_name
 from shardckpt.state.target import stateful
 from shardckpt.text import log, shown, some_of
 
@@ -224,7 +224,8 @@ def _is_data(live: Any) -> bool:
 
 def template_for(source: Any, saved: Tree) -> Any:
     """The object's present state, where the saved one has anything that could stand for another object in it."""
-    if not any(isinstance(item, dict | list | tuple | ForeignObject) for _, item in children(saved)):
+    kinds = dict | list | tuple | ForeignObject
+    if not any(isinstance(item, kinds) or is_saved_subclass(item) for _, item in children(saved)):
         return ABSENT
     try:
         return source.state_dict()

@@ -225,6 +225,23 @@ def test_it_resumes_inside_another_object_s_state(run, shape):
     on_ranks(2, resume_inside_objects, run, shape)
 
 
+def resume_a_new_optimizer_inside_an_object(run, layout):
+    for kind in KINDS:
+        saved, loaded = (build(kind, EVEN, layout) for _ in range(2))
+        train(saved)
+        shardckpt.save({"model": saved["model"], "rest": OptimizerAlone(saved)}, run)
+        warnings = warnings_of(shardckpt.load, {"model": loaded["model"], "rest": OptimizerAlone(loaded)}, run)
+        if layout == "plain":
+            assert not warnings and train(loaded) == train(saved)
+        else:  # nothing says which mesh the parts belong to
+            assert "rest.state.0.exp_avg, rest.state.0.exp_avg_sq came back as a dict of parts" in warnings
+
+
+@pytest.mark.parametrize(("world", "layout"), [(1, "plain"), (2, "rows")])
+def test_a_new_optimizer_inside_an_object_resumes_or_is_reported(run, world, layout):
+    on_ranks(world, resume_a_new_optimizer_inside_an_object, run, layout)
+
+
 def load_another_rank_s_part(run):
     train(state := build(KINDS[0], EVEN))
     moment = {"moment": state["optimizer"].state[state["model"].weight]["exp_avg"]}

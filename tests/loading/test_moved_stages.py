@@ -3,12 +3,12 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support.rank_states import warnings_of
+from support.rank_states import Holder, rows, warnings_of
 from support.ranks import on_ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.two_tensor import TwoTensor
 
 import shardckpt
@@ -93,3 +93,86 @@ def swap_optimizer_state(run):
 
 def test_an_optimizer_does_not_get_half_of_a_parameter_s_state(run):
     on_ranks(2, swap_optimizer_state, run)
+
+
+def with_an_owner(stage, has_state):
+    """As in Shampoo, one of the ranks that share a parameter keeps its preconditioner."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "data"))["data"]
+    model = nn.ModuleDict({f"layer{stage}": fully_shard(nn.Linear(2, 2, bias=False), mesh=mesh)})
+    (weight,), optimizer = model.parameters(), torch.optim.SGD(model.parameters())
+    if has_state:
+        optimizer.state[weight] = {"moment": torch.ones_like(weight)}
+        if not mesh.get_local_rank():
+            optimizer.state[weight]["factor"] = shardckpt.per_rank(torch.ones(3))
+    return {"model": model, "optimizer": optimizer}
+
+
+def resume_with_an_owner(run):
+    stage, found = dist.get_rank() // 2, []
+    shardckpt.save(with_an_owner(stage, True), run)
+    for target in (with_an_owner(stage, False), with_an_owner(1 - stage, False)):
+        warnings = warnings_of(shardckpt.load, target, run)
+        found.append((warnings, *map(list, target["optimizer"].state.values())))
+    return found
+
+
+def test_state_that_an_owner_keeps_is_reported_only_once_its_layer_has_moved(run):
+    lost = "weight.factor: not loaded, since each rank saved its own and this one no longer has the parameter"
+    owners = [[("", ["moment", "factor"]), (f"optimizer.state.model.layer{n}.{lost}", ["moment"])] for n in range(2)]
+    other = [("", ["moment"])] * 2
+    assert on_ranks(4, resume_with_an_owner, run) == [owners[0], other, owners[1], other]
+
+
+def resume_experts_of_other_shapes(run):
+    def expert():
+        model = nn.ParameterDict({"weight": shardckpt.per_rank(nn.Parameter(torch.ones((2,) * (dist.get_rank() + 1))))})
+        return {"model": model, "optimizer": torch.optim.Adafactor(model.parameters())}
+
+    saved, loaded = expert(), expert()
+    saved["model"]["weight"].sum().backward()
+    saved["optimizer"].step()
+    shardckpt.save(saved, run)
+    assert warnings_of(shardckpt.load, loaded, run) == ""
+    torch.testing.assert_close(*(each["optimizer"].state_dict()["state"] for each in (saved, loaded)), rtol=0, atol=0)
+
+
+def test_fields_that_this_rank_never_had_are_not_reported(run):
+    on_ranks(2, resume_experts_of_other_shapes, run)
+
+
+def load_tied(run):
+    def tied(value, *names):
+        return nn.ParameterDict(dict.fromkeys(names, shardckpt.per_rank(nn.Parameter(torch.full((1,), value)))))
+
+    shardckpt.save(tied(dist.get_rank() + 1.0, ("embedding", "head")[dist.get_rank()]), run)
+    shardckpt.load(model := tied(0.0, "embedding", "head"), run)
+    return model["head"].item()
+
+
+def test_a_weight_that_is_loaded_under_another_name_is_not_missing(run):
+    assert on_ranks(2, load_tied, run) == [1.0, 2.0]
+
+
+def swap_inside_an_object(run):
+    def stage(number, value):
+        return {"object": Holder({"rows": rows(), f"part{number}": value})}
+
+    rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "data"))["data"]
+    count = shardckpt.per_rank(torch.ones(1))
+    shardckpt.save(stage(rank, count), run)
+    assert warnings_of(shardckpt.load, stage(rank, count), run) == ""
+    assert warnings_of(shardckpt.load, stage(1 - rank, count), run) == f"object.part{1 - rank}: {REMARK}"
+
+    moment = DTensor.from_local(TwoTensor(torch.ones(2), torch.ones(2)), mesh, [Shard(0)])
+    shardckpt.save(stage(rank, moment), run)
+    assert warnings_of(shardckpt.load, stage(rank, moment), run) == ""
+    with pytest.raises(shardckpt.MismatchError, match=f"object.part0: {REMARK}"):
+        shardckpt.load(stage(1 - rank, moment), run)
+
+    shardckpt.save({"object": Holder({f"part{rank}": moment})}, run)
+    target = {"object": Holder({f"part{1 - rank}": moment})}
+    assert f"object.part{1 - rank}: {REMARK}" in warnings_of(shardckpt.load, target, run)
+
+
+def test_it_is_reported_inside_an_object_too(run):
+    on_ranks(2, swap_inside_an_object, run)

@@ -27,6 +27,19 @@ def failure_of(call, *arguments, **options):
         return type(error), str(error), time.monotonic() - start
 
 
+class Holder:
+    """An object that takes whatever state it is given."""
+
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
 def warnings_of(call, *arguments):
     found, handler = [], logging.Handler()
     handler.emit = lambda record: found.append(record.getMessage())
