@@ -62,14 +62,20 @@ class StatePlanner:
         else:
             tensor = self._new_tensor(saved, dtype, shape, order, path)
             plan.note_source(tensor, saved)
+            if self._was_marked_per_rank(saved, path) and not placement.is_declared(tensor):
+                placement.per_rank(tensor)  # an optimizer marks it only when it makes it
         plan.read_into(placement.hold(tensor, path, like=self._like), saved, path, may_resize=True, clear=True)
         return tensor
+
+    def _was_marked_per_rank(self, saved: StoredTensor, path: Path) -> bool:
+        """A rank also has its own copy of what has drifted, which has a role, and of a marked parameter's state."""
+        return saved.number < 0 and not self._plan.role_at(path) and not hasattr(self._real, placement.DECLARATION)
 
     def _new_tensor(
         self, saved: StoredTensor, dtype: torch.dtype, shape: Shape, order: Order | None, path: Path
     ) -> torch.Tensor:
         real = self._real
-        if order:
+        if order or (questions.is_facade(real) and self._pairing.was_unsplit(path)):
             return allocate(torch_name(dtype), shape, self._device, order)
         if shape and shape == self._shape and (placement.is_dense(real) or questions.is_facade(real)):
             return self._empty_like_parameter(dtype)

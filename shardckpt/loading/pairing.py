@@ -13,6 +13,7 @@ from shardckpt.state.dcp_entries import names_by_path
 from shardckpt.state.flat_state import MASTER
 from shardckpt.state.frameworks import pytorch, questions
 from shardckpt.state.leaves import local_part_of
+from shardckpt.state.unsplit_state import UNSPLIT
 from shardckpt.stream.lazy import read_box
 from shardckpt.text import dotted, shown, some_of
 
@@ -134,6 +135,9 @@ class Pairing:
         master = lookup(self._saved["state"], (key, MASTER)) if self.details.get("masters") else None
         weight = master if isinstance(master, TensorLeaf) else self._weights.get(key) or self._plan.source_of(parameter)
         return (weight.dtype, weight.shape) if weight else None
+
+    def was_unsplit(self, path: Path) -> bool:
+        return lookup(self.details, (UNSPLIT, path[len(self._path) :])) is True
 
     def _one_of(self, numbers: list[int], names: list[Any]) -> int | None:
         settings = [map_leaves(self._settings(number), _comparable) for number in numbers]

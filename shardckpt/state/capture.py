@@ -19,6 +19,7 @@ from shardckpt.state.holding import Holder, Ties
 from shardckpt.state.module_view import ModuleView
 from shardckpt.state.part_names import ORDERING, PARTITIONS
 from shardckpt.state.target import Target, is_container, plain_loader_problem, stateful
+from shardckpt.state.unsplit_state import UNSPLIT, unsplit_in
 from shardckpt.stream.tensors import Pace, Sharing
 from shardckpt.text import log, shown, some_of
 
@@ -147,12 +148,15 @@ class Capture:
             for position, key, parameter in zip(*group, strict=True)
         }
         state: dict[Any, Any] = {}
+        unsplit: list[Path] = []
         hold = self._stepped.hold
         for position, fields in saved["state"].items():
             if position in by_position and isinstance(fields, dict):
                 key, parameter = by_position[position]
                 at = path + ("state", key)
                 state[key] = entry = {}
+                if type(parameter) is not nn.Parameter:
+                    unsplit += unsplit_in(fields, parameter, ("state", key))
                 for name, value in fields.items():
                     # A plain tensor is the usual field, and is worth a call less.
                     place = at + (name,)
@@ -168,6 +172,8 @@ class Capture:
             details["strangers"] = strangers
         if self._noticing and self._noticing.orders:
             details[AXIS_ORDERS] = self._noticing.orders
+        if unsplit:
+            details[UNSPLIT] = dict.fromkeys(unsplit, True)
         self.roles[path] = Role(OPTIMIZER, details)
         return {"state": state, "param_groups": self._groups(saved["param_groups"], keys, path), **rest}
 

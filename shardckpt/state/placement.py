@@ -66,7 +66,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED, like: Any = None) -> Held:
-    """Views, never copies. Optimizer state follows the declaration of the parameter that it is `like`."""
+    """Views, never copies. Optimizer state with no declaration follows that of the parameter that it is `like`."""
     pace = Pace.ANY_TIME
     if isinstance(tensor, torch.nn.Parameter):
         pace = Pace.OPTIMIZER_STEP if tensor.requires_grad else Pace.FROZEN
@@ -77,7 +77,7 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
     else:
         shape: Shape = tuple(tensor.shape)
         box, split = whole(shape), None
-        declared = getattr(like if like is not None and like.shape == shape else tensor, DECLARATION, None)
+        declared = _declaration_for(tensor, like)
         if declared == _PER_RANK or getattr(like, DECLARATION, None) == _PER_RANK:
             sharing = Sharing.PER_RANK
         elif type(declared) is Split:
@@ -93,6 +93,11 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
     if len(held.shape) > limits.DIMENSIONS:
         limits.enforce(f"The number of dimensions of {shown(path)}", len(held.shape), limits.DIMENSIONS)
     return held
+
+
+def _declaration_for(tensor: torch.Tensor, like: Any) -> Any:
+    followed = like if like is not None and like.shape == tensor.shape else None
+    return getattr(tensor, DECLARATION, None) or getattr(followed, DECLARATION, None)
 
 
 def split_of(tensor: torch.Tensor) -> Split | None:
@@ -113,7 +118,7 @@ def _in_whole(placement: Placement, split: Split | None) -> Placement:
 
 def whole_shape(tensor: torch.Tensor, like: Any = None) -> Shape:
     """The shape that `hold` would give."""
-    declared = getattr(like if like is not None and like.shape == tensor.shape else tensor, DECLARATION, None)
+    declared = _declaration_for(tensor, like)
     return declared[0] if isinstance(declared, tuple) else questions.whole_shape(tensor)
 
 
