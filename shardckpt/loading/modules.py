@@ -164,7 +164,7 @@ class _ModuleLoad:
         takes_plain = isinstance(saved, Saved) and wrappers.wraps_plain_elements(entry)
         needs_parts = not placement.is_dense(entry) and hasattr(entry, "__tensor_flatten__") and not takes_plain
         if needs_parts or is_saved_by_parts(entry, saved):
-            return self._stage_by_parts(entry if live is None else live, saved, path)
+            return self._stage_by_parts(entry if live is None else live, like, saved, path)
         if placement.is_split(like) or plan.may_resize(live):
             copy = wrappers.plain_copy(like) if placement.hides_its_memory(like) else like.detach().clone()
             if plan.target.engines and isinstance(saved, StoredTensor) and isinstance(live, nn.Parameter):
@@ -179,11 +179,13 @@ class _ModuleLoad:
                 plan.note_source(live, saved)
         return plan.stage(saved, path)
 
-    def _stage_by_parts(self, tensor: torch.Tensor, saved: Tree, path: Path) -> Value:
+    def _stage_by_parts(self, tensor: torch.Tensor, like: torch.Tensor, saved: Tree, path: Path) -> Value:
         """Only a tensor of its class can carry the values."""
         if is_saved_by_parts(tensor, saved) and not self._plan.fits_by_parts(tensor, saved, path):
             return lambda: tensor
-        copy = self._plan.filled_copy(tensor, saved, path)
+        copy = wrappers.copy_of(like.detach())
+        self._plan.resize_like(copy, tensor)
+        self._plan.fill(copy, saved, path)
         return lambda: copy
 
     def _call_load_state_dict(self) -> None:

@@ -14,6 +14,7 @@ from shardckpt.state import placement, wrappers
 from shardckpt.state.axis_orders import Order, order_of
 from shardckpt.state.frameworks import dtensor, pytorch, questions
 from shardckpt.state.leaves import is_same_part, is_saved_subclass, local_part_of, torch_name, type_name
+from shardckpt.state.state_places import MARKED, UNSPLIT
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.stream.tensors import allocate, torch_dtype
 from shardckpt.text import shown
@@ -56,26 +57,29 @@ class StatePlanner:
         order = plan.axis_orders.get(id(saved))
         if order and placement.is_declared(real) and shape == self._shape:
             order = None
-        fits = self._can_take(current, dtype, shape) and (order is None or order == order_of(current))
+        # State of another shape is no part of a larger tensor, even where it is shaped like this rank's part.
+        like = self._real if shape == self._shape else None
+        fits = self._can_take(current, dtype, shape, like) and (order is None or order == order_of(current))
         if fits and plan.claim(current, saved):
             tensor = current
         else:
             tensor = self._new_tensor(saved, dtype, shape, order, path)
             plan.note_source(tensor, saved)
-            if self._was_marked_per_rank(saved, path) and not placement.is_declared(tensor):
-                placement.per_rank(tensor)  # an optimizer marks it only when it makes it
-        plan.read_into(placement.hold(tensor, path, like=self._like), saved, path, may_resize=True, clear=True)
+        held = placement.hold(tensor, path, like=like)
+        plan.read_into(held, saved, path, plan.may_resize(self._parameter), clear=True)
+        if self._place_of(saved, path) == MARKED and not placement.is_declared(tensor):
+            plan.steps.append(partial(placement.per_rank, tensor))
         return tensor
 
-    def _was_marked_per_rank(self, saved: StoredTensor, path: Path) -> bool:
-        """A rank also has its own copy of what has drifted, which has a role, and of a marked parameter's state."""
-        return saved.number < 0 and not self._plan.role_at(path) and not hasattr(self._real, placement.DECLARATION)
+    def _place_of(self, saved: StoredTensor, path: Path) -> Any:
+        """A parameter's mark as a shard goes before its state's own."""
+        return ABSENT if saved.sharded else self._pairing.own.place_of(path)
 
     def _new_tensor(
         self, saved: StoredTensor, dtype: torch.dtype, shape: Shape, order: Order | None, path: Path
     ) -> torch.Tensor:
         real = self._real
-        if order or (questions.is_facade(real) and self._pairing.was_unsplit(path)):
+        if order or (questions.is_facade(real) and self._place_of(saved, path) in (MARKED, UNSPLIT)):
             return allocate(torch_name(dtype), shape, self._device, order)
         if shape and shape == self._shape and (placement.is_dense(real) or questions.is_facade(real)):
             return self._empty_like_parameter(dtype)
@@ -83,10 +87,6 @@ class StatePlanner:
             return dtensor.empty_beside(real, shape, dtype, is_split=len(saved.layout.boxes) > 1)
         is_beside = bool(shape) or self._keeps_scalars_beside or (saved.device != "cpu" and path[-1] != "step")
         return torch.empty(shape, dtype=dtype, device=self._device if is_beside else "cpu")
-
-    @property
-    def _like(self) -> Any:
-        return None if self._shape is None else self._real
 
     def _empty_like_parameter(self, dtype: torch.dtype) -> torch.Tensor:
         real = self._real
@@ -96,14 +96,14 @@ class StatePlanner:
             return torch.empty_like(wrappers.unwrapped(real), dtype=dtype, requires_grad=False)
         return dtensor.empty_beside(real, tuple(real.shape), dtype, is_split=True)
 
-    def _can_take(self, current: Any, dtype: torch.dtype, shape: Shape) -> bool:
+    def _can_take(self, current: Any, dtype: torch.dtype, shape: Shape, like: Any) -> bool:
         """Existing state is filled in place, since a captured CUDA graph holds it by its address."""
         return (
             isinstance(current, torch.Tensor)
             and current.dtype == dtype
             and placement.is_dense(current)
             and not (current.is_meta or isinstance(current, torch.nn.Parameter) or overlaps_itself(current))
-            and placement.whole_shape(current, self._like) == shape
+            and placement.whole_shape(current, like) == shape
             and not (self._address and _storage_address(current) == self._address)
         )
 

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 
 from shardckpt.format.boxes import Shape
-from shardckpt.format.values import ABSENT, Path, TensorLeaf, Tree, leaves, lookup, map_leaves
-from shardckpt.loading.plan import LoadPlan, marks_in, only_other_ranks_saved
+from shardckpt.format.values import Path, TensorLeaf, Tree, leaves, lookup, map_leaves
+from shardckpt.loading.own_state import OwnState
+from shardckpt.loading.plan import LoadPlan
 from shardckpt.state.dcp_entries import names_by_path
 from shardckpt.state.flat_state import MASTER
-from shardckpt.state.frameworks import pytorch, questions
-from shardckpt.state.leaves import local_part_of
-from shardckpt.state.unsplit_state import UNSPLIT
+from shardckpt.state.frameworks import pytorch
 from shardckpt.stream.lazy import read_box
 from shardckpt.text import dotted, shown, some_of
 
@@ -44,6 +43,7 @@ class Pairing:
         self._plan, self._saved, self._path = plan, saved, path
         role = plan.role_at(path)
         self.details = role.details if role else {}
+        self.own = OwnState(plan, self.details, path)
         self.key_of: dict[int, Key] = {}
         self.skipped: set[int] = set()
         self.group_numbers: list[int | None] = []
@@ -73,7 +73,7 @@ class Pairing:
         unclaimed = (key for key in saved["state"] if key in self._group_of and key not in claimed)
         plan.note_unexpected((*path, "state"), unexpected := [key for key in unclaimed if not plan.is_skipped((key,))])
         for key in unexpected:
-            self._warn_of_stranded_state(key)
+            self.own.warn_of_stranded(saved["state"][key], (*path, "state", key))
 
     def _pair(self, parameter: Any, own: Key, by_position: Key | None, positional: bool) -> None:
         plan = self._plan
@@ -136,9 +136,6 @@ class Pairing:
         weight = master if isinstance(master, TensorLeaf) else self._weights.get(key) or self._plan.source_of(parameter)
         return (weight.dtype, weight.shape) if weight else None
 
-    def was_unsplit(self, path: Path) -> bool:
-        return lookup(self.details, (UNSPLIT, path[len(self._path) :])) is True
-
     def _one_of(self, numbers: list[int], names: list[Any]) -> int | None:
         settings = [map_leaves(self._settings(number), _comparable) for number in numbers]
         if any(other != settings[0] for other in settings[1:]):
@@ -160,27 +157,7 @@ class Pairing:
             return {}
         key = self.key_of[id(parameter)]
         saved, path = self._saved["state"].get(key, {}), (*self._path, "state", key)
-        fields = self._plan.own(reshard(parameter, saved, path) if reshard else saved, path)
-        if fields is ABSENT:
-            return {}
-        # Other fields may be missing by design, as where one rank keeps a preconditioner for all.
-        if fields and isinstance(saved, dict) and len(fields) < len(saved) and questions.is_facade(parameter):
-            lacking = ((*path, name) for name in saved if name not in fields)
-            self._plan.problems += map(only_other_ranks_saved, filter(self._is_saved_in_parts, lacking))
-        return dict(fields)
-
-    def _is_saved_in_parts(self, path: Path) -> bool:
-        values = (self._plan.value_of_rank(rank, path) for rank in range(self._plan.checkpoint.ranks))
-        return local_part_of(next((value for value in values if value is not ABSENT), None)) is not ABSENT
-
-    def _warn_of_stranded_state(self, key: Key) -> None:
-        """Only the rank that saved it can tell. The ranks that need a DTensor's parts reshard or refuse them."""
-        for at in marks_in(self._saved["state"][key]):
-            value = self._plan.own_value(path := (*self._path, "state", key, *at))
-            if value is not ABSENT and local_part_of(value) is ABSENT and not self._plan.is_skipped(path):
-                self._plan.warnings.append(
-                    f"{shown(path)}: not loaded, since each rank saved its own and this one no longer has the parameter"
-                )
+        return self.own.fields_of(parameter, reshard(parameter, saved, path) if reshard else saved, path)
 
     def warn_of_another_kind(self, kind: str, groups: list[dict[str, Any]]) -> None:
         """Where no class is recorded, each having settings that the other lacks is the sign."""

@@ -18,7 +18,7 @@ from shardckpt.loading.selection import with_one_replica
 from shardckpt.state import placement, wrappers
 from shardckpt.state.axis_orders import Order
 from shardckpt.state.frameworks import questions
-from shardckpt.state.leaves import flattened, is_same_part, is_saved_subclass, type_name, untagged
+from shardckpt.state.leaves import flattened, holds_a_subclass, is_same_part, is_saved_subclass, type_name, untagged
 from shardckpt.state.placement import memory_identity
 from shardckpt.state.reviving import Reviver
 from shardckpt.state.saved_trees import masters_by_weight
@@ -114,7 +114,7 @@ class LoadPlan(Findings):
 
     def stage(self, saved: Tree, path: Path, live: Any = ABSENT, libraries: Collection[str] = ()) -> Value:
         """Reads a subtree into new tensors. Its objects are rebuilt from those in `live`."""
-        self.left_in_parts += (at for at, leaf in leaves(saved, path) if is_saved_subclass(leaf))
+        self.left_in_parts += (at for at, leaf in leaves(saved, path) if holds_a_subclass(leaf))
         tree = map_leaves(saved, lambda leaf, _: self.new_tensor(leaf) if isinstance(leaf, Saved) else leaf)
         return lambda: self.reviver.knowing(libraries).revived(untagged(tree, path), live, path)
 
@@ -182,13 +182,6 @@ class LoadPlan(Findings):
             self.read_into(held, saved, path, may_resize)
         elif self._sources[identity] is not saved and not _equal(self._sources[identity], saved, held):
             self.problems.append(f"{shown(path)}: tied to another tensor in the target, but saved with other values")
-
-    def filled_copy(self, tensor: torch.Tensor, saved: Tree, path: Path) -> torch.Tensor:
-        """A new tensor of the live one's class, which the reads fill."""
-        copy = wrappers.copy_of(self.real(tensor).detach())
-        self.resize_like(copy, tensor)
-        self.fill(copy, saved, path)
-        return copy
 
     def _takes_values_by_copy(self, tensor: torch.Tensor) -> bool:
         if type(tensor) in PLAIN_TYPES or questions.layout_of(tensor) or wrappers.is_vouched_for(tensor):

@@ -10,11 +10,12 @@ from shardckpt.loading.low_bit_state import whole_low_bit_state
 from shardckpt.loading.pairing import group_key
 from shardckpt.loading.plan import LoadPlan, is_saved_by_parts, only_other_ranks_saved
 from shardckpt.ranks.job import is_distributed
-from shardckpt.state import placement
+from shardckpt.state import placement, wrappers
 from shardckpt.state.frameworks import pytorch, questions, torchdata
-from shardckpt.state.leaves import is_saved_subclass
+from shardckpt.state.leaves import flattened, is_saved_subclass, torch_name
 from shardckpt.state.reviving import template_for
 from shardckpt.state.target import stateful
+from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import shown
 
 
@@ -57,15 +58,27 @@ def _with_live_kinds(plan: LoadPlan, saved: Tree, present: Any, path: Path) -> T
         if is_saved_subclass(stored) and at not in made:
             if (state := whole_low_bit_state(plan, stored)) is not None:
                 made[at] = state
-            elif is_saved_by_parts(template := lookup(present, at), stored):
+            elif _can_carry(plan, template := lookup(present, at), stored):
                 made[at] = _like(plan, template, stored, (*path, *at))
     return replaced(saved, made)
+
+
+def _can_carry(plan: LoadPlan, template: Any, stored: Tree) -> bool:
+    """Whether a copy of it can take the saved values. A misfit is no error, since the object may not use that entry."""
+    if isinstance(stored, StoredTensor):
+        is_dense = isinstance(template, torch.Tensor) and placement.is_dense(template)
+        return is_dense and (torch_name(template.dtype), template.shape) == (stored.dtype, stored.shape)
+    if not plan.is_same_subclass(template, stored) or wrappers.rebuilt_with(template, lambda part: part) is None:
+        return False
+    parts = flattened(template)[0].items()
+    return all(_can_carry(plan, part, lookup(stored.value, ("tensors", name))) for name, part in parts)
 
 
 def _like(plan: LoadPlan, template: torch.Tensor, stored: Tree, path: Path) -> torch.Tensor:
     needs_parts = not placement.is_dense(template) and hasattr(template, "__tensor_flatten__")
     if needs_parts or is_saved_by_parts(template, stored):
-        return plan.filled_copy(template, stored, path)
+        plan.fill(new := wrappers.copy_of(template.detach()), stored, path)
+        return new
     new = torch.empty_like(template, device=questions.usual_home(template) if template.is_meta else None)
     plan.read_into(placement.hold(new, path, like=template), stored, path)
     return new

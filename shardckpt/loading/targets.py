@@ -44,8 +44,8 @@ def plan_load(plan: LoadPlan) -> None:
     plan.steps += walk.assignments + [engine.refresh for engine in target.engines]
     if plan.left_in_parts:
         plan.warnings.append(
-            f"{some_of(map(shown, plan.left_in_parts), 3)} came back as a dict of parts, since no live tensor of the "
-            "class was there to rebuild from. For an optimizer's state, put the optimizer itself in the target."
+            f"{some_of(map(shown, plan.left_in_parts), 3)}: a tensor subclass came back as a dict of parts, since the "
+            "target shows no tensor like it there. For an optimizer's state, put the optimizer itself in the target."
         )
     if plan.unused_skips:
         for path, _ in leaves(saved):

@@ -1,7 +1,7 @@
 """Finds out which values are the same on all ranks, and which are each rank's own."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardckpt.errors import RankError
@@ -19,6 +19,7 @@ from shardckpt.format.values import (
     Tree,
     children,
     encode,
+    leaves,
     replaced,
     tensors_in,
 )
@@ -32,6 +33,9 @@ from shardckpt.state.leaves import local_part_of
 from shardckpt.stream.tensors import Held, Pace, Sharing
 from shardckpt.text import log, shown, some_of
 
+# Whether an object is taken apart. A digest of its units' paths stands for: if the other ranks have the same units.
+Division = bool | bytes
+
 
 class Digests(Message):
     """What one rank's values look like. A path travels as its repr."""
@@ -41,7 +45,7 @@ class Digests(Message):
     suspects: bytes  # packed (path, digest) of those that were not
     values: bytes  # packed (path, digest) of subtrees that may differ
     wrapped: bytes  # packed paths of DTensors whose local part is a subclass
-    objects: bytes  # packed (path, whether it is taken apart) of each state_dict() of no known form
+    objects: bytes  # packed (path, division) of each state_dict() of no known form
     base: tuple[tuple[str, tuple[tuple[Box, int], ...]], ...]  # its shares of each left-out tensor's digest
 
 
@@ -61,11 +65,12 @@ class Comparison:
         base: dict[Path, Held],
         known: Replicas | None,
         in_full: bool = False,
-        to_divide: Collection[str] = (),
+        divided: dict[str, bool] | None = None,
     ) -> None:
-        """`known` is None for a process alone. `to_divide` has the objects that other ranks take apart."""
+        """`known` is None for a process alone. `divided` is what the ranks have decided for their objects."""
         self._capture, self._base, self._known = capture, base, known or Replicas()
-        self._is_divided = dict.fromkeys(to_divide, True)
+        self._decided = divided or {}
+        self._divisions: dict[str, Division] = {}
         self._replicas: dict[Path, Held] = {}
         self._values: dict[Path, Tree] = {}
         self._declared_own: dict[Path, Tree] = {}
@@ -85,7 +90,7 @@ class Comparison:
             pack(suspects),
             pack([(repr(path), _value_digest(node, path)) for path, node in self._values.items()]),
             pack([repr(path) for path, node in self._declared_own.items() if local_part_of(node) is not ABSENT]),
-            pack(list(self._is_divided.items())),
+            pack([] if divided else list(self._divisions.items())),
             tuple((repr(path), tuple(fingerprint.part_sums(held))) for path, held in base.items()),
         )
 
@@ -100,26 +105,36 @@ class Comparison:
             elif node.form.sharing is Sharing.REPLICATED:
                 (self._values if node.form.pace is Pace.ANY_TIME else self._replicas)[path] = node
 
-    def _units(self, node: Tree, path: Path) -> Iterator[tuple[Path, Tree]]:
+    def _units(self, node: Tree, path: Path) -> Iterable[tuple[Path, Tree]]:
         """The subtrees that are stored once or per rank as a whole. Only a container of tensors is taken apart."""
         roles = self._capture.roles
-        role = roles.get(path)
+        if type(node) not in CONTAINERS:
+            return [(path, node)]
         if path in self._capture.objects:
-            is_sharded = any(held.form.sharing is Sharing.SHARDED for _, held in tensors_in(node))
-            divisible = self._is_divided.setdefault(repr(path), is_sharded)
-        else:
-            divisible = (
-                not path or role is not None or any(tensors_in(node)) or any(at[: len(path)] == path for at in roles)
-            )
-        if type(node) not in CONTAINERS or not divisible:
-            yield path, node
-            return
+            return self._units_of_object(node, path)
+        is_divided = not path or any(tensors_in(node)) or any(at[: len(path)] == path for at in roles)
+        return self._units_inside(node, path) if is_divided else [(path, node)]
+
+    def _units_inside(self, node: Tree, path: Path) -> Iterator[tuple[Path, Tree]]:
+        role = self._capture.roles.get(path)
         for key, child in children(node):
             if not (role and role.kind == OPTIMIZER and (key == "param_groups" or (key == "state" and not child))):
                 if type(child) is Held:
                     yield (*path, key), child
                 else:
                     yield from self._units(child, (*path, key))
+
+    def _units_of_object(self, node: Tree, path: Path) -> Iterable[tuple[Path, Tree]]:
+        """Shards have to be stored as such. Parts that cannot be resharded leave the choice."""
+        name = repr(path)
+        is_sharded = any(held.form.sharing is Sharing.SHARDED for _, held in tensors_in(node))
+        has_parts = is_sharded or any(local_part_of(leaf) is not ABSENT for _, leaf in leaves(node))
+        if not self._decided.get(name, has_parts):
+            self._divisions[name] = False
+            return [(path, node)]
+        units = list(self._units_inside(node, path))
+        self._divisions[name] = is_sharded or digest(pack([repr(at) for at, _ in units]))
+        return units
 
     def _drifted(self, agreement: Agreement) -> dict[Path, Held]:
         drifted = set(agreement.drifted)
@@ -192,11 +207,14 @@ def agree(reports: list[Digests]) -> Agreement:
     return Agreement(differing, drifted, base, tuple(sorted(set.union(*wrapped) - set.intersection(*wrapped))))
 
 
-def objects_to_divide(reports: list[Digests]) -> tuple[str, ...]:
-    """Empty unless some rank keeps an object whole that another takes apart, since only that one has shards of it."""
-    if not _differing(blobs := {report.objects for report in reports}):
-        return ()
-    return tuple({path for blob in blobs for path, is_divided in unpack(blob) if is_divided})
+def divided_otherwise(reports: list[Digests]) -> dict[str, bool]:
+    """Whether each object is to be taken apart. Empty where every rank has done so already."""
+    found: dict[str, set[Division]] = {}
+    for blob in {report.objects for report in reports}:
+        for path, division in unpack(blob):
+            found.setdefault(path, set()).add(division)
+    divided = {path: True in each or (len(each) == 1 and all(each)) for path, each in found.items()}
+    return divided if any(bool(one) != divided[path] for path, each in found.items() for one in each) else {}
 
 
 def samples_differ(reports: list[Digests]) -> bool:

@@ -23,7 +23,7 @@ from shardckpt.format.values import (
 )
 from shardckpt.saving.description import Kind, Numbering
 from shardckpt.state.axis_orders import AXIS_ORDERS
-from shardckpt.state.unsplit_state import UNSPLIT
+from shardckpt.state.state_places import PLACES
 from shardckpt.text import shown
 
 
@@ -84,7 +84,7 @@ def _merge_distinct(outlines: list[Any]) -> Merged:
 def _with_details_of(role: Any, other: Any) -> Any:
     """Each rank knows these only of its own submodules and optimizer state."""
     (kind, details), theirs = role, other[1] if other else {}
-    partial = theirs.keys() & {"versions", AXIS_ORDERS, UNSPLIT}
+    partial = theirs.keys() & {"versions", AXIS_ORDERS, PLACES}
     both = {name: {**details.get(name, {}), **theirs[name]} for name in sorted(partial)}
     return kind, {**details, **both}
 

@@ -6,7 +6,7 @@ from functools import partial
 from shardckpt.format.values import Path
 from shardckpt.ranks.messages import Message
 from shardckpt.ranks.team import Team
-from shardckpt.saving.agreement import Agreement, Comparison, Digests, agree, objects_to_divide, samples_differ
+from shardckpt.saving.agreement import Agreement, Comparison, Digests, agree, divided_otherwise, samples_differ
 from shardckpt.saving.assignment import Assignment, Tables, assign
 from shardckpt.saving.description import Description, Holdings, RankState
 from shardckpt.saving.draft import Draft
@@ -41,7 +41,7 @@ class Verdict(Message):
     agreement: Agreement
     next_turn: int  # of the replicas' sample
     samples_differ: bool = False
-    to_divide: tuple[str, ...] = ()
+    divided: dict[str, bool] | None = None  # where the ranks have to take their objects apart in another way
     plan_holds: bool = False
     order: Order | None = None
 
@@ -73,8 +73,8 @@ class Planning:
                 offer = Offer(plan.token, description.outline, plan.size)
         verdict = team.exchange(Opening(comparison.digests, offer), partial(self._judge, plan, begin, next_turn))
         # Where samples differ, others may have drifted where the sample did not look.
-        if verdict.samples_differ or verdict.to_divide:
-            comparison = Comparison(capture, base, replicas, in_full=True, to_divide=verdict.to_divide)
+        if verdict.samples_differ or verdict.divided:
+            comparison = Comparison(capture, base, replicas, in_full=True, divided=verdict.divided)
             description = None
             verdict = team.exchange(Opening(comparison.digests, None), partial(self._judge, None, None, next_turn))
         comparison.conclude(verdict.agreement, verdict.next_turn)
@@ -92,9 +92,11 @@ class Planning:
 
     def _judge(self, plan: SavePlan | None, begin: Begin | None, next_turn: int, openings: list[Opening]) -> Verdict:
         digests = [opening.digests for opening in openings]
-        agreement, to_divide = agree(digests), objects_to_divide(digests)
-        if (differ := samples_differ(digests)) or to_divide:
-            return Verdict(agreement, next_turn, differ, to_divide)
+        if divided := divided_otherwise(digests):
+            return Verdict(Agreement(), next_turn, divided=divided)
+        agreement = agree(digests)
+        if samples_differ(digests):
+            return Verdict(agreement, next_turn, samples_differ=True)
         if not (plan and plan.tables and plan.agreement == agreement):
             return Verdict(agreement, next_turn)
         offers = [each.offer for each in openings if each.offer and each.offer.token == plan.token]

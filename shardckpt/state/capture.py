@@ -18,8 +18,8 @@ from shardckpt.state.frameworks.neutral import FlatOptimizer
 from shardckpt.state.holding import Holder, Ties
 from shardckpt.state.module_view import ModuleView
 from shardckpt.state.part_names import ORDERING, PARTITIONS
+from shardckpt.state.state_places import PLACES, places_in
 from shardckpt.state.target import Target, is_container, plain_loader_problem, stateful
-from shardckpt.state.unsplit_state import UNSPLIT, unsplit_in
 from shardckpt.stream.tensors import Pace, Sharing
 from shardckpt.text import log, shown, some_of
 
@@ -148,20 +148,22 @@ class Capture:
             for position, key, parameter in zip(*group, strict=True)
         }
         state: dict[Any, Any] = {}
-        unsplit: list[Path] = []
+        places: dict[Path, str] = {}
         hold = self._stepped.hold
         for position, fields in saved["state"].items():
             if position in by_position and isinstance(fields, dict):
                 key, parameter = by_position[position]
                 at = path + ("state", key)
                 state[key] = entry = {}
-                if type(parameter) is not nn.Parameter:
-                    unsplit += unsplit_in(fields, parameter, ("state", key))
+                is_usual = type(parameter) is nn.Parameter
                 for name, value in fields.items():
                     # A plain tensor is the usual field, and is worth a call less.
                     place = at + (name,)
                     is_plain = type(value) is torch.Tensor and value.layout is torch.strided and value.is_contiguous()
                     entry[name] = (is_plain and hold(value, place, parameter)) or self._state(value, place, parameter)
+                    is_usual = is_usual and is_plain and not value.__dict__
+                if not is_usual:
+                    places.update(places_in(fields, parameter, ("state", key)))
             elif type(position) is str and not any(position in names for names in keys):  # it belongs to no parameter
                 state[position] = self.walk(fields, (*path, "state", position), len(path))
             else:
@@ -172,8 +174,8 @@ class Capture:
             details["strangers"] = strangers
         if self._noticing and self._noticing.orders:
             details[AXIS_ORDERS] = self._noticing.orders
-        if unsplit:
-            details[UNSPLIT] = dict.fromkeys(unsplit, True)
+        if places:
+            details[PLACES] = places
         self.roles[path] = Role(OPTIMIZER, details)
         return {"state": state, "param_groups": self._groups(saved["param_groups"], keys, path), **rest}
 

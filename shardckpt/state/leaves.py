@@ -12,7 +12,7 @@ import torch
 
 from shardckpt.errors import DamagedError, UnsupportedError
 from shardckpt.format.envelope import typed
-from shardckpt.format.values import ABSENT, OMITTED, Path, Tagged, Tree, lookup, map_leaves
+from shardckpt.format.values import ABSENT, OMITTED, Path, Tagged, Tree, leaves, lookup, map_leaves
 from shardckpt.state.frameworks import dtensor, pytorch, questions
 from shardckpt.state.wrappers import PLAIN_TYPES
 from shardckpt.text import shown
@@ -90,6 +90,12 @@ def flattened(tensor: Any) -> tuple[dict[str, torch.Tensor], Any]:
 
 def is_saved_subclass(saved: Tree) -> bool:
     return type(saved) is Tagged and saved.kind == "subclass"
+
+
+def holds_a_subclass(leaf: Tree) -> bool:
+    if type(leaf) is not Tagged:
+        return False
+    return is_saved_subclass(leaf) or any(holds_a_subclass(inner) for _, inner in leaves(leaf.value))
 
 
 def local_part_of(saved: Tree) -> Tree:

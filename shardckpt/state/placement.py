@@ -43,6 +43,10 @@ def is_split(value: object) -> bool:
     )
 
 
+def is_marked_per_rank(value: object) -> bool:
+    return getattr(value, DECLARATION, None) == _PER_RANK
+
+
 def is_declared(tensor: torch.Tensor) -> bool:
     """Whether it is split over ranks, or each rank's own."""
     return questions.layout_of(tensor) is not None or hasattr(tensor, DECLARATION)
@@ -66,7 +70,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED, like: Any = None) -> Held:
-    """Views, never copies. Optimizer state with no declaration follows that of the parameter that it is `like`."""
+    """Views, never copies. Optimizer state follows the declaration of the parameter that it is `like`."""
     pace = Pace.ANY_TIME
     if isinstance(tensor, torch.nn.Parameter):
         pace = Pace.OPTIMIZER_STEP if tensor.requires_grad else Pace.FROZEN
@@ -77,12 +81,12 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
     else:
         shape: Shape = tuple(tensor.shape)
         box, split = whole(shape), None
-        declared = _declaration_for(tensor, like)
-        if declared == _PER_RANK or getattr(like, DECLARATION, None) == _PER_RANK:
+        declared = getattr(like if like is not None and like.shape == shape else tensor, DECLARATION, None)
+        if is_marked_per_rank(like) or (is_marked_per_rank(tensor) and not isinstance(declared, tuple)):
             sharing = Sharing.PER_RANK
         elif type(declared) is Split:
             split, sharing = declared, Sharing.SHARDED
-        elif declared:
+        elif isinstance(declared, tuple):
             shape, box, sharing = declared[0], Box(declared[1], shape), Sharing.SHARDED
         plain = wrappers.unwrapped(tensor)
         data = plain.detach() if plain.requires_grad or pace is Pace.FROZEN else plain
@@ -93,11 +97,6 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
     if len(held.shape) > limits.DIMENSIONS:
         limits.enforce(f"The number of dimensions of {shown(path)}", len(held.shape), limits.DIMENSIONS)
     return held
-
-
-def _declaration_for(tensor: torch.Tensor, like: Any) -> Any:
-    followed = like if like is not None and like.shape == tensor.shape else None
-    return getattr(tensor, DECLARATION, None) or getattr(followed, DECLARATION, None)
 
 
 def split_of(tensor: torch.Tensor) -> Split | None:
@@ -118,7 +117,7 @@ def _in_whole(placement: Placement, split: Split | None) -> Placement:
 
 def whole_shape(tensor: torch.Tensor, like: Any = None) -> Shape:
     """The shape that `hold` would give."""
-    declared = _declaration_for(tensor, like)
+    declared = getattr(like if like is not None and like.shape == tensor.shape else tensor, DECLARATION, None)
     return declared[0] if isinstance(declared, tuple) else questions.whole_shape(tensor)
 
 

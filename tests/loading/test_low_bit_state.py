@@ -234,7 +234,7 @@ def resume_a_new_optimizer_inside_an_object(run, layout):
         if layout == "plain":
             assert not warnings and train(loaded) == train(saved)
         else:  # nothing says which mesh the parts belong to
-            assert "rest.state.0.exp_avg, rest.state.0.exp_avg_sq came back as a dict of parts" in warnings
+            assert "rest.state.0.exp_avg_sq: a tensor subclass came back as a dict of parts" in warnings
 
 
 @pytest.mark.parametrize(("world", "layout"), [(1, "plain"), (2, "rows")])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from support.rank_states import rows, warnings_of
 from support.ranks import on_ranks
 from support.trees import assert_same
 from torch import nn
@@ -43,6 +44,60 @@ def resume_twice(run, is_split):
 @pytest.mark.parametrize("is_split", [False, True])
 def test_state_that_is_marked_per_rank_stays_each_rank_s_own(run, is_split):
     on_ranks(2, resume_twice, run, is_split)
+
+
+def test_at_another_world_size_the_first_rank_s_is_taken(run):
+    on_ranks(2, resume_twice, run, False)
+    found = warnings_of(shardckpt.load, state := build(False), run)
+    assert "weight.residual: each rank saved its own. The first rank's is taken." in found
+    assert_same(fields_of(state), {"residual": torch.zeros(4, 4), "factor": torch.eye(4)})
+
+
+def resume_beside_a_shard(run):
+    def build_shard():
+        weight = nn.Parameter(rows())
+        vars(weight).update(vars(rows()))
+        model = nn.ParameterDict({"weight": weight})
+        return {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+
+    def values():
+        return torch.full_like(rows(), dist.get_rank() + 1.0)
+
+    own = {"marked": shardckpt.per_rank(values()), "listed": [values()], "row": shardckpt.per_rank(values()[0])}
+    fields_of(state := build_shard()).update(own)
+    for _ in range(2):
+        shardckpt.save(state, run)
+        shardckpt.load(state := build_shard(), run)
+        assert_same(fields_of(state), own)
+
+
+def test_state_that_is_shaped_like_a_shard_keeps_its_values(run):
+    on_ranks(2, resume_beside_a_shard, run)
+
+
+def save_once_equal(run):
+    fields_of(state := build(False))["factors"] = [torch.full((2,), float(dist.get_rank()))]
+    shardckpt.save(state, run)
+    shardckpt.load(state := build(False), run)
+    dist.all_reduce(fields_of(state)["factors"][0])
+    shardckpt.save(state, run)
+
+
+def test_state_that_merely_differed_gets_no_mark(run):
+    on_ranks(2, save_once_equal, run)
+    shardckpt.load(state := build(False), run)
+    assert_same(fields_of(state), {"factors": [torch.ones(2)]})
+
+
+def resume_a_plain_model_s_state(run):
+    fields_of(state := build(True))["momentum_buffer"] = torch.ones(4, 4)
+    shardckpt.save(state, run)
+    shardckpt.load(state := build(True), run)
+    assert type(fields_of(state)["momentum_buffer"]) is DTensor
+
+
+def test_state_that_is_plain_throughout_is_split(run):
+    on_ranks(2, resume_a_plain_model_s_state, run)
 
 
 def save_factors(run):

@@ -1,5 +1,7 @@
 """Split tensors and tensor subclasses inside the state_dict() of an object that is no module or optimizer."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -28,10 +30,27 @@ def test_a_subclass_comes_back_as_its_class(run):
     assert before.a.tolist() == [5, 5]
 
 
-@pytest.mark.parametrize("target", [lambda: Holder({}), lambda: Holder({"pair": torch.ones(2)}), dict, lambda: None])
-def test_a_subclass_that_comes_back_as_a_dict_is_reported(run, target):
+@pytest.mark.parametrize(
+    "target",
+    [
+        lambda: Holder({}),
+        lambda: Holder({"pair": torch.ones(2)}),
+        lambda: Holder({"pair": TwoTensor(torch.ones(3), torch.ones(3))}),
+        dict,
+        lambda: None,
+    ],
+)
+@pytest.mark.parametrize("saved", [pair(1.0), SimpleNamespace(pair=pair(1.0))])
+def test_a_subclass_that_comes_back_as_a_dict_is_reported(run, saved, target):
+    shardckpt.save({"object": Holder({"pair": saved})}, run)
+    found = warnings_of(shardckpt.load, {"object": target()}, run)
+    assert "object.pair: a tensor subclass came back as a dict of parts" in found
+
+
+def test_the_object_s_own_tensor_stays_on_the_meta_device(run):
     shardckpt.save({"object": Holder({"pair": pair(1.0)})}, run)
-    assert "object.pair came back as a dict of parts" in warnings_of(shardckpt.load, {"object": target()}, run)
+    shardckpt.load({"object": (holder := Holder({"pair": (before := pair(5.0).to("meta"))}))}, run)
+    assert before.is_meta and holder.state["pair"].b.tolist() == [2, 2]
 
 
 def resume_beside_parts(run):
@@ -47,8 +66,18 @@ def resume_beside_parts(run):
 
 
 @pytest.mark.slow
-def test_an_object_with_nothing_to_reshard_is_each_rank_s_own(run):
+def test_an_object_with_nothing_to_reshard_and_other_entries_on_each_rank_is_its_own(run):
     assert on_ranks(2, resume_beside_parts, run) == [([1, 1], 1, ["request1"]), ([2, 2], 2, ["request2"])]
+
+
+def save_beside_parts(run):
+    shardckpt.save({"object": Holder({"moment": split(pair(1.0)), "step": 7})}, run)
+
+
+@pytest.mark.slow
+def test_what_the_ranks_share_beside_parts_is_stored_once(run):
+    on_ranks(2, save_beside_parts, run)
+    assert shardckpt.read(run, keys=["object.step"]) == {"object": {"step": 7}}
 
 
 def resume_where_one_rank_has_shards(run):
