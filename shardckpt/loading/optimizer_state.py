@@ -58,7 +58,7 @@ class StatePlanner:
         if order and placement.is_declared(real) and shape == self._shape:
             order = None
         # State of another shape is no part of a larger tensor, even where it is shaped like this rank's part.
-        like = self._real if shape == self._shape else None
+        like = self._real if shape == self._shape and not self._stays_whole(saved, path) else None
         fits = self._can_take(current, dtype, shape, like) and (order is None or order == order_of(current))
         if fits and plan.claim(current, saved):
             tensor = current
@@ -67,19 +67,20 @@ class StatePlanner:
             plan.note_source(tensor, saved)
         held = placement.hold(tensor, path, like=like)
         plan.read_into(held, saved, path, plan.may_resize(self._parameter), clear=True)
-        if self._place_of(saved, path) == MARKED and not placement.is_declared(tensor):
+        if MARKED in self._pairing.own.places_of(path) and not placement.is_declared(tensor):
             plan.steps.append(partial(placement.per_rank, tensor))
         return tensor
 
-    def _place_of(self, saved: StoredTensor, path: Path) -> Any:
-        """A parameter's mark as a shard goes before its state's own."""
-        return ABSENT if saved.sharded else self._pairing.own.place_of(path)
+    def _stays_whole(self, saved: StoredTensor, path: Path) -> bool:
+        """A rank's own tensor is no part of another, unless it is a replica that has drifted, and so has a role."""
+        is_own = saved.number < 0 and not self._plan.role_at(path)
+        return placement.is_split(self._real) and (is_own or UNSPLIT in self._pairing.own.places_of(path))
 
     def _new_tensor(
         self, saved: StoredTensor, dtype: torch.dtype, shape: Shape, order: Order | None, path: Path
     ) -> torch.Tensor:
         real = self._real
-        if order or (questions.is_facade(real) and self._place_of(saved, path) in (MARKED, UNSPLIT)):
+        if order or (shape and self._stays_whole(saved, path)):
             return allocate(torch_name(dtype), shape, self._device, order)
         if shape and shape == self._shape and (placement.is_dense(real) or questions.is_facade(real)):
             return self._empty_like_parameter(dtype)

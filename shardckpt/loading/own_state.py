@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, Tree, lookup
+from shardckpt.format.values import ABSENT, Path, Tree, leaves, lookup
 from shardckpt.loading.plan import LoadPlan, marks_in, only_other_ranks_saved
 from shardckpt.state.frameworks import questions
 from shardckpt.state.leaves import local_part_of
-from shardckpt.state.state_places import MARKED, PLACES
-from shardckpt.stream.stored import StoredTensor
+from shardckpt.state.state_places import PLACES
 from shardckpt.text import shown
 
 
@@ -15,14 +14,13 @@ class OwnState:
     def __init__(self, plan: LoadPlan, details: dict[str, Any], path: Path) -> None:
         self._plan, self._details, self._path = plan, details, path
 
-    def place_of(self, path: Path) -> Any:
-        """What `state_places` recorded for a tensor, or ABSENT."""
-        return lookup(self._details, (PLACES, path[len(self._path) :]))
+    def places_of(self, path: Path) -> tuple[Any, ...]:
+        """What `state_places` recorded for a tensor."""
+        places = lookup(self._details, (PLACES, path[len(self._path) :]))
+        return places if type(places) is tuple else ()
 
     def fields_of(self, parameter: Any, saved: Tree, path: Path) -> dict[str, Tree]:
         """One parameter's state as this rank gets it."""
-        if self._plan.saved_rank is None and isinstance(saved, dict):
-            saved = {name: self._at_another_size(parameter, field, (*path, name)) for name, field in saved.items()}
         if (fields := self._plan.own(saved, path)) is ABSENT:
             return {}
         # Other fields may be missing by design, as where one rank keeps a preconditioner for all.
@@ -32,23 +30,15 @@ class OwnState:
             self._plan.problems += map(only_other_ranks_saved, in_parts)
         return dict(fields)
 
-    def _at_another_size(self, parameter: Any, field: Tree, path: Path) -> Tree:
-        """Marked state with its parameter's shape is not refused, because it once counted as a replica."""
-        if type(field) is Tagged and field == PER_RANK and self.place_of(path) == MARKED:
-            first = self._first_value(path)
-            if isinstance(first, StoredTensor) and first.shape == questions.whole_shape(parameter):
-                self._plan.warnings.append(f"{shown(path)}: each rank saved its own. The first rank's is taken.")
-                return first
-        return field
-
     def _first_value(self, path: Path) -> Tree:
         values = (self._plan.value_of_rank(rank, path) for rank in range(self._plan.checkpoint.ranks))
         return next((value for value in values if value is not ABSENT), ABSENT)
 
     def warn_of_stranded(self, saved: Tree, path: Path) -> None:
         """For a parameter that this rank lacks. The ranks that need a DTensor's parts reshard or refuse them."""
-        for place in marks_in(saved):
-            value = self._plan.own_value(at := (*path, *place))
+        drifted = (at for at, _ in leaves(saved, path) if self._plan.role_at(at))
+        for at in (*((*path, *place) for place in marks_in(saved)), *drifted):
+            value = self._plan.own_value(at)
             if value is not ABSENT and local_part_of(value) is ABSENT and not self._plan.is_skipped(at):
                 self._plan.warnings.append(
                     f"{shown(at)}: not loaded, since each rank saved its own and this one no longer has the parameter"

@@ -30,6 +30,7 @@ from shardckpt.state import fingerprint
 from shardckpt.state.capture import Capture
 from shardckpt.state.frameworks.questions import is_facade
 from shardckpt.state.leaves import local_part_of
+from shardckpt.state.state_places import marked_state
 from shardckpt.stream.tensors import Held, Pace, Sharing
 from shardckpt.text import log, shown, some_of
 
@@ -42,7 +43,7 @@ class Digests(Message):
 
     replicas: bytes  # packed (path, name, digest) of tensors that must be equal on all ranks, at their first save
     samples: bytes  # packed ((path, turn), digest) of a sample of those that were equal at the last save
-    suspects: bytes  # packed (path, digest) of those that were not
+    suspects: bytes  # packed (path, digest) of those that were not, or are marked per_rank
     values: bytes  # packed (path, digest) of subtrees that may differ
     wrapped: bytes  # packed paths of DTensors whose local part is a subclass
     objects: bytes  # packed (path, division) of each state_dict() of no known form
@@ -69,6 +70,8 @@ class Comparison:
     ) -> None:
         """`known` is None for a process alone. `divided` is what the ranks have decided for their objects."""
         self._capture, self._base, self._known = capture, base, known or Replicas()
+        # Marked state with its parameter's shape is stored once while it is equal, so that any world size loads it.
+        self._marked = marked_state(capture.roles)
         self._decided = divided or {}
         self._divisions: dict[str, Division] = {}
         self._replicas: dict[Path, Held] = {}
@@ -82,8 +85,11 @@ class Comparison:
                 new.append((repr(path), shown(path), fingerprint.local_digest(held)))
             elif in_full or path in self._known.drifted:
                 suspects.append((repr(path), fingerprint.local_digest(held)))
+                continue
             else:
                 sampled[repr(path), turn] = held
+            if path in self._marked:  # as well, since it may have no mark on another rank
+                suspects.append((repr(path), fingerprint.local_digest(held)))
         self.digests = Digests(
             pack(new),
             pack(list(zip(sampled, fingerprint.sampled_digests(list(sampled.values()), turn), strict=True))),
@@ -155,7 +161,7 @@ class Comparison:
 
     def conclude(self, agreement: Agreement, next_turn: int) -> None:
         known, drifted = self._known, self._drifted(agreement)
-        if new := [path for path in drifted if path not in known.drifted]:
+        if new := [path for path in drifted if path not in known.drifted and path not in self._marked]:
             log.warning(
                 "%s should be the same on all ranks, and have drifted apart. Each rank's copy is saved.",
                 some_of(map(shown, new), 3),
@@ -191,8 +197,10 @@ def _value_digest(node: Tree, path: Path) -> bytes:
 
 def agree(reports: list[Digests]) -> Agreement:
     """The first rank's side."""
+    differing, drifted = _differing(r.values for r in reports), _differing(r.suspects for r in reports)
     replicas = {entry for blob in {report.replicas for report in reports} for entry in unpack(blob)}
-    if unequal := sorted(name for (_, name), count in Counter(entry[:2] for entry in replicas).items() if count > 1):
+    counts, excused = Counter(entry[:2] for entry in replicas), set(drifted)
+    if unequal := sorted(name for (path, name), count in counts.items() if count > 1 and path not in excused):
         raise RankError(
             f"These should be the same on all ranks, and are not: {some_of(unequal)}. One rank's copy would lose "
             "the others. Declare them with shardckpt.sharded() or shardckpt.per_rank(), or keep the ranks in step."
@@ -202,7 +210,6 @@ def agree(reports: list[Digests]) -> Agreement:
         for path, shares in report.base:
             sums.setdefault(path, []).extend(shares)
     base = tuple((path, fingerprint.combined(shares)) for path, shares in sums.items())
-    differing, drifted = _differing(r.values for r in reports), _differing(r.suspects for r in reports)
     wrapped = [set(unpack(blob)) for blob in {report.wrapped for report in reports}]
     return Agreement(differing, drifted, base, tuple(sorted(set.union(*wrapped) - set.intersection(*wrapped))))
 

@@ -148,7 +148,7 @@ class Capture:
             for position, key, parameter in zip(*group, strict=True)
         }
         state: dict[Any, Any] = {}
-        places: dict[Path, str] = {}
+        places: dict[Path, tuple[str, ...]] = {}
         hold = self._stepped.hold
         for position, fields in saved["state"].items():
             if position in by_position and isinstance(fields, dict):

@@ -82,11 +82,11 @@ def hold(tensor: torch.Tensor, path: Path, sharing: Sharing = Sharing.REPLICATED
         shape: Shape = tuple(tensor.shape)
         box, split = whole(shape), None
         declared = getattr(like if like is not None and like.shape == shape else tensor, DECLARATION, None)
-        if is_marked_per_rank(like) or (is_marked_per_rank(tensor) and not isinstance(declared, tuple)):
+        if declared == _PER_RANK or is_marked_per_rank(like):
             sharing = Sharing.PER_RANK
         elif type(declared) is Split:
             split, sharing = declared, Sharing.SHARDED
-        elif isinstance(declared, tuple):
+        elif declared:
             shape, box, sharing = declared[0], Box(declared[1], shape), Sharing.SHARDED
         plain = wrappers.unwrapped(tensor)
         data = plain.detach() if plain.requires_grad or pace is Pace.FROZEN else plain

@@ -5,22 +5,32 @@ from typing import Any
 
 import torch
 
+from shardckpt.format.manifest import Role
 from shardckpt.format.values import Path, leaves
 from shardckpt.state import placement
 from shardckpt.state.frameworks.questions import is_facade
 
 PLACES = "places"  # an optimizer's detail
 MARKED = "per-rank"  # an optimizer marks its state only when it makes it
-UNSPLIT = "unsplit"  # plain, with its DTensor parameter's shape, as a square weight's preconditioner is
+UNSPLIT = "unsplit"  # whole though its parameter is split, as a square weight's preconditioner is
 
 
-def places_in(fields: dict[Any, Any], parameter: torch.Tensor, path: Path) -> Iterator[tuple[Path, str]]:
-    found = list(leaves(dict(fields), path))
-    # State that is plain throughout may be a plain model's, which a load is to split.
-    is_split = is_facade(parameter) and any(is_facade(value) for _, value in found)
+def places_in(fields: dict[Any, Any], parameter: torch.Tensor, path: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
+    found = [(at, value) for at, value in leaves(dict(fields), path) if isinstance(value, torch.Tensor)]
+    found = [(at, value) for at, value in found if not value.is_nested and all(type(key) in (str, int) for key in at)]
+    whole_shape = placement.whole_shape(parameter) if placement.is_split(parameter) and parameter.dim() else None
+    following = {
+        at for at, value in found if is_facade(value) == is_facade(parameter) and value.shape == parameter.shape
+    }
     for at, value in found:
-        if type(value) is torch.Tensor and all(type(key) in (str, int) for key in at):
-            if placement.is_marked_per_rank(value):
-                yield at, MARKED
-            elif is_split and not value.is_nested and value.dim() and value.shape == parameter.shape:
-                yield at, UNSPLIT
+        places: tuple[str, ...] = (MARKED,) if placement.is_marked_per_rank(value) else ()
+        # State that is whole throughout may be a plain model's, which a load is to split.
+        if (places or following) and at not in following and not is_facade(value) and value.shape == whole_shape:
+            places += (UNSPLIT,)
+        if places:
+            yield at, places
+
+
+def marked_state(roles: dict[Path, Role]) -> set[Path]:
+    recorded = ((path, role.details.get(PLACES, {})) for path, role in roles.items())
+    return {(*path, *at) for path, found in recorded for at, places in found.items() if MARKED in places}

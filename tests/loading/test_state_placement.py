@@ -1,5 +1,7 @@
 """Optimizer state that has its parameter's shape, and is not placed like it."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,9 +18,9 @@ import shardckpt
 pytestmark = pytest.mark.slow
 
 
-def build(is_split, name="layer"):
+def build(is_split, name="layer", size=4):
     torch.manual_seed(0)
-    model = nn.ModuleDict({name: nn.Linear(4, 4, bias=False)})
+    model = nn.ModuleDict({name: nn.Linear(size, size, bias=False)})
     if is_split:
         fully_shard(model[name], mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     optimizer = torch.optim.SGD(model.parameters())
@@ -33,7 +35,7 @@ def resume_twice(run, is_split):
     """The second save is of what the first load made, so it needs the marks to have come back."""
     own = {"residual": shardckpt.per_rank(torch.full((4, 4), float(dist.get_rank())))}
     if dist.get_rank():
-        own["factor"] = shardckpt.per_rank(torch.eye(4))
+        own["factor"] = shardckpt.per_rank(torch.eye(3))
     fields_of(state := build(is_split)).update(own)
     for _ in range(2):
         shardckpt.save(state, run)
@@ -46,11 +48,35 @@ def test_state_that_is_marked_per_rank_stays_each_rank_s_own(run, is_split):
     on_ranks(2, resume_twice, run, is_split)
 
 
-def test_at_another_world_size_the_first_rank_s_is_taken(run):
-    on_ranks(2, resume_twice, run, False)
-    found = warnings_of(shardckpt.load, state := build(False), run)
-    assert "weight.residual: each rank saved its own. The first rank's is taken." in found
-    assert_same(fields_of(state), {"residual": torch.zeros(4, 4), "factor": torch.eye(4)})
+def save_marked(run):
+    """They are equal at first, and then differ in too few elements for a sample to show it."""
+    fields_of(state := build(False, size=512))["residual"] = residual = shardckpt.per_rank(torch.zeros(512, 512))
+    shardckpt.save(state, run, step=1)
+    residual[300, 300] = dist.get_rank() + 1
+    assert warnings_of(partial(shardckpt.save, step=2), state, run) == ""
+    shardckpt.load(state := build(False, size=512), run)
+    assert_same(fields_of(state), {"residual": residual})
+
+
+def test_marked_state_with_its_parameter_s_shape_loads_at_another_world_size(run):
+    on_ranks(2, save_marked, run)
+    state = build(False, size=512)
+    assert warnings_of(partial(shardckpt.load, step=1), state, run) == ""
+    assert "The first rank's copy is taken." in warnings_of(shardckpt.load, state, run)
+    assert fields_of(state)["residual"].sum() == 1
+
+
+def move_marked(run):
+    rank = dist.get_rank()
+    state = build(False, f"layer{rank // 2}")
+    fields_of(state).update(moment=torch.ones(4, 4), residual=shardckpt.per_rank(torch.full((4, 4), float(rank))))
+    shardckpt.save(state, run)
+    found = warnings_of(shardckpt.load, build(False, f"layer{1 - rank // 2}"), run)
+    assert f"layer{rank // 2}.weight.residual: not loaded" in found
+
+
+def test_it_is_reported_once_its_layer_has_moved(run):
+    on_ranks(4, move_marked, run)
 
 
 def resume_beside_a_shard(run):
@@ -64,6 +90,7 @@ def resume_beside_a_shard(run):
         return torch.full_like(rows(), dist.get_rank() + 1.0)
 
     own = {"marked": shardckpt.per_rank(values()), "listed": [values()], "row": shardckpt.per_rank(values()[0])}
+    own |= {"whole": torch.arange(60.0).view(12, 5), "whole_and_own": shardckpt.per_rank(values().repeat(2, 1))}
     fields_of(state := build_shard()).update(own)
     for _ in range(2):
         shardckpt.save(state, run)
