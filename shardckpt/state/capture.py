@@ -18,6 +18,7 @@ from shardckpt.state.frameworks.neutral import FlatOptimizer
 from shardckpt.state.holding import Holder, Ties
 from shardckpt.state.module_view import ModuleView
 from shardckpt.state.part_names import ORDERING, PARTITIONS
+from shardckpt.state.placement import DECLARATION
 from shardckpt.state.state_places import PLACES, places_in
 from shardckpt.state.target import Target, is_container, plain_loader_problem, stateful
 from shardckpt.stream.tensors import Pace, Sharing
@@ -155,7 +156,7 @@ class Capture:
                 key, parameter = by_position[position]
                 at = path + ("state", key)
                 state[key] = entry = {}
-                is_usual = type(parameter) is nn.Parameter
+                is_usual = type(parameter) is nn.Parameter and DECLARATION not in parameter.__dict__
                 for name, value in fields.items():
                     # A plain tensor is the usual field, and is worth a call less.
                     place = at + (name,)

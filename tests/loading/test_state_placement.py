@@ -79,7 +79,7 @@ def test_it_is_reported_once_its_layer_has_moved(run):
     on_ranks(4, move_marked, run)
 
 
-def resume_beside_a_shard(run):
+def resume_beside_a_shard(run, is_all_plain):
     def build_shard():
         weight = nn.Parameter(rows())
         vars(weight).update(vars(rows()))
@@ -91,6 +91,8 @@ def resume_beside_a_shard(run):
 
     own = {"marked": shardckpt.per_rank(values()), "listed": [values()], "row": shardckpt.per_rank(values()[0])}
     own |= {"whole": torch.arange(60.0).view(12, 5), "whole_and_own": shardckpt.per_rank(values().repeat(2, 1))}
+    if is_all_plain:
+        own = {"moment": values(), "whole": own["whole"]}
     fields_of(state := build_shard()).update(own)
     for _ in range(2):
         shardckpt.save(state, run)
@@ -98,8 +100,9 @@ def resume_beside_a_shard(run):
         assert_same(fields_of(state), own)
 
 
-def test_state_that_is_shaped_like_a_shard_keeps_its_values(run):
-    on_ranks(2, resume_beside_a_shard, run)
+@pytest.mark.parametrize("is_all_plain", [False, True])
+def test_a_shard_s_state_keeps_its_shape_and_values(run, is_all_plain):
+    on_ranks(2, resume_beside_a_shard, run, is_all_plain)
 
 
 def save_once_equal(run):
