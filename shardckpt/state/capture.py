@@ -18,8 +18,7 @@ from shardckpt.state.frameworks.neutral import FlatOptimizer
 from shardckpt.state.holding import Holder, Ties
 from shardckpt.state.module_view import ModuleView
 from shardckpt.state.part_names import ORDERING, PARTITIONS
-from shardckpt.state.placement import DECLARATION
-from shardckpt.state.state_places import PLACES, places_in
+from shardckpt.state.state_places import PLACES, may_have_places, places_in
 from shardckpt.state.target import Target, is_container, plain_loader_problem, stateful
 from shardckpt.stream.tensors import Pace, Sharing
 from shardckpt.text import log, shown, some_of
@@ -156,14 +155,12 @@ class Capture:
                 key, parameter = by_position[position]
                 at = path + ("state", key)
                 state[key] = entry = {}
-                is_usual = type(parameter) is nn.Parameter and DECLARATION not in parameter.__dict__
                 for name, value in fields.items():
                     # A plain tensor is the usual field, and is worth a call less.
                     place = at + (name,)
                     is_plain = type(value) is torch.Tensor and value.layout is torch.strided and value.is_contiguous()
                     entry[name] = (is_plain and hold(value, place, parameter)) or self._state(value, place, parameter)
-                    is_usual = is_usual and is_plain and not value.__dict__
-                if not is_usual:
+                if may_have_places(fields, parameter):
                     places.update(places_in(fields, parameter, ("state", key)))
             elif type(position) is str and not any(position in names for names in keys):  # it belongs to no parameter
                 state[position] = self.walk(fields, (*path, "state", position), len(path))

@@ -15,6 +15,18 @@ MARKED = "per-rank"  # an optimizer marks its state only when it makes it
 UNSPLIT = "unsplit"  # whole though its parameter is split, as a square weight's preconditioner is
 
 
+def may_have_places(fields: dict[Any, Any], parameter: torch.Tensor) -> bool:
+    """A quick look, since training waits for it once a parameter."""
+    is_whole = type(parameter) is torch.nn.Parameter and placement.DECLARATION not in parameter.__dict__
+    for value in fields.values():
+        if type(value) is not torch.Tensor:
+            if not is_facade(value):
+                return True
+        elif value.__dict__ or (not is_whole and value.dim()):
+            return True
+    return False
+
+
 def places_in(fields: dict[Any, Any], parameter: torch.Tensor, path: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
     found = [(at, value) for at, value in leaves(dict(fields), path) if isinstance(value, torch.Tensor)]
     found = [(at, value) for at, value in found if not value.is_nested and all(type(key) in (str, int) for key in at)]
