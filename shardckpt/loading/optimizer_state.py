@@ -155,7 +155,7 @@ class StatePlanner:
         )
 
     def _is_alike(self, current: Any, saved: Tagged) -> bool:
-        if not (hasattr(current, "__tensor_flatten__") and self._plan.is_same_subclass(current, saved)):
+        if not self._plan.is_same_subclass(current, saved):
             return False
         # After a reshard, a part may be quantized that the optimizer itself leaves plain, or the reverse.
         return dtensor.wraps_a_subclass(current) == (type(local_part_of(saved)) is Tagged)

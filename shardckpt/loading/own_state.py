@@ -37,7 +37,7 @@ class OwnState:
     def warn_of_stranded(self, saved: Tree, path: Path) -> None:
         """For a parameter that this rank lacks. The ranks that need a DTensor's parts reshard or refuse them."""
         drifted = (at for at, _ in leaves(saved, path) if self._plan.role_at(at))
-        for at in (*((*path, *place) for place in marks_in(saved)), *drifted):
+        for at in (*marks_in(saved, path), *drifted):
             value = self._plan.own_value(at)
             if value is not ABSENT and local_part_of(value) is ABSENT and not self._plan.is_skipped(at):
                 self._plan.warnings.append(

@@ -114,8 +114,16 @@ class LoadPlan(Findings):
 
     def stage(self, saved: Tree, path: Path, live: Any = ABSENT, libraries: Collection[str] = ()) -> Value:
         """Reads a subtree into new tensors. Its objects are rebuilt from those in `live`."""
-        self.left_in_parts += (at for at, leaf in leaves(saved, path) if holds_a_subclass(leaf))
-        tree = map_leaves(saved, lambda leaf, _: self.new_tensor(leaf) if isinstance(leaf, Saved) else leaf)
+        subclasses = []
+
+        def staged(leaf: Tree, _: Path) -> Tree:
+            if type(leaf) is Tagged and is_saved_subclass(leaf):
+                subclasses.append(leaf)
+            return self.new_tensor(leaf) if isinstance(leaf, Saved) else leaf
+
+        tree = map_leaves(saved, staged)
+        if subclasses:  # which is rare, and a tree of plain values can be large
+            self.left_in_parts += (at for at, leaf in leaves(saved, path) if holds_a_subclass(leaf))
         return lambda: self.reviver.knowing(libraries).revived(untagged(tree, path), live, path)
 
     def new_tensor(self, stored: Saved, device: torch.device | None = None) -> torch.Tensor:
@@ -265,9 +273,9 @@ class LoadPlan(Findings):
         return masters_by_weight(self.tree, self.checkpoint.roles)
 
 
-def marks_in(saved: Tree) -> list[Path]:
+def marks_in(saved: Tree, path: Path = ()) -> list[Path]:
     """The places whose values each rank saved for itself."""
-    return [at for at, leaf in leaves(saved) if type(leaf) is Tagged and leaf == PER_RANK]
+    return [at for at, leaf in leaves(saved, path) if type(leaf) is Tagged and leaf == PER_RANK]
 
 
 def only_other_ranks_saved(path: Path) -> str:

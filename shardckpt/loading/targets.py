@@ -147,7 +147,8 @@ class _Walk:
         if isinstance(item, torch.Tensor) and (placement.is_dense(item) or hasattr(item, "__tensor_flatten__")):
             plan.fill(item, saved, path)
         elif type(item) not in SCALARS and stateful(item) is not None:
-            self.objects.append(partial(plan_stateful, plan, item, saved, marks_in(of_all_ranks), path))
+            per_rank = [] if saved is of_all_ranks else marks_in(of_all_ranks)
+            self.objects.append(partial(plan_stateful, plan, item, saved, per_rank, path))
         else:
             self._warn_of_a_state_dict(item, path)
             return self._data.value(item, saved, path)

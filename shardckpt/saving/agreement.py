@@ -81,15 +81,17 @@ class Comparison:
             self._sort_units()
         new, suspects, sampled, turn = [], [], {}, self._known.turn
         for path, held in self._replicas.items():
-            if path not in self._known.compared:
-                new.append((repr(path), shown(path), fingerprint.local_digest(held)))
-            elif in_full or path in self._known.drifted:
-                suspects.append((repr(path), fingerprint.local_digest(held)))
-                continue
-            else:
+            is_new = path not in self._known.compared
+            is_suspect = not is_new and (in_full or path in self._known.drifted)
+            if not (is_new or is_suspect):
                 sampled[repr(path), turn] = held
-            if path in self._marked:  # as well, since it may have no mark on another rank
-                suspects.append((repr(path), fingerprint.local_digest(held)))
+            # Marked state is reported in the usual way too, since it may have no mark on another rank.
+            is_suspect = is_suspect or path in self._marked
+            found = fingerprint.local_digest(held) if is_new or is_suspect else None
+            if is_new:
+                new.append((repr(path), shown(path), found))
+            if is_suspect:
+                suspects.append((repr(path), found))
         self.digests = Digests(
             pack(new),
             pack(list(zip(sampled, fingerprint.sampled_digests(list(sampled.values()), turn), strict=True))),
