@@ -1,5 +1,6 @@
 """Plans the load of an object that takes its state through load_state_dict: a scheduler, a scaler, a data loader."""
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from shardckpt.errors import UsageError
 from shardckpt.format.values import ABSENT, Path, Tree, leaves, lookup, replaced, tensors_in
 from shardckpt.loading.low_bit_state import whole_low_bit_state
 from shardckpt.loading.pairing import group_key
-from shardckpt.loading.plan import LoadPlan, is_saved_by_parts, only_other_ranks_saved
+from shardckpt.loading.plan import LoadPlan, Value, is_saved_by_parts, only_other_ranks_saved
+from shardckpt.loading.wrapped_optimizers import WrappedOptimizers
 from shardckpt.ranks.job import is_distributed
 from shardckpt.state import placement, wrappers
 from shardckpt.state.frameworks import pytorch, questions, torchdata
@@ -16,7 +18,7 @@ from shardckpt.state.leaves import flattened, is_saved_subclass, torch_name
 from shardckpt.state.reviving import template_for
 from shardckpt.state.target import stateful
 from shardckpt.stream.stored import StoredTensor
-from shardckpt.text import shown
+from shardckpt.text import shown, some_of
 
 
 def plan_stateful(plan: LoadPlan, item: Any, saved: Tree, per_rank: list[Path], path: Path) -> None:
@@ -30,11 +32,32 @@ def plan_stateful(plan: LoadPlan, item: Any, saved: Tree, per_rank: list[Path], 
             plan.steps.append(lambda: torchdata.load_state(item, state()))
         return
     source = stateful(item)
-    may_be_split = is_distributed() and any(tensors_in(saved))
-    present = source.state_dict() if may_be_split else template_for(source, saved)
+    new_state: dict[Path, Value] = {}
+    if is_distributed() and any(tensors_in(saved)):
+        optimizers = WrappedOptimizers(plan, source, saved)
+        present, new_state = optimizers.present, optimizers.plan_new_state(path)
+        _warn_of_whole_tensors(plan, replaced(saved, dict.fromkeys(optimizers.by_place)), present, path)
+    else:
+        present = template_for(source, saved)
     _report_what_other_ranks_saved(plan, saved, present, per_rank, path)
-    state = plan.stage(_with_live_kinds(plan, saved, present, path), path, present)
-    plan.steps.append(lambda: source.load_state_dict(_in_group_order(plan, item, state())))
+    rest = plan.stage(_with_live_kinds(plan, replaced(saved, dict.fromkeys(new_state)), present, path), path, present)
+
+    def give_state() -> None:
+        state = replaced(rest(), {at: value() for at, value in new_state.items()})
+        source.load_state_dict(_in_group_order(plan, item, state))
+
+    plan.steps.append(give_state)
+
+
+def _warn_of_whole_tensors(plan: LoadPlan, saved: Tree, present: Any, path: Path) -> None:
+    """Whole tensors are right for a plain model. Beside DTensors they fail later, with an error that names no cause."""
+    split = (at for at, leaf in leaves(saved) if isinstance(leaf, StoredTensor) and leaf.sharded)
+    unshown = [shown((*path, *at)) for at in split if lookup(present, at) is ABSENT]
+    if unshown and any(questions.is_facade(leaf) for _, leaf in chain(plan.target.named_tensors, leaves(present))):
+        plan.warnings.append(
+            f"{some_of(unshown, 3)}: saved split over ranks and loaded whole, since the object's state_dict() shows no "
+            "tensor there. For an optimizer's state, put the optimizer itself in the target."
+        )
 
 
 def _report_what_other_ranks_saved(plan: LoadPlan, saved: Tree, present: Any, per_rank: list[Path], path: Path) -> None:

@@ -231,14 +231,11 @@ def resume_a_new_optimizer_inside_an_object(run, layout):
         train(saved)
         shardckpt.save({"model": saved["model"], "rest": OptimizerAlone(saved)}, run)
         warnings = warnings_of(shardckpt.load, {"model": loaded["model"], "rest": OptimizerAlone(loaded)}, run)
-        if layout == "plain":
-            assert not warnings and train(loaded) == train(saved)
-        else:  # nothing says which mesh the parts belong to
-            assert "rest.state.0.exp_avg_sq: a tensor subclass came back as a dict of parts" in warnings
+        assert not warnings and train(loaded) == train(saved)
 
 
 @pytest.mark.parametrize(("world", "layout"), [(1, "plain"), (2, "rows")])
-def test_a_new_optimizer_inside_an_object_resumes_or_is_reported(run, world, layout):
+def test_a_new_optimizer_inside_an_object_resumes(run, world, layout):
     on_ranks(world, resume_a_new_optimizer_inside_an_object, run, layout)
 
 

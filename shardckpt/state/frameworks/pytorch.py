@@ -119,6 +119,11 @@ def is_plain_loader(value: object) -> bool:
     return isinstance(value, torch.utils.data.DataLoader) and not hasattr(value, "state_dict")
 
 
+def takes_optimizer_hooks(value: object) -> bool:
+    """False for a wrapper that is an optimizer only by its class, and never ran the constructor."""
+    return isinstance(value, torch.optim.Optimizer) and "_optimizer_state_dict_post_hooks" in vars(value)
+
+
 def optimizer_has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return any(getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", None) for when in ("pre", "post"))
 

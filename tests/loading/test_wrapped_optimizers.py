@@ -1,0 +1,136 @@
+"""New optimizers of an FSDP2 model, inside objects that are no optimizers themselves."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.rank_states import warnings_of
+from support.ranks import on_ranks
+from support.trees import assert_same
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+import shardckpt
+
+pytestmark = pytest.mark.slow
+
+
+class Several:
+    """Several optimizers that step as one. Two are alike but for their parameters."""
+
+    def __init__(self, model):
+        first, second = model
+        self.optimizers = [torch.optim.AdamW([first.weight]), torch.optim.AdamW([second.weight])]
+        self.optimizers.append(torch.optim.SGD([first.bias, second.bias], lr=0.1, momentum=0.9))
+        self.calls = 0
+
+    def state_dict(self):
+        self.calls += 1
+        return [optimizer.state_dict() for optimizer in self.optimizers]
+
+    def load_state_dict(self, state):
+        for optimizer, own in zip(self.optimizers, state, strict=True):
+            optimizer.load_state_dict(own)
+
+
+class Trainer:
+    def __init__(self, model, several):
+        self.model, self.several, self.itself = model, several, self
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "optimizers": self.several.state_dict()}
+
+    def load_state_dict(self, state):
+        self.model.load_state_dict(state["model"])
+        self.several.load_state_dict(state["optimizers"])
+
+
+TARGETS = {
+    "beside": lambda model, several: {"model": model, "optimizers": several},
+    "together": lambda model, several: {"trainer": Trainer(model, several)},
+}
+
+
+def build(is_split=True, device="cpu", kind=Several):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(5, 5, device=device), nn.Linear(5, 1, device=device))
+    if is_split:
+        fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    return model, kind(model)
+
+
+def train(model, several):
+    losses = []
+    for _ in range(2):
+        (loss := model(torch.arange(10.0).view(2, 5)).square().mean()).backward()
+        for optimizer in several.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def whole_state(several):
+    fields = (fields for optimizer in several.optimizers for fields in optimizer.state.values())
+    return [{name: t.full_tensor() if type(t) is DTensor else t.clone() for name, t in each.items()} for each in fields]
+
+
+def save(run, target, is_split):
+    train(*(parts := build(is_split)))
+    shardckpt.save(TARGETS[target](*parts), run)
+    return whole_state(parts[1]), train(*parts)
+
+
+def resume(run, target, is_split, device="cpu"):
+    parts = build(is_split, device)
+    assert warnings_of(shardckpt.load, TARGETS[target](*parts), run) == ""
+    assert parts[1].calls == 1
+    return whole_state(parts[1]), train(*parts)
+
+
+@pytest.mark.parametrize(("target", "device"), [("beside", "cpu"), ("together", "cpu"), ("beside", "meta")])
+def test_they_continue_bit_for_bit(run, target, device):
+    expected = on_ranks(2, save, run, target, True)
+    assert_same(on_ranks(2, resume, run, target, True, device), expected)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("before", "after"), [(2, 3), (1, 2), (2, 1)])
+def test_their_state_takes_the_new_model_s_split(run, target, before, after):
+    state, losses = on_ranks(before, save, run, target, before > 1)[0]
+    for found_state, found_losses in on_ranks(after, resume, run, target, after > 1):
+        assert_same(found_state, state)
+        assert found_losses == pytest.approx(losses)
+
+
+def resume_a_whole_factor(run):
+    (model, several), factor = build(), torch.arange(25.0).view(5, 5)
+    several.optimizers[2].add_param_group({"params": [model[0].weight]})
+    several.optimizers[2].state[model[0].weight]["factor"] = factor
+    shardckpt.save(TARGETS["beside"](model, several), run)
+    several.optimizers[2].state.clear()
+    shardckpt.load(TARGETS["beside"](model, several), run)
+    found = several.optimizers[2].state[model[0].weight]["factor"]
+    assert type(found) is torch.Tensor and torch.equal(found, factor)
+
+
+def test_what_a_split_model_s_optimizer_kept_whole_stays_whole(run):
+    on_ranks(2, resume_a_whole_factor, run)
+
+
+class Copying(Several):
+    def state_dict(self):
+        return copy.deepcopy(super().state_dict())
+
+
+def load_copies(run):
+    return warnings_of(shardckpt.load, TARGETS["beside"](*build(kind=Copying)), run)
+
+
+def test_state_whose_optimizer_cannot_be_told_is_reported(run):
+    on_ranks(2, save, run, "beside", True)
+    for found in on_ranks(2, load_copies, run):
+        assert "optimizers.0.state.0.exp_avg, " in found and "saved split over ranks and loaded whole" in found
