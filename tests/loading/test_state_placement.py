@@ -66,6 +66,28 @@ def test_marked_state_with_its_parameter_s_shape_loads_at_another_world_size(run
     assert fields_of(state)["residual"].sum() == 1
 
 
+def save_a_factor_after_a_resume(run, factors):
+    state = build(False)
+    if (factor := factors[dist.get_rank()]) is not None:
+        fields_of(state)["factor"] = shardckpt.per_rank(factor)
+    shardckpt.save(state, run)
+    shardckpt.load(state := build(False), run)
+    shardckpt.save(state, run)
+
+
+def test_marked_state_of_another_shape_loads_at_another_world_size_while_it_is_equal(run):
+    on_ranks(3, save_a_factor_after_a_resume, run, [torch.eye(3)] * 3)
+    assert "was the same on all ranks goes to each" in warnings_of(shardckpt.load, state := build(False), run)
+    assert_same(fields_of(state), {"factor": torch.eye(3)})
+
+
+@pytest.mark.parametrize("last", [torch.eye(3) * 2, torch.eye(3).view(9), torch.eye(3).double(), None])
+def test_it_is_refused_there_once_any_rank_has_another(run, last):
+    on_ranks(3, save_a_factor_after_a_resume, run, [torch.eye(3), torch.eye(3), last])
+    with pytest.raises(shardckpt.MismatchError, match="it belongs to one rank"):
+        shardckpt.load(build(False), run)
+
+
 def move_marked(run):
     rank = dist.get_rank()
     state = build(False, f"layer{rank // 2}")
