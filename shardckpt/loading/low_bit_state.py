@@ -1,6 +1,5 @@
 """Reshards the state of TorchAO's low-bit optimizers, which each rank quantizes in blocks of its own part."""
 
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -10,20 +9,13 @@ from shardckpt.format import names
 from shardckpt.format.boxes import Box, Shape, checked_shape, intersect, tiles, whole
 from shardckpt.format.envelope import parsing, typed
 from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, Tree, lookup
-from shardckpt.loading.plan import LoadPlan, Value
+from shardckpt.loading.plan import LoadPlan, Planned, Value
 from shardckpt.state import placement
 from shardckpt.state.frameworks import dtensor, pytorch, questions, torchao
 from shardckpt.state.leaves import BOXES, is_same_part, is_saved_subclass, local_part_of, untagged
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.stream.tensors import Request, allocate
 from shardckpt.text import shown
-
-
-@dataclass(frozen=True)
-class Resharded:
-    """Stands in a saved tree for a field whose reads are planned."""
-
-    value: Value
 
 
 class _Quantized(NamedTuple):
@@ -47,12 +39,12 @@ class LowBitState:
         self._plan, self._path = plan, path
 
     def resharded(self, parameter: Any, fields: Tree, path: Path) -> Tree:
-        """A parameter's saved state, with Resharded in the place of each such field that was split otherwise."""
+        """A parameter's saved state, with Planned in the place of each such field that was split otherwise."""
         if not isinstance(fields, dict) or Tagged not in map(type, fields.values()):
             return fields
         return {name: self._field(parameter, saved, (*path, name)) or saved for name, saved in fields.items()}
 
-    def _field(self, parameter: Any, saved: Tree, path: Path) -> Resharded | None:
+    def _field(self, parameter: Any, saved: Tree, path: Path) -> Planned | None:
         """None leaves it to the usual path, which loads it as it was saved or refuses it."""
         if type(saved) is not Tagged or torch.nn.parameter.is_lazy(real := self._plan.real(parameter)):
             return None
@@ -68,7 +60,7 @@ class LowBitState:
         box = boxes[0] if boxes else whole(tuple(like.shape))
         parts = {at: parts[at] for at in sorted(parts) if intersect(at, box)}
         local = self._by_blocks(parts, box, like) or self._by_values(parts, box, like.device)
-        return Resharded((lambda: dtensor.wrapped_like(local(), parameter)) if is_split else local)
+        return Planned((lambda: dtensor.wrapped_like(local(), parameter)) if is_split else local)
 
     def _saved_parts(self, saved: Tagged, real: Any, path: Path) -> _Parts:
         """Empty where this rank's own is what it needs."""

@@ -7,13 +7,12 @@ import torch
 
 from shardckpt.format.boxes import Shape
 from shardckpt.format.values import ABSENT, CONTAINERS, Path, Tagged, Tree, children, lookup, rebuilt
-from shardckpt.loading.low_bit_state import Resharded
 from shardckpt.loading.pairing import Pairing
-from shardckpt.loading.plan import LoadPlan, Value, overlaps_itself
+from shardckpt.loading.plan import LoadPlan, Planned, Value, overlaps_itself
 from shardckpt.state import placement, wrappers
 from shardckpt.state.axis_orders import Order, order_of
 from shardckpt.state.frameworks import dtensor, pytorch, questions
-from shardckpt.state.leaves import is_same_part, is_saved_subclass, local_part_of, torch_name, type_name
+from shardckpt.state.leaves import is_record, is_same_part, is_saved_subclass, local_part_of, torch_name, type_name
 from shardckpt.state.state_places import MARKED, UNSPLIT
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.stream.tensors import allocate, torch_dtype
@@ -41,15 +40,37 @@ class StatePlanner:
             if id(saved) not in self._made:
                 self._made[id(saved)] = self._tensor(saved, current, path)
             return partial(self._made.__getitem__, id(saved))
-        if type(saved) is Resharded:
+        if type(saved) is Planned:
             return saved.value
         if is_saved_subclass(saved):
-            return self._subclass(saved, current, path)
+            made = self._subclass(saved, current, path)
+            return (lambda: placement.per_rank(made())) if MARKED in self._pairing.own.places_of(path) else made
         if type(saved) in CONTAINERS and (current is ABSENT or current is None or type(current) in CONTAINERS):
             items = [(key, self.value(item, lookup(current, (key,)), (*path, key))) for key, item in children(saved)]
             return lambda: rebuilt(saved, [(key, value()) for key, value in items])
-        staged = self._plan.stage(saved, path, current, self._pairing.libraries)
+        staged = self._plan.stage(self.with_split_parts(saved, path), path, current, self._pairing.libraries)
         return lambda: value.to(self._device) if isinstance(value := staged(), torch.Tensor) else value
+
+    def with_split_parts(self, saved: Tree, path: Path) -> Tree:
+        """For state that is staged, such as a helper object: what has to be split like the parameter is planned."""
+        if is_record(saved):
+            return Tagged(saved.kind, self.with_split_parts(saved.value, path))
+        if type(saved) in CONTAINERS:
+            return rebuilt(saved, [(key, self.with_split_parts(item, (*path, key))) for key, item in children(saved)])
+        return Planned(self.value(saved, ABSENT, path)) if self._is_to_be_split(saved) else saved
+
+    def _is_to_be_split(self, saved: Tree) -> bool:
+        """What a split model's optimizer kept whole stays whole."""
+        if not questions.is_facade(self._real):
+            return False
+        if not isinstance(saved, StoredTensor):
+            return local_part_of(saved) is not ABSENT
+        return saved.sharded or (saved.shape == self._shape != () and self._was_unsplit())
+
+    def _was_unsplit(self) -> bool:
+        """Whether the writer had the parameter whole."""
+        weight = self._plan.source_of(self._real)
+        return not weight.sharded if weight else self._plan.checkpoint.has_only_whole_tensors
 
     def _tensor(self, saved: StoredTensor, current: Any, path: Path) -> torch.Tensor:
         plan, real = self._plan, self._real
@@ -67,13 +88,13 @@ class StatePlanner:
             plan.note_source(tensor, saved)
         held = placement.hold(tensor, path, like=like)
         plan.read_into(held, saved, path, plan.may_resize(self._parameter), clear=True)
-        if MARKED in self._pairing.own.places_of(path) and not placement.is_declared(tensor):
+        if MARKED in self._pairing.own.places_of(path) and not hasattr(tensor, placement.DECLARATION):
             plan.steps.append(partial(placement.per_rank, tensor))
         return tensor
 
     def _stays_whole(self, saved: StoredTensor, path: Path) -> bool:
-        """A rank's own tensor is no part of another, unless it is a replica that has drifted, and so has a role."""
-        is_own = saved.number < 0 and not self._plan.role_at(path)
+        """A rank's own tensor is no part of another, unless it is a drifted replica or a plain model's state."""
+        is_own = saved.number < 0 and not (saved.sharded or self._plan.role_at(path) or self._was_unsplit())
         return placement.is_split(self._real) and (is_own or UNSPLIT in self._pairing.own.places_of(path))
 
     def _new_tensor(

@@ -1,6 +1,7 @@
 """The plan of one load. Making it changes nothing; its reads fill tensors, and its steps then do the rest."""
 
 from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import repeat
 from typing import Any
@@ -33,6 +34,13 @@ from shardckpt.text import dotted, shown
 Value = Callable[[], Any]  # to be called once the reads are done
 Saved = StoredTensor | Joint  # a tensor of the checkpoint, or one that is made from several
 _COMPARE_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Planned:
+    """Stands in a saved tree for a value whose reads are planned."""
+
+    value: Value
 
 
 class LoadPlan(Findings):
@@ -114,17 +122,20 @@ class LoadPlan(Findings):
 
     def stage(self, saved: Tree, path: Path, live: Any = ABSENT, libraries: Collection[str] = ()) -> Value:
         """Reads a subtree into new tensors. Its objects are rebuilt from those in `live`."""
-        subclasses = []
+        subclasses, planned = [], []
 
         def staged(leaf: Tree, _: Path) -> Tree:
             if type(leaf) is Tagged and is_saved_subclass(leaf):
                 subclasses.append(leaf)
+            elif type(leaf) is Planned:
+                planned.append(leaf)
             return self.new_tensor(leaf) if isinstance(leaf, Saved) else leaf
 
         tree = map_leaves(saved, staged)
         if subclasses:  # which is rare, and a tree of plain values can be large
             self.left_in_parts += (at for at, leaf in leaves(saved, path) if holds_a_subclass(leaf))
-        return lambda: self.reviver.knowing(libraries).revived(untagged(tree, path), live, path)
+        reviver = self.reviver.knowing(libraries)
+        return lambda: reviver.revived(untagged(map_leaves(tree, _settled) if planned else tree, path), live, path)
 
     def new_tensor(self, stored: Saved, device: torch.device | None = None) -> torch.Tensor:
         """By default on the kind of device that it was saved from. Tensors that were tied are tied again."""
@@ -271,6 +282,10 @@ class LoadPlan(Findings):
     @cached_property
     def _masters(self) -> dict[int, StoredTensor]:
         return masters_by_weight(self.tree, self.checkpoint.roles)
+
+
+def _settled(leaf: Tree, _: Path) -> Any:
+    return leaf.value() if type(leaf) is Planned else leaf
 
 
 def marks_in(saved: Tree, path: Path = ()) -> list[Path]:

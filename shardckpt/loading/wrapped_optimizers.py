@@ -2,20 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import cached_property
 from types import MethodType
 from typing import Any
 
 import torch
 
-from shardckpt.format.values import ABSENT, CONTAINERS, SCALARS, Path, Tree, children, leaves, lookup
+from shardckpt.format.values import ABSENT, CONTAINERS, SCALARS, Path, Tree, children, leaves, lookup, replaced
 from shardckpt.loading.optimizer_state import StatePlanner
 from shardckpt.loading.pairing import Pairing
-from shardckpt.loading.plan import LoadPlan, Value
+from shardckpt.loading.plan import LoadPlan
 from shardckpt.state.frameworks import pytorch, questions
-from shardckpt.state.leaves import local_part_of
 from shardckpt.state.saved_trees import is_optimizer_state
-from shardckpt.stream.stored import StoredTensor
 
 
 class WrappedOptimizers:
@@ -32,7 +29,7 @@ class WrappedOptimizers:
             self.present = source.state_dict()
         maker_of = {id(groups): optimizer for optimizer, groups in made}
         found = ((at, maker_of.get(id(lookup(self.present, (*at, "param_groups"))))) for at in places)
-        self.by_place = {at: each for at, each in found if each is not None and self._can_follow(each, at)}
+        self._by_place = {at: each for at, each in found if each is not None and self._can_follow(each, at)}
 
     def _can_follow(self, optimizer: Any, place: Path) -> bool:
         """Whether positions mean the same on both sides, and each parameter has memory or is about to get it."""
@@ -45,11 +42,14 @@ class WrappedOptimizers:
             and all(not p.is_meta or id(p) in self._plan.target.parameter_paths for group in groups for p in group)
         )
 
-    def plan_new_state(self, path: Path) -> dict[Path, Value]:
-        """By their places, the split tensors that the optimizers do not have yet."""
-        values: dict[Path, Value] = {}
+    def without_them(self) -> Tree:
+        return replaced(self._saved, dict.fromkeys(self._by_place))
+
+    def with_new_state(self, path: Path) -> Tree:
+        """The saved tree, with the split tensors planned that the optimizers do not have yet."""
+        planned: dict[Path, Tree] = {}
         made: dict[int, torch.Tensor] = {}
-        for place, optimizer in self.by_place.items():
+        for place, optimizer in self._by_place.items():
             saved, groups = lookup(self._saved, place), optimizer.param_groups
             split = [(group, p) for group in groups for p in group["params"] if questions.is_facade(p)]
             if not split:
@@ -58,19 +58,9 @@ class WrappedOptimizers:
             for group, parameter in split:
                 key, planner = pairing.key_of[id(parameter)], StatePlanner(self._plan, pairing, group, parameter, made)
                 for at, leaf in leaves(saved["state"].get(key, {}), (*place, "state", key)):
-                    if lookup(self.present, at) is ABSENT and self._is_to_be_split(leaf, parameter):
-                        values[at] = planner.value(leaf, ABSENT, (*path, *at))
-        return values
-
-    def _is_to_be_split(self, saved: Tree, parameter: torch.Tensor) -> bool:
-        """What a split model's optimizer kept whole stays whole."""
-        if not isinstance(saved, StoredTensor):
-            return local_part_of(saved) is not ABSENT
-        return saved.sharded or (saved.shape == parameter.shape != () and self._was_nothing_split)
-
-    @cached_property
-    def _was_nothing_split(self) -> bool:
-        return not any(tensor.sharded for tensor in self._plan.checkpoint.tensors)
+                    if (live := lookup(self.present, at)) is ABSENT or live is None:
+                        planned[at] = planner.with_split_parts(leaf, (*path, *at))
+        return replaced(self._saved, planned)
 
 
 def _optimizer_places(saved: Tree, place: Path) -> Iterator[Path]:

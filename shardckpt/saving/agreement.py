@@ -20,14 +20,17 @@ from shardckpt.format.values import (
     children,
     encode,
     leaves,
+    map_leaves,
     replaced,
     tensors_in,
 )
 from shardckpt.ranks.messages import Message
+from shardckpt.saving import split_copies
 from shardckpt.saving.description import RankState
 from shardckpt.saving.replicas import Replicas
 from shardckpt.state import fingerprint
 from shardckpt.state.capture import Capture
+from shardckpt.state.frameworks import dtensor
 from shardckpt.state.frameworks.questions import is_facade
 from shardckpt.state.leaves import local_part_of
 from shardckpt.state.state_places import marked_state
@@ -44,7 +47,8 @@ class Digests(Message):
     replicas: bytes  # packed (path, name, digest) of tensors that must be equal on all ranks, at their first save
     samples: bytes  # packed ((path, turn), digest) of a sample of those that were equal at the last save
     suspects: bytes  # packed (path, digest) of those that were not, or are marked per_rank
-    values: bytes  # packed (path, digest) of subtrees that may differ
+    values: bytes  # packed ((path, aspect), digest) of subtrees that may differ
+    copies: bytes  # packed ((entry, group), digest) of a sample of the DTensors' parts that other ranks may hold too
     wrapped: bytes  # packed paths of DTensors whose local part is a subclass
     objects: bytes  # packed (path, division) of each state_dict() of no known form
     base: tuple[tuple[str, tuple[tuple[Box, int], ...]], ...]  # its shares of each left-out tensor's digest
@@ -77,6 +81,7 @@ class Comparison:
         self._replicas: dict[Path, Held] = {}
         self._values: dict[Path, Tree] = {}
         self._declared_own: dict[Path, Tree] = {}
+        self._dtensors: dict[Path, Held] = {}
         if known:
             self._sort_units()
         new, suspects, sampled, turn = [], [], {}, self._known.turn
@@ -96,7 +101,8 @@ class Comparison:
             pack(new),
             pack(list(zip(sampled, fingerprint.sampled_digests(list(sampled.values()), turn), strict=True))),
             pack(suspects),
-            pack([(repr(path), _value_digest(node, path)) for path, node in self._values.items()]),
+            pack([entry for path, node in self._values.items() for entry in _value_digests(node, path)]),
+            pack(list(split_copies.sampled_digests(self._dtensors.items(), turn))),
             pack([repr(path) for path, node in self._declared_own.items() if local_part_of(node) is not ABSENT]),
             pack([] if divided else list(self._divisions.items())),
             tuple((repr(path), tuple(fingerprint.part_sums(held))) for path, held in base.items()),
@@ -112,6 +118,8 @@ class Comparison:
                 self._declared_own[path] = node
             elif node.form.sharing is Sharing.REPLICATED:
                 (self._values if node.form.pace is Pace.ANY_TIME else self._replicas)[path] = node
+            elif is_facade(node.wrapper):
+                self._dtensors[path] = node
 
     def _units(self, node: Tree, path: Path) -> Iterable[tuple[Path, Tree]]:
         """The subtrees that are stored once or per rank as a whole. Only a container of tensors is taken apart."""
@@ -161,8 +169,25 @@ class Comparison:
             if type(node) is Held and node.wrapper is not None and is_facade(node.wrapper) and repr(path) in wrapped
         }
 
-    def conclude(self, agreement: Agreement, next_turn: int) -> None:
+    def _with_own_parts(self, node: Tree, path: Path) -> Tree:
+        """A rank's own value cannot refer to a tensor that the ranks share, so it gets this rank's part of that."""
+
+        def own_part(leaf: Any, at: Path) -> Tree:
+            if type(leaf) is Held and leaf.wrapper is not None and dtensor.count_of_parts(leaf.wrapper) > 1:
+                return self._capture.by_parts(leaf.wrapper, at)
+            return leaf
+
+        return map_leaves(node, own_part, path) if type(node) is Tagged else node  # containers have been taken apart
+
+    def conclude(self, agreement: Agreement, next_turn: int, unequal_copies: Iterable[str]) -> None:
         known, drifted = self._known, self._drifted(agreement)
+        if entries := sorted(set(unequal_copies) - known.unequal_copies):
+            known.unequal_copies.update(entries)
+            log.warning(
+                "%s: ranks have different values for the same part of a DTensor, and only one rank's are saved. Give "
+                "each pipeline stage's layers their own names, and mark what may differ with shardckpt.per_rank().",
+                some_of(entries, 3),
+            )
         if new := [path for path in drifted if path not in known.drifted and path not in self._marked]:
             log.warning(
                 "%s should be the same on all ranks, and have drifted apart. Each rank's copy is saved.",
@@ -177,6 +202,7 @@ class Comparison:
         capture, differing, digests = self._capture, set(agreement.differing), dict(agreement.base)
         own = self._declared_own | {path: node for path, node in self._values.items() if repr(path) in differing}
         drifted = self._drifted(agreement)
+        own = {path: self._with_own_parts(node, path) for path, node in own.items()}
         own |= drifted | self._wrapped_elsewhere(agreement)
         roles = capture.roles | dict.fromkeys(drifted, Role(REPLICA, {}))
         left_out = {
@@ -187,19 +213,25 @@ class Comparison:
         return RankState(tree, roles, TRAINABLE_ONLY if left_out else None, own, capture.generators)
 
 
-def _value_digest(node: Tree, path: Path) -> bytes:
-    tensors = []
+def _value_digests(node: Tree, path: Path) -> Iterator[tuple[tuple[str, bytes], bytes]]:
+    """The parts of split tensors differ by design, so they are compared only between ranks that hold the same ones."""
+    tensors, split = [], []
 
-    def number_of(tensor: Held, _: Path) -> int:
-        tensors.append(fingerprint.local_digest(tensor))
+    def number_of(tensor: Held, at: Path) -> int:
+        if is_split := tensor.form.sharing is Sharing.SHARDED:
+            split.append((at, tensor))
+        tensors.append(pack((tensor.dtype, tensor.shape)) if is_split else fingerprint.local_digest(tensor))
         return 0
 
-    return digest(pack(encode(node, number_of, path)), *tensors)
+    yield (repr(path), b""), digest(pack(encode(node, number_of, path)), *tensors)
+    if split:
+        yield from (((repr(path), key), found) for key, found in split_copies.full_digests(split))
 
 
 def agree(reports: list[Digests]) -> Agreement:
     """The first rank's side."""
-    differing, drifted = _differing(r.values for r in reports), _differing(r.suspects for r in reports)
+    differing = tuple(dict.fromkeys(path for path, _ in _differing(report.values for report in reports)))
+    drifted = _differing(report.suspects for report in reports)
     replicas = {entry for blob in {report.replicas for report in reports} for entry in unpack(blob)}
     counts, excused = Counter(entry[:2] for entry in replicas), set(drifted)
     if unequal := sorted(name for (path, name), count in counts.items() if count > 1 and path not in excused):
@@ -224,6 +256,11 @@ def divided_otherwise(reports: list[Digests]) -> dict[str, bool]:
             found.setdefault(path, set()).add(division)
     divided = {path: True in each or (len(each) == 1 and all(each)) for path, each in found.items()}
     return divided if any(bool(one) != divided[path] for path, each in found.items() for one in each) else {}
+
+
+def unequal_copies(reports: list[Digests]) -> tuple[str, ...]:
+    """The entries of the target in which two ranks have different values for one part of a DTensor."""
+    return tuple(dict.fromkeys(entry for entry, _ in _differing(report.copies for report in reports)))
 
 
 def samples_differ(reports: list[Digests]) -> bool:

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import zstandard
 
+from shardckpt.errors import UnsupportedError
 from shardckpt.format import limits
 from shardckpt.format.boxes import Box, Shape
 from shardckpt.format.envelope import pack, require_room
@@ -13,6 +14,7 @@ from shardckpt.format.manifest import Role
 from shardckpt.format.values import Path, Tree, encode
 from shardckpt.ranks.messages import Message
 from shardckpt.stream.tensors import Form, Held
+from shardckpt.text import shown
 
 T = TypeVar("T")
 
@@ -104,6 +106,12 @@ class Description:
             "generators": encode(state.generators, own.number_of),
         }
         require_room(pack(self.own_fields))
+        for tensor, path in zip(own.tensors, own.paths, strict=True):
+            if not tensor.is_whole:
+                raise UnsupportedError(
+                    f"{shown(path)} is split over ranks, and lies in an object whose other values differ between "
+                    "them. Put it in the target beside that object."
+                )
         shared: Numbering[Held] = Numbering()
         tree = pack(encode(state.tree, shared.number_of))
         roles = pack(encode({path: tuple(role) for path, role in state.roles.items()}, shared.number_of))

@@ -6,7 +6,15 @@ from functools import partial
 from shardckpt.format.values import Path
 from shardckpt.ranks.messages import Message
 from shardckpt.ranks.team import Team
-from shardckpt.saving.agreement import Agreement, Comparison, Digests, agree, divided_otherwise, samples_differ
+from shardckpt.saving.agreement import (
+    Agreement,
+    Comparison,
+    Digests,
+    agree,
+    divided_otherwise,
+    samples_differ,
+    unequal_copies,
+)
 from shardckpt.saving.assignment import Assignment, Tables, assign
 from shardckpt.saving.description import Description, Holdings, RankState
 from shardckpt.saving.draft import Draft
@@ -40,6 +48,7 @@ class Opening(Message):
 class Verdict(Message):
     agreement: Agreement
     next_turn: int  # of the replicas' sample
+    unequal_copies: tuple[str, ...] = ()
     samples_differ: bool = False
     divided: dict[str, bool] | None = None  # where the ranks have to take their objects apart in another way
     plan_holds: bool = False
@@ -77,7 +86,7 @@ class Planning:
             comparison = Comparison(capture, base, replicas, in_full=True, divided=verdict.divided)
             description = None
             verdict = team.exchange(Opening(comparison.digests, None), partial(self._judge, None, None, next_turn))
-        comparison.conclude(verdict.agreement, verdict.next_turn)
+        comparison.conclude(verdict.agreement, verdict.next_turn, verdict.unequal_copies)
         if not (plan and description and plan.agreement == verdict.agreement):
             description = Description(comparison.state_under(verdict.agreement), team.rank)
         if not (plan and verdict.plan_holds):
@@ -95,17 +104,16 @@ class Planning:
         if divided := divided_otherwise(digests):
             return Verdict(Agreement(), next_turn, divided=divided)
         agreement = agree(digests)
+        verdict = partial(Verdict, agreement, next_turn, unequal_copies(digests))
         if samples_differ(digests):
-            return Verdict(agreement, next_turn, samples_differ=True)
+            return verdict(samples_differ=True)
         if not (plan and plan.tables and plan.agreement == agreement):
-            return Verdict(agreement, next_turn)
+            return verdict()
         offers = [each.offer for each in openings if each.offer and each.offer.token == plan.token]
         if len(offers) < len(openings) or not plan.tables.fit(merged := merge([offer.outline for offer in offers])):
-            return Verdict(agreement, next_turn)
+            return verdict()
         self._contents = plan.tables.contents(self._arrange(merged))
-        return Verdict(
-            agreement, next_turn, plan_holds=True, order=begin([offer.size for offer in offers]) if begin else None
-        )
+        return verdict(plan_holds=True, order=begin([offer.size for offer in offers]) if begin else None)
 
     def _plan(self, description: Description, agreement: Agreement) -> SavePlan:
         assignment = self._team.exchange(description.holdings, self._assign)

@@ -39,7 +39,7 @@ class Holder:
         self._forms: dict[Hashable, Form] = {}
 
     def hold(self, tensor: torch.Tensor, path: Path, like: torch.Tensor | None = None) -> Held | None:
-        """None where the tensor is not dense."""
+        """None where the tensor has to be stored by its parts."""
         is_plain = type(tensor) in PLAIN_TYPES and (not (marks := tensor.__dict__) or MARKS.isdisjoint(marks))
         if not is_plain or (like is not None and DECLARATION in like.__dict__):
             return self._examine(tensor, path, like)
@@ -61,7 +61,7 @@ class Holder:
     def _examine(self, tensor: torch.Tensor, path: Path, like: torch.Tensor | None) -> Held | None:
         if tensor.is_meta or nn.parameter.is_lazy(tensor):
             raise UsageError(f"Cannot save {shown(path)}: it has no data yet (it is on the meta device, or lazy).")
-        if not placement.is_dense(tensor):
+        if not placement.is_dense(tensor) or placement.is_own_part(tensor, like):
             return None
         if fsdp1.is_flattened(tensor):
             raise UnsupportedError(f"{shown(path)} is a shard of an FSDP model. Put the whole model in the target.")

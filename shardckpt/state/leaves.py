@@ -92,6 +92,11 @@ def is_saved_subclass(saved: Tree) -> bool:
     return type(saved) is Tagged and saved.kind == "subclass"
 
 
+def is_record(saved: Tree) -> bool:
+    """Whether it is an ordinary object, whose fields may hold any value."""
+    return type(saved) is Tagged and saved.kind in ("object", "namespace")
+
+
 def holds_a_subclass(leaf: Tree) -> bool:
     if type(leaf) is not Tagged:
         return False

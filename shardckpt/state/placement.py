@@ -10,7 +10,7 @@ from shardckpt.format import limits
 from shardckpt.format.boxes import Box, Shape, whole
 from shardckpt.format.values import Path
 from shardckpt.state import wrappers
-from shardckpt.state.frameworks import questions
+from shardckpt.state.frameworks import dtensor, questions
 from shardckpt.state.frameworks.neutral import Placement, Stretch
 from shardckpt.state.frameworks.splits import Split
 from shardckpt.stream.tensors import DTYPE_NAMES, Form, Held, Pace, Sharing, is_opaque, require_memory
@@ -45,6 +45,12 @@ def is_split(value: object) -> bool:
 
 def is_marked_per_rank(value: object) -> bool:
     return getattr(value, DECLARATION, None) == _PER_RANK
+
+
+def is_own_part(tensor: torch.Tensor, like: Any = None) -> bool:
+    """Whether it is a DTensor that is marked per_rank. That matters only where another rank may have the same part."""
+    is_marked = is_marked_per_rank(tensor) or is_marked_per_rank(like)
+    return is_marked and questions.is_facade(tensor) and dtensor.may_have_copies(tensor)
 
 
 def is_declared(tensor: torch.Tensor) -> bool:

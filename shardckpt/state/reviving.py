@@ -17,7 +17,7 @@ import torch
 from shardckpt.format.values import ABSENT, CONTAINERS, SCALARS, Path, Tree, children, rebuilt
 from shardckpt.state import objects
 from shardckpt.state.frameworks import omegaconf
-from shardckpt.state.leaves import ForeignObject, is_saved_subclass, type_name
+from shardckpt.state.leaves import ForeignObject, is_record, is_saved_subclass, type_name
 from shardckpt.state.target import stateful
 from shardckpt.text import log, shown, some_of
 
@@ -46,7 +46,7 @@ class Reviver:
         """`saved` has real tensors. `live` is what is in its place now, or ABSENT."""
         if type(saved) in SCALARS and stateful(live) is None:
             return saved
-        if type(saved) is ForeignObject:
+        if type(saved) is ForeignObject and not _is_the_state_of(live, saved):
             has_type = isinstance(live, Namespace) or not _is_data(live)
             return self._as_the_type_of(live, saved, path) if has_type else self._without_a_type(saved, path)
         if _is_trained(live) and isinstance(saved, torch.Tensor) and live.shape == saved.shape:
@@ -179,6 +179,13 @@ def _named_tuple(name: str, fields: Any, values: Any) -> Any:
     return type(kind.__name__, (kind,), recipe)(*values)
 
 
+def _is_the_state_of(live: Any, saved: ForeignObject) -> bool:
+    """Whether the live object's state_dict() returns an object of the saved type."""
+    if _is_data(live) or saved.type_name == type_name(live) or (source := stateful(live)) is None:
+        return False
+    return type_name(template_for(source, saved)) == saved.type_name
+
+
 def _is_trained(live: Any) -> bool:
     return (
         isinstance(live, torch.nn.Parameter) or isinstance(live, torch.Tensor) and live.requires_grad and live.is_leaf
@@ -225,7 +232,8 @@ def _is_data(live: Any) -> bool:
 def template_for(source: Any, saved: Tree) -> Any:
     """The object's present state, where the saved one has anything that could stand for another object in it."""
     kinds = dict | list | tuple | ForeignObject
-    if not any(isinstance(item, kinds) or is_saved_subclass(item) for _, item in children(saved)):
+    inner = (isinstance(item, kinds) or is_saved_subclass(item) or is_record(item) for _, item in children(saved))
+    if not (type(saved) is ForeignObject or is_record(saved) or any(inner)):
         return ABSENT
     try:
         return source.state_dict()

@@ -20,7 +20,7 @@ def may_have_places(fields: dict[Any, Any], parameter: torch.Tensor) -> bool:
     is_whole = type(parameter) is torch.nn.Parameter and placement.DECLARATION not in parameter.__dict__
     for value in fields.values():
         if type(value) is not torch.Tensor:
-            if not is_facade(value):
+            if not is_facade(value) or placement.is_marked_per_rank(value):
                 return True
         elif value.__dict__ or (not is_whole and value.dim()):
             return True

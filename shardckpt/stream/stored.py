@@ -73,6 +73,10 @@ class OpenCheckpoint:
     def tensors(self) -> list[StoredTensor]:
         return self._contents[2]
 
+    @cached_property
+    def has_only_whole_tensors(self) -> bool:
+        return not any(tensor.sharded for tensor in self.tensors)
+
     def forget_contents(self) -> None:
         """Its tensors refer back to it, so only a garbage collection would free them."""
         vars(self).pop("_contents", None)
@@ -119,7 +123,9 @@ class OpenCheckpoint:
                 for position, (dtype, shape, device) in enumerate(index.own_tensors):
                     box = whole(checked_shape(shape))
                     layout = Layout(box.size, ((rank, box),) if box.volume else ())
-                    record = TensorRecord(parse_dtype(dtype), layout, typed(device, str), False)
+                    # Up to 1.1.6, a split tensor in an ordinary object was stored so. It loads where it is split alike.
+                    is_part = sum(piece.box.volume for piece in index.pieces.get(-1 - position, ())) < box.volume
+                    record = TensorRecord(parse_dtype(dtype), layout, typed(device, str), is_part)
                     tensors.append(StoredTensor(self, -1 - position, record))
             self._own[rank] = tensors
         return self._own[rank]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +61,10 @@ class Held(TensorLeaf):
         self.form = form
         self.data = data  # for each box, a torch.Tensor of its size, or a lazy tensor of the whole shape
         self.wrapper: torch.Tensor | None = None  # it counts its changes apart from the tensor that it wraps
+
+    @property
+    def is_whole(self) -> bool:
+        return sum(box.volume for box in self.form.boxes) == prod(self.shape)
 
     @property
     def parts(self) -> Iterator[tuple[Box, Any]]:

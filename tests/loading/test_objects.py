@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from support.rank_states import Holder
 from support.trees import assert_same
 from torch import nn
 
@@ -130,6 +131,19 @@ def test_live_objects_inside_a_dataclass_take_their_state(run):
     shardckpt.load({"state": target}, run)
     assert target.rate is layer and target.size is parameter
     assert_same([layer.weight, parameter], [saved.rate.weight, saved.size])
+
+
+@dataclasses.dataclass
+class Progress:
+    epoch: int
+    batch: int
+
+
+@pytest.mark.parametrize("around", [lambda holder: holder, lambda holder: Holder([holder])], ids=["outer", "inner"])
+def test_a_state_dict_may_be_an_ordinary_object(run, around, caplog):
+    shardckpt.save({"object": around(Holder(Progress(1, 2)))}, run)
+    shardckpt.load({"object": around(holder := Holder(Progress(0, 1)))}, run)
+    assert holder.state == Progress(1, 2) and not caplog.text
 
 
 def test_an_optimizer_s_helper_is_rebuilt_only_from_its_own_loaded_library(run, caplog):

@@ -1,7 +1,9 @@
 """DTensor, which FSDP2 and tensor parallelism are built on."""
 
 import sys
+from collections.abc import Hashable
 from itertools import accumulate, product
+from math import prod
 from typing import Any
 
 import torch
@@ -62,6 +64,24 @@ def ranks_of_one_replica(tensor: Any) -> tuple[int, ...]:
     mesh = tensor.device_mesh
     axes = zip(tensor.placements, mesh.get_coordinate(), strict=True)
     return tuple(mesh.mesh[tuple(at if how.is_replicate() else slice(None) for how, at in axes)].flatten().tolist())
+
+
+def mesh_and_placements(tensor: Any) -> Hashable:
+    """Equal for tensors whose parts have the same holders."""
+    return id(tensor.device_mesh), tensor.placements
+
+
+def count_of_parts(tensor: Any) -> int:
+    """1 for a tensor that is no DTensor."""
+    if not splits(tensor):
+        return 1
+    axes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    return prod(count for how, count in axes if not how.is_replicate())
+
+
+def may_have_copies(tensor: Any) -> bool:
+    """Whether another rank may have the same part of it."""
+    return count_of_parts(tensor) < torch.distributed.get_world_size()
 
 
 def wrapped_like(local: torch.Tensor, like: Any) -> torch.Tensor:

@@ -1,0 +1,138 @@
+"""For values that are loaded as a whole: tensors take the class and the split of the live ones in their places."""
+
+from argparse import Namespace
+from dataclasses import is_dataclass
+from itertools import chain
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from shardckpt.format.values import (
+    ABSENT,
+    CONTAINERS,
+    SCALARS,
+    Path,
+    Tagged,
+    Tree,
+    children,
+    leaves,
+    lookup,
+    rebuilt,
+    tensors_in,
+)
+from shardckpt.loading.low_bit_state import whole_low_bit_state
+from shardckpt.loading.plan import LoadPlan, is_saved_by_parts
+from shardckpt.loading.wrapped_optimizers import WrappedOptimizers
+from shardckpt.ranks.job import is_distributed
+from shardckpt.state import objects, placement, wrappers
+from shardckpt.state.frameworks import questions
+from shardckpt.state.leaves import flattened, holds_a_subclass, is_record, is_saved_subclass, torch_name
+from shardckpt.state.reviving import template_for
+from shardckpt.state.target import stateful
+from shardckpt.stream.stored import StoredTensor
+from shardckpt.text import shown, some_of
+
+
+def with_live_kinds(plan: LoadPlan, saved: Tree, live: Any, path: Path) -> Tree:
+    """The tree to stage. It follows `live` through containers, ordinary objects and objects with a state_dict()."""
+    if isinstance(live, torch.Tensor) and isinstance(saved, StoredTensor):
+        return _like(plan, live, saved, path) if placement.is_split(live) else saved
+    if is_saved_subclass(saved):
+        return _subclass(plan, saved, live, path)
+    if type(saved) not in CONTAINERS and not is_record(saved):
+        return saved
+    if live is not ABSENT and type(live) not in CONTAINERS and (source := stateful(live)) is not None:
+        return state_for(plan, source, saved, path)[0] if _needs_live_kinds(source, saved) else saved
+    if type(saved) is Tagged:
+        return Tagged(saved.kind, with_live_kinds(plan, saved.value, _as_described(live, saved), path))
+    if isinstance(live, SimpleNamespace) or is_dataclass(live):  # the writer had a dict
+        live = objects.attributes(live)
+    changes = {
+        key: new
+        for key, item in children(saved)
+        if type(item) not in SCALARS
+        and (new := with_live_kinds(plan, item, lookup(live, (key,)), (*path, key))) is not item
+    }
+    return rebuilt(saved, [(key, changes.get(key, item)) for key, item in children(saved)]) if changes else saved
+
+
+def state_for(plan: LoadPlan, source: Any, saved: Tree, path: Path) -> tuple[Tree, Any]:
+    """The tree to stage for an object's load_state_dict, and its present state where that had to be asked for."""
+    if not (is_distributed() and any(tensors_in(saved))):
+        present = template_for(source, saved)
+        return with_live_kinds(plan, saved, present, path), present
+    optimizers = WrappedOptimizers(plan, source, saved)
+    _warn_of_whole_tensors(plan, optimizers.without_them(), optimizers.present, path)
+    return with_live_kinds(plan, optimizers.with_new_state(path), optimizers.present, path), optimizers.present
+
+
+def _needs_live_kinds(source: Any, saved: Tree) -> bool:
+    """Other objects are not asked for their state before it is their turn: a data loader would start its workers."""
+    return (
+        (is_distributed() and isinstance(source, torch.nn.Module | torch.optim.Optimizer))
+        or any(isinstance(tensor, StoredTensor) and tensor.sharded for _, tensor in tensors_in(saved))
+        or any(holds_a_subclass(leaf) for _, leaf in leaves(saved))
+    )
+
+
+def _as_described(live: Any, saved: Tagged) -> Any:
+    """The parts of a live object, each where the saved object has its own."""
+    if saved.kind == "namespace":
+        return vars(live) if isinstance(live, Namespace) else ABSENT
+    args, items = None, live
+    if objects.is_named_tuple(live):
+        args = [live._asdict().get(name, ABSENT) for _, name in children(lookup(saved.value, ("state", "_fields")))]
+    if isinstance(live, dict):
+        keys = (lookup(pair, (0,)) for _, pair in children(lookup(saved.value, ("items",))))
+        items = [(key, dict.get(live, key, ABSENT) if type(key) in SCALARS else ABSENT) for key in keys]
+    return {"args": args, "state": objects.attributes(live), "items": items}
+
+
+def _warn_of_whole_tensors(plan: LoadPlan, saved: Tree, present: Any, path: Path) -> None:
+    """Whole tensors are right for a plain model. Beside DTensors they fail later, with an error that names no cause."""
+    split = (at for at, leaf in leaves(saved) if isinstance(leaf, StoredTensor) and leaf.sharded)
+    unshown = [shown((*path, *at)) for at in split if _is_missing(present, at)]
+    if unshown and any(questions.is_facade(leaf) for _, leaf in chain(plan.target.named_tensors, leaves(present))):
+        plan.warnings.append(
+            f"{some_of(unshown, 3)}: saved split over ranks and loaded whole, since the object's state_dict() shows no "
+            "tensor there. For an optimizer's state, put the optimizer itself in the target."
+        )
+
+
+def _is_missing(present: Any, place: Path) -> bool:
+    """False where the path leads into another object, which may have it."""
+    while (found := lookup(present, place)) is ABSENT and place:
+        place = place[:-1]
+    return type(found) in CONTAINERS or type(found) in SCALARS
+
+
+def _subclass(plan: LoadPlan, saved: Tagged, live: Any, path: Path) -> Tree:
+    if placement.is_split(live):
+        return _like(plan, live, saved, path)
+    if (state := whole_low_bit_state(plan, saved)) is not None:
+        return state
+    return _like(plan, live, saved, path) if _can_carry(plan, live, saved) else saved
+
+
+def _can_carry(plan: LoadPlan, template: Any, stored: Tree) -> bool:
+    """Whether a copy of it can take the saved values. A misfit is no error, since the object may not use that entry."""
+    if isinstance(stored, StoredTensor):
+        is_dense = isinstance(template, torch.Tensor) and placement.is_dense(template)
+        return is_dense and (torch_name(template.dtype), template.shape) == (stored.dtype, stored.shape)
+    if not plan.is_same_subclass(template, stored) or wrappers.rebuilt_with(template, lambda part: part) is None:
+        return False
+    parts = flattened(template)[0].items()
+    return all(_can_carry(plan, part, lookup(stored.value, ("tensors", name))) for name, part in parts)
+
+
+def _like(plan: LoadPlan, template: torch.Tensor, stored: Tree, path: Path) -> torch.Tensor:
+    needs_parts = not placement.is_dense(template) and hasattr(template, "__tensor_flatten__")
+    if needs_parts or is_saved_by_parts(template, stored):
+        plan.fill(new := wrappers.copy_of(template.detach()), stored, path)
+        return new
+    new = torch.empty_like(template, device=questions.usual_home(template) if template.is_meta else None)
+    plan.read_into(placement.hold(new, path, like=template), stored, path)
+    if declared := getattr(template, placement.DECLARATION, None):
+        setattr(new, placement.DECLARATION, declared)
+    return new

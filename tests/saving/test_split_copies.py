@@ -1,0 +1,99 @@
+"""Parts of DTensors that several ranks hold, with different values."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.rank_states import warnings_of
+from support.ranks import on_ranks
+from support.trees import assert_same
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import shardckpt
+
+pytestmark = pytest.mark.slow
+WARNING = "ranks have different values for the same part of a DTensor"
+
+
+def build(layout, seed=0, layers=1, device="cpu"):
+    """Two pairs of ranks, which are replicas of each other or pipeline stages."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pair", "part"))
+    torch.manual_seed(seed)
+    model = nn.Sequential(*(nn.Linear(4, 4, device=device) for _ in range(layers)))
+    fully_shard(model, mesh=mesh if layout == "replicas" else mesh["part"])
+    return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+
+def pair():
+    return dist.get_rank() // 2
+
+
+def train(state):
+    state["model"](torch.ones(2, 4)).square().mean().backward()
+    state["optimizer"].step()
+    state["optimizer"].zero_grad()
+
+
+def local_values(state):
+    parameters, fields = list(state["model"].parameters()), state["optimizer"].state
+    moments = [value for parameter in parameters for name, value in fields[parameter].items() if name != "step"]
+    return [tensor.to_local().detach().clone() for tensor in parameters + moments]
+
+
+def save_twice(run, layout, differ):
+    train(state := build(layout, seed=pair() * differ))
+    return [warnings_of(shardckpt.save, state, run) for _ in range(2)]
+
+
+@pytest.mark.parametrize("layout", ["replicas", "stages"])
+def test_unequal_copies_are_reported_once(run, layout):
+    assert on_ranks(4, save_twice, run, layout, False) == [["", ""]] * 4
+    for first, second in on_ranks(4, save_twice, run, layout, True):
+        assert first.startswith("model") and WARNING in first and not second
+
+
+def drift_later(run):
+    state = build("replicas", layers=40)
+    shardckpt.save(state, run)
+    state["model"][17].weight.detach().to_local().add_(pair())
+    return " ".join(warnings_of(shardckpt.save, state, run) for _ in range(3))
+
+
+def test_the_sample_comes_round_to_each_tensor(run):
+    assert all(WARNING in found for found in on_ranks(4, drift_later, run))
+
+
+def resume_marked_weights(run, layout, device):
+    def marked(**options):
+        state = build(layout, **options)
+        for parameter in state["model"].parameters():
+            shardckpt.per_rank(parameter)
+        return state
+
+    train(saved := marked(seed=pair()))
+    for _ in range(2):
+        assert warnings_of(shardckpt.save, saved, run) == ""
+        assert warnings_of(shardckpt.load, loaded := marked(seed=5, device=device), run) == ""
+        train(saved), train(loaded)
+        assert_same(local_values(loaded), local_values(saved))
+        saved = loaded
+
+
+@pytest.mark.parametrize(("layout", "device"), [("replicas", "cpu"), ("stages", "cpu"), ("stages", "meta")])
+def test_marked_weights_and_their_state_are_each_rank_s_own(run, layout, device):
+    on_ranks(4, resume_marked_weights, run, layout, device)
+
+
+def resume_marked_state(run):
+    weight = (saved := build("replicas"))["model"][0].weight
+    saved["optimizer"].state[weight].update(step=1, residual=shardckpt.per_rank(torch.full_like(weight, pair())))
+    expected = local_values(saved)
+    for _ in range(2):  # the second save needs the mark to have come back
+        assert warnings_of(shardckpt.save, saved, run) == ""
+        shardckpt.load(saved := build("replicas"), run)
+        assert_same(local_values(saved), expected)
+
+
+def test_so_is_marked_state(run):
+    on_ranks(4, resume_marked_state, run)
