@@ -28,6 +28,7 @@ from shardckpt.ranks.job import is_distributed
 from shardckpt.state import objects, placement, wrappers
 from shardckpt.state.frameworks import questions
 from shardckpt.state.leaves import flattened, holds_a_subclass, is_record, is_saved_subclass, torch_name
+from shardckpt.state.nested_engines import REMEDY
 from shardckpt.state.reviving import template_for
 from shardckpt.state.target import stateful
 from shardckpt.stream.stored import StoredTensor
@@ -43,6 +44,7 @@ def with_live_kinds(plan: LoadPlan, saved: Tree, live: Any, path: Path) -> Tree:
     if type(saved) not in CONTAINERS and not is_record(saved):
         return saved
     if live is not ABSENT and type(live) not in CONTAINERS and (source := stateful(live)) is not None:
+        _warn_of_a_hidden_master(plan, source, path)
         return state_for(plan, source, saved, path)[0] if _needs_live_kinds(source, saved) else saved
     if type(saved) is Tagged:
         return Tagged(saved.kind, with_live_kinds(plan, saved.value, _as_described(live, saved), path))
@@ -74,6 +76,12 @@ def _needs_live_kinds(source: Any, saved: Tree) -> bool:
         or any(isinstance(tensor, StoredTensor) and tensor.sharded for _, tensor in tensors_in(saved))
         or any(holds_a_subclass(leaf) for _, leaf in leaves(saved))
     )
+
+
+def _warn_of_a_hidden_master(plan: LoadPlan, source: Any, path: Path) -> None:
+    if isinstance(source, torch.nn.Module) and not plan.target.engines:
+        if any(map(questions.has_hidden_master, source.parameters())):
+            plan.warnings.append(f"{shown(path)} belongs to a ZeRO engine, whose next step undoes this load. {REMEDY}.")
 
 
 def _as_described(live: Any, saved: Tagged) -> Any:

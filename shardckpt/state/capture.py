@@ -10,7 +10,7 @@ from shardckpt.errors import UnsupportedError
 from shardckpt.format.boxes import Shape
 from shardckpt.format.manifest import MODULE, OPTIMIZER, Role
 from shardckpt.format.values import SCALARS, Path, Tagged, TensorLeaf, check_depth, children, rebuilt, tensors_in
-from shardckpt.state import flat_state, generators, leaves, objects
+from shardckpt.state import flat_state, generators, leaves, nested_engines, objects
 from shardckpt.state.axis_orders import AXIS_ORDERS, Noticing
 from shardckpt.state.flat_state import MASTER
 from shardckpt.state.frameworks import huggingface, pytorch, questions, torchdata
@@ -55,6 +55,7 @@ class Capture:
         if is_container(node):
             if kind is OrderedDict and (versions := pytorch.module_versions(node)):
                 self.roles[path] = Role(MODULE, {"versions": versions})
+                nested_engines.check_weights(node, path)
             return rebuilt(
                 node,
                 [
@@ -80,6 +81,8 @@ class Capture:
             return Tagged(special.kind, self.walk(special.value, path, depth + 1))
         if (source := stateful(node)) is not None:
             self.objects.add(path)
+            if isinstance(node, nn.Module):
+                nested_engines.check_module(node, path)
             state = torchdata.state_of(node) if torchdata.is_loader(node) else source.state_dict()
             return self.walk(state, path, depth + 1)
         if pytorch.is_plain_loader(node):

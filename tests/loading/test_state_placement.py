@@ -152,6 +152,17 @@ def test_state_that_is_plain_throughout_is_split(run):
     on_ranks(2, resume_a_plain_model_s_state, run)
 
 
+def split_a_plain_model_s_own_state(run):
+    fields_of(state := build(False))["sides"] = [torch.full((4, 4), float(dist.get_rank()))]
+    shardckpt.save(state, run)
+    shardckpt.load(state := build(True), run)
+    assert_same(fields_of(state)["sides"][0].to_local(), torch.full((2, 4), float(dist.get_rank())))
+
+
+def test_so_is_a_plain_model_s_state_that_differed_between_ranks(run):
+    on_ranks(2, split_a_plain_model_s_own_state, run)
+
+
 def save_factors(run):
     state, factor = build(True), torch.arange(16.0).view(4, 4)
     moment = torch.ones_like(state["model"]["layer"].weight)

@@ -1,9 +1,11 @@
 """What an engine keeps beside its tensors, in each version's own place."""
 
 import logging
+from types import SimpleNamespace
 
 import pytest
 import torch
+from support.rank_states import Holder, failure_of, warnings_of
 from support.ranks import on_ranks
 from support.setups import DeepSpeed, Model, build, tokens
 
@@ -153,3 +155,23 @@ def strided_masters(run):
 
 def test_channels_last_parameters_at_stage_0(run):
     on_ranks(1, strided_masters, run)
+
+
+def inside_objects(run):
+    engine = build("zero2", 0).engine
+    state = {"all": SimpleNamespace(engine=engine)}
+    assert "all.state.engine: only the engine's weights are saved" in warnings_of(shardckpt.save, state, run)
+    assert "whose next step undoes this load" in warnings_of(shardckpt.load, state, run)
+    engine = build("zero3", 0).engine
+    for inner in (engine, engine.module):
+        kind, message, _ = failure_of(shardckpt.save, {"all": SimpleNamespace(engine=inner)}, run / "never")
+        assert kind is shardckpt.UnsupportedError and "its state_dict() has no weights" in message
+    for entry in (engine.module.state_dict(), Holder({"model": engine.module.state_dict()})):
+        assert "saved empty, as a state_dict() has them under ZeRO-3" in warnings_of(shardckpt.save, {"x": entry}, run)
+    with deepspeed.zero.GatheredParameters(list(engine.module.parameters())):
+        assert warnings_of(shardckpt.save, {"all": SimpleNamespace(model=engine.module)}, run) == ""
+
+
+def test_an_engine_that_shows_only_its_state_dict_is_reported_or_refused(run):
+    on_ranks(1, inside_objects, run)
+    assert not (run / "never").exists()
