@@ -1,8 +1,8 @@
 """For values that are loaded as a whole: tensors take the class and the split of the live ones in their places."""
 
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import is_dataclass
-from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
@@ -30,12 +30,15 @@ from shardckpt.state.frameworks import questions
 from shardckpt.state.leaves import flattened, holds_a_subclass, is_record, is_saved_subclass, torch_name
 from shardckpt.state.nested_engines import REMEDY
 from shardckpt.state.reviving import template_for
+from shardckpt.state.saved_trees import is_optimizer_state
 from shardckpt.state.target import stateful
 from shardckpt.stream.stored import StoredTensor
-from shardckpt.text import shown, some_of
+from shardckpt.text import shown
 
 
-def with_live_kinds(plan: LoadPlan, saved: Tree, live: Any, path: Path) -> Tree:
+def with_live_kinds(
+    plan: LoadPlan, saved: Tree, live: Any, path: Path, optimizers: WrappedOptimizers | None = None
+) -> Tree:
     """The tree to stage. It follows `live` through containers, ordinary objects and objects with a state_dict()."""
     if isinstance(live, torch.Tensor) and isinstance(saved, StoredTensor):
         return _like(plan, live, saved, path) if placement.is_split(live) else saved
@@ -47,35 +50,40 @@ def with_live_kinds(plan: LoadPlan, saved: Tree, live: Any, path: Path) -> Tree:
         _warn_of_a_hidden_master(plan, source, path)
         return state_for(plan, source, saved, path)[0] if _needs_live_kinds(source, saved) else saved
     if type(saved) is Tagged:
-        return Tagged(saved.kind, with_live_kinds(plan, saved.value, _as_described(live, saved), path))
+        return Tagged(saved.kind, with_live_kinds(plan, saved.value, _as_described(live, saved), path, optimizers))
     if isinstance(live, SimpleNamespace) or is_dataclass(live):  # the writer had a dict
         live = objects.attributes(live)
+    if optimizers and is_optimizer_state(saved):
+        saved = optimizers.with_new_state(saved, live, path)
     changes = {
         key: new
         for key, item in children(saved)
         if type(item) not in SCALARS
-        and (new := with_live_kinds(plan, item, lookup(live, (key,)), (*path, key))) is not item
+        and (new := with_live_kinds(plan, item, lookup(live, (key,)), (*path, key), optimizers)) is not item
     }
     return rebuilt(saved, [(key, changes.get(key, item)) for key, item in children(saved)]) if changes else saved
 
 
 def state_for(plan: LoadPlan, source: Any, saved: Tree, path: Path) -> tuple[Tree, Any]:
     """The tree to stage for an object's load_state_dict, and its present state where that had to be asked for."""
-    if not (is_distributed() and any(tensors_in(saved))):
-        present = template_for(source, saved)
-        return with_live_kinds(plan, saved, present, path), present
-    optimizers = WrappedOptimizers(plan, source, saved)
-    _warn_of_whole_tensors(plan, optimizers.without_them(), optimizers.present, path)
-    return with_live_kinds(plan, optimizers.with_new_state(path), optimizers.present, path), optimizers.present
+    optimizers = WrappedOptimizers(plan, source, saved) if is_distributed() and any(tensors_in(saved)) else None
+    present = optimizers.present if optimizers else template_for(source, saved)
+    return with_live_kinds(plan, saved, present, path, optimizers), present
 
 
 def _needs_live_kinds(source: Any, saved: Tree) -> bool:
     """Other objects are not asked for their state before it is their turn: a data loader would start its workers."""
     return (
-        (is_distributed() and isinstance(source, torch.nn.Module | torch.optim.Optimizer))
+        any(map(questions.is_facade, _parameters_of(source)))
         or any(isinstance(tensor, StoredTensor) and tensor.sharded for _, tensor in tensors_in(saved))
         or any(holds_a_subclass(leaf) for _, leaf in leaves(saved))
     )
+
+
+def _parameters_of(source: Any) -> Iterable[torch.Tensor]:
+    if isinstance(source, torch.optim.Optimizer):
+        return (parameter for group in getattr(source, "param_groups", ()) for parameter in group["params"])
+    return source.parameters() if isinstance(source, torch.nn.Module) else ()
 
 
 def _warn_of_a_hidden_master(plan: LoadPlan, source: Any, path: Path) -> None:
@@ -95,24 +103,6 @@ def _as_described(live: Any, saved: Tagged) -> Any:
         keys = (lookup(pair, (0,)) for _, pair in children(lookup(saved.value, ("items",))))
         items = [(key, dict.get(live, key, ABSENT) if type(key) in SCALARS else ABSENT) for key in keys]
     return {"args": args, "state": objects.attributes(live), "items": items}
-
-
-def _warn_of_whole_tensors(plan: LoadPlan, saved: Tree, present: Any, path: Path) -> None:
-    """Whole tensors are right for a plain model. Beside DTensors they fail later, with an error that names no cause."""
-    split = (at for at, leaf in leaves(saved) if isinstance(leaf, StoredTensor) and leaf.sharded)
-    unshown = [shown((*path, *at)) for at in split if _is_missing(present, at)]
-    if unshown and any(questions.is_facade(leaf) for _, leaf in chain(plan.target.named_tensors, leaves(present))):
-        plan.warnings.append(
-            f"{some_of(unshown, 3)}: saved split over ranks and loaded whole, since the object's state_dict() shows no "
-            "tensor there. For an optimizer's state, put the optimizer itself in the target."
-        )
-
-
-def _is_missing(present: Any, place: Path) -> bool:
-    """False where the path leads into another object, which may have it."""
-    while (found := lookup(present, place)) is ABSENT and place:
-        place = place[:-1]
-    return type(found) in CONTAINERS or type(found) in SCALARS
 
 
 def _subclass(plan: LoadPlan, saved: Tagged, live: Any, path: Path) -> Tree:

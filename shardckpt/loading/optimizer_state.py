@@ -20,13 +20,25 @@ from shardckpt.text import shown
 
 
 class StatePlanner:
-    """`made` has the tensor for each saved one so far, so that state which was shared is shared again."""
+    """`made` has the tensor for each saved one so far, so that state which was shared is shared again.
+
+    `was_unsplit` says whether the writer had the parameter whole, where the target does not load that itself.
+    """
 
     def __init__(
-        self, plan: LoadPlan, pairing: Pairing, group: dict[str, Any], parameter: Any, made: dict[int, torch.Tensor]
+        self,
+        plan: LoadPlan,
+        pairing: Pairing,
+        group: dict[str, Any],
+        parameter: Any,
+        made: dict[int, torch.Tensor],
+        was_unsplit: bool = False,
     ) -> None:
         self._plan, self._pairing, self._parameter, self._made = plan, pairing, parameter, made
         self._real = real = plan.real(parameter)
+        self._was_unsplit = was_unsplit
+        if placement.is_split(real) and (weight := plan.source_of(real)):
+            self._was_unsplit = not weight.sharded
         self._shape = None if torch.nn.parameter.is_lazy(real) else placement.whole_shape(real)
         self._device = questions.behind_facade(real).device
         self._is_opaque = placement.hides_its_memory(real)
@@ -65,12 +77,7 @@ class StatePlanner:
             return False
         if not isinstance(saved, StoredTensor):
             return local_part_of(saved) is not ABSENT
-        return saved.sharded or (saved.shape == self._shape != () and self._was_unsplit())
-
-    def _was_unsplit(self) -> bool:
-        """Whether the writer had the parameter whole."""
-        weight = self._plan.source_of(self._real)
-        return not weight.sharded if weight else self._plan.checkpoint.has_only_whole_tensors
+        return saved.sharded or (saved.shape == self._shape != () and self._was_unsplit)
 
     def _tensor(self, saved: StoredTensor, current: Any, path: Path) -> torch.Tensor:
         plan, real = self._plan, self._real
@@ -94,7 +101,7 @@ class StatePlanner:
 
     def _stays_whole(self, saved: StoredTensor, path: Path) -> bool:
         """A rank's own tensor is no part of another, unless it is a drifted replica or a plain model's state."""
-        is_own = saved.number < 0 and not (saved.sharded or self._plan.role_at(path) or self._was_unsplit())
+        is_own = saved.number < 0 and not (saved.sharded or self._plan.role_at(path) or self._was_unsplit)
         return placement.is_split(self._real) and (is_own or UNSPLIT in self._pairing.own.places_of(path))
 
     def _new_tensor(

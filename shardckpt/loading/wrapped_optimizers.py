@@ -1,7 +1,8 @@
 """Splits state for optimizers inside another object's state_dict(). A new one has no tensors there that show how."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from itertools import chain
 from types import MethodType
 from typing import Any
 
@@ -12,64 +13,92 @@ from shardckpt.loading.optimizer_state import StatePlanner
 from shardckpt.loading.pairing import Pairing
 from shardckpt.loading.plan import LoadPlan
 from shardckpt.state.frameworks import pytorch, questions
+from shardckpt.state.leaves import is_record
+from shardckpt.state.reviving import present_state
 from shardckpt.state.saved_trees import is_optimizer_state
+from shardckpt.stream.stored import StoredTensor
+from shardckpt.text import shown
 
 
 class WrappedOptimizers:
     """It calls the object's state_dict() exactly once, since that may be a collective."""
 
     def __init__(self, plan: LoadPlan, source: Any, saved: Tree) -> None:
-        self._plan, self._saved = plan, saved
-        places = list(_optimizer_places(saved, ()))
-        made: list[tuple[Any, Any]] = []  # each optimizer, with the groups that its state_dict() returned
+        self._plan = plan
+        self._made: list[tuple[Any, dict[str, Any]]] = []  # each optimizer, with what its state_dict() returned
         with ExitStack() as hooks:
-            for optimizer in _optimizers_in(source) if places else ():
-                hook = optimizer.register_state_dict_post_hook(lambda by, own: made.append((by, own["param_groups"])))
+            for optimizer in _optimizers_in(source) if _has_optimizer_state(saved) else ():
+                hook = optimizer.register_state_dict_post_hook(lambda by, own: self._made.append((by, dict(own))))
                 hooks.callback(hook.remove)
-            self.present = source.state_dict()
-        maker_of = {id(groups): optimizer for optimizer, groups in made}
-        found = ((at, maker_of.get(id(lookup(self.present, (*at, "param_groups"))))) for at in places)
-        self._by_place = {at: each for at, each in found if each is not None and self._can_follow(each, at)}
+            self.present = present_state(source)
+        self._makers = {_identity(own): optimizer for optimizer, own in self._made}
+        # An object that shows no DTensor may gather them itself, and then takes whole ones.
+        self._takes_dtensors = isinstance(source, torch.optim.Optimizer) or _has_dtensors(leaves(self.present))
 
-    def _can_follow(self, optimizer: Any, place: Path) -> bool:
+    def with_new_state(self, saved: Any, live: Any, path: Path) -> Tree:
+        """An optimizer's saved state, with the split tensors planned that `live`, its present one, does not have."""
+        optimizer = self._makers.get(_identity(live))
+        if optimizer is None or not self._can_follow(optimizer, saved, live):
+            self._warn_of_whole_tensors(saved, live, path)
+            return saved
+        plan, groups = self._plan, optimizer.param_groups
+        if not (split := [(group, p) for group in groups for p in group["params"] if questions.is_facade(p)]):
+            return saved
+        pairing = Pairing(plan, [group["params"] for group in groups], saved, path)
+        was_unsplit = self._takes_dtensors and plan.checkpoint.has_only_whole_tensors
+        planned: dict[Path, Tree] = {}
+        made: dict[int, torch.Tensor] = {}
+        for group, parameter in split:
+            key, planner = (
+                pairing.key_of[id(parameter)],
+                StatePlanner(plan, pairing, group, parameter, made, was_unsplit),
+            )
+            for at, leaf in leaves(saved["state"].get(key, {}), ("state", key)):
+                if (found := lookup(live, at)) is ABSENT or found is None:
+                    planned[at] = planner.with_split_parts(leaf, (*path, *at))
+        return replaced(saved, planned)
+
+    def _can_follow(self, optimizer: Any, saved: Any, live: Any) -> bool:
         """Whether positions mean the same on both sides, and each parameter has memory or is about to get it."""
-        saved, present = (lookup(tree, (*place, "param_groups")) for tree in (self._saved, self.present))
-        positions, groups = [group["params"] for group in saved], [group["params"] for group in optimizer.param_groups]
+        positions, groups = _positions(saved), [group["params"] for group in optimizer.param_groups]
         return (
-            positions == [lookup(group, ("params",)) for group in present]
+            positions == _positions(live)
             and list(map(len, positions)) == list(map(len, groups))
             and all(type(key) is int for keys in positions for key in keys)
             and all(not p.is_meta or id(p) in self._plan.target.parameter_paths for group in groups for p in group)
         )
 
-    def without_them(self) -> Tree:
-        return replaced(self._saved, dict.fromkeys(self._by_place))
-
-    def with_new_state(self, path: Path) -> Tree:
-        """The saved tree, with the split tensors planned that the optimizers do not have yet."""
-        planned: dict[Path, Tree] = {}
-        made: dict[int, torch.Tensor] = {}
-        for place, optimizer in self._by_place.items():
-            saved, groups = lookup(self._saved, place), optimizer.param_groups
-            split = [(group, p) for group in groups for p in group["params"] if questions.is_facade(p)]
-            if not split:
-                continue
-            pairing = Pairing(self._plan, [group["params"] for group in groups], saved, (*path, *place))
-            for group, parameter in split:
-                key, planner = pairing.key_of[id(parameter)], StatePlanner(self._plan, pairing, group, parameter, made)
-                for at, leaf in leaves(saved["state"].get(key, {}), (*place, "state", key)):
-                    if (live := lookup(self.present, at)) is ABSENT or live is None:
-                        planned[at] = planner.with_split_parts(leaf, (*path, *at))
-        return replaced(self._saved, planned)
+    def _warn_of_whole_tensors(self, saved: Any, live: Any, path: Path) -> None:
+        """Beside DTensors they fail at the next step, with an error that names no cause."""
+        keys = chain.from_iterable(_positions(live)) if is_optimizer_state(live) else ()
+        state = (found for key in keys for found in leaves(saved["state"].get(key), ("state", key)))
+        lacks_parts = any(
+            isinstance(leaf, StoredTensor) and leaf.sharded and lookup(live, at) is ABSENT for at, leaf in state
+        )
+        if lacks_parts and (self._takes_dtensors or _has_dtensors(self._plan.target.named_tensors)):
+            self._plan.warnings.append(
+                f"{shown(path)}: saved split over ranks and loaded whole, since nothing shows how its optimizer is "
+                "split. Put the optimizer itself in the target."
+            )
 
 
-def _optimizer_places(saved: Tree, place: Path) -> Iterator[Path]:
-    if is_optimizer_state(saved):
-        yield place
-        return
-    for key, item in children(saved):
-        if type(item) in CONTAINERS:
-            yield from _optimizer_places(item, (*place, key))
+def _identity(state_dict: Any) -> tuple[int, int]:
+    return id(lookup(state_dict, ("state",))), id(lookup(state_dict, ("param_groups",)))
+
+
+def _positions(state_dict: Any) -> list[Any]:
+    return [lookup(group, ("params",)) for group in state_dict["param_groups"]]
+
+
+def _has_dtensors(found: Iterable[tuple[Path, Any]]) -> bool:
+    return any(questions.is_facade(leaf) for _, leaf in found)
+
+
+def _has_optimizer_state(saved: Tree) -> bool:
+    if is_record(saved):
+        return _has_optimizer_state(saved.value)
+    inner = (item for _, item in children(saved) if type(item) not in SCALARS)
+    return type(saved) in CONTAINERS and (is_optimizer_state(saved) or any(map(_has_optimizer_state, inner)))
 
 
 def _optimizers_in(source: Any) -> Iterator[torch.optim.Optimizer]:

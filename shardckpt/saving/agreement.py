@@ -48,7 +48,7 @@ class Digests(Message):
     samples: bytes  # packed ((path, turn), digest) of a sample of those that were equal at the last save
     suspects: bytes  # packed (path, digest) of those that were not, or are marked per_rank
     values: bytes  # packed ((path, aspect), digest) of subtrees that may differ
-    copies: bytes  # packed ((entry, group), digest) of a sample of the DTensors' parts that other ranks may hold too
+    copies: bytes  # packed ((name, part), digest) of a sample of the DTensors' parts that other ranks may hold too
     wrapped: bytes  # packed paths of DTensors whose local part is a subclass
     objects: bytes  # packed (path, division) of each state_dict() of no known form
     base: tuple[tuple[str, tuple[tuple[Box, int], ...]], ...]  # its shares of each left-out tensor's digest
@@ -82,6 +82,7 @@ class Comparison:
         self._values: dict[Path, Tree] = {}
         self._declared_own: dict[Path, Tree] = {}
         self._dtensors: dict[Path, Held] = {}
+        self._by_position: set[Path] = set()
         if known:
             self._sort_units()
         new, suspects, sampled, turn = [], [], {}, self._known.turn
@@ -102,7 +103,7 @@ class Comparison:
             pack(list(zip(sampled, fingerprint.sampled_digests(list(sampled.values()), turn), strict=True))),
             pack(suspects),
             pack([entry for path, node in self._values.items() for entry in _value_digests(node, path)]),
-            pack(list(split_copies.sampled_digests(self._dtensors.items(), turn))),
+            pack(split_copies.chosen_digests(self._dtensors.items(), turn)),
             pack([repr(path) for path, node in self._declared_own.items() if local_part_of(node) is not ABSENT]),
             pack([] if divided else list(self._divisions.items())),
             tuple((repr(path), tuple(fingerprint.part_sums(held))) for path, held in base.items()),
@@ -125,6 +126,9 @@ class Comparison:
         """The subtrees that are stored once or per rank as a whole. Only a container of tensors is taken apart."""
         roles = self._capture.roles
         if type(node) not in CONTAINERS:
+            return [(path, node)]
+        if path not in roles and split_copies.is_a_stage_s_by_position(node):
+            self._by_position.add(path)
             return [(path, node)]
         if path in self._capture.objects:
             return self._units_of_object(node, path)
@@ -173,20 +177,23 @@ class Comparison:
         """A rank's own value cannot refer to a tensor that the ranks share, so it gets this rank's part of that."""
 
         def own_part(leaf: Any, at: Path) -> Tree:
-            if type(leaf) is Held and leaf.wrapper is not None and dtensor.count_of_parts(leaf.wrapper) > 1:
-                return self._capture.by_parts(leaf.wrapper, at)
+            if type(leaf) is Held and leaf.wrapper is not None and is_facade(leaf.wrapper):
+                if path in self._by_position or dtensor.count_of_parts(leaf.wrapper) > 1:
+                    return self._capture.by_parts(leaf.wrapper, at)
             return leaf
 
-        return map_leaves(node, own_part, path) if type(node) is Tagged else node  # containers have been taken apart
+        # Other containers of split tensors have been taken apart.
+        return map_leaves(node, own_part, path) if type(node) is Tagged or path in self._by_position else node
 
-    def conclude(self, agreement: Agreement, next_turn: int, unequal_copies: Iterable[str]) -> None:
+    def conclude(self, agreement: Agreement, next_turn: int, unequal_copies: tuple[str, ...]) -> None:
         known, drifted = self._known, self._drifted(agreement)
-        if entries := sorted(set(unequal_copies) - known.unequal_copies):
-            known.unequal_copies.update(entries)
+        if unequal_copies and not known.has_unequal_copies:
+            known.has_unequal_copies = True
             log.warning(
-                "%s: ranks have different values for the same part of a DTensor, and only one rank's are saved. Give "
-                "each pipeline stage's layers their own names, and mark what may differ with shardckpt.per_rank().",
-                some_of(entries, 3),
+                "%s: ranks have different values for the same part of a DTensor, and only one rank's are saved. With a "
+                "pipeline, pass modules and optimizers themselves, and give each stage's layers their own names. Mark "
+                "what may differ with shardckpt.per_rank().",
+                some_of(unequal_copies, 3),
             )
         if new := [path for path in drifted if path not in known.drifted and path not in self._marked]:
             log.warning(
@@ -225,7 +232,9 @@ def _value_digests(node: Tree, path: Path) -> Iterator[tuple[tuple[str, bytes], 
 
     yield (repr(path), b""), digest(pack(encode(node, number_of, path)), *tensors)
     if split:
-        yield from (((repr(path), key), found) for key, found in split_copies.full_digests(split))
+        yield from (
+            ((repr(path), key), found) for key, found in split_copies.group_digests(split, type(node) is Tagged)
+        )
 
 
 def agree(reports: list[Digests]) -> Agreement:
@@ -259,8 +268,8 @@ def divided_otherwise(reports: list[Digests]) -> dict[str, bool]:
 
 
 def unequal_copies(reports: list[Digests]) -> tuple[str, ...]:
-    """The entries of the target in which two ranks have different values for one part of a DTensor."""
-    return tuple(dict.fromkeys(entry for entry, _ in _differing(report.copies for report in reports)))
+    """The names of DTensors for one part of which two ranks have different values."""
+    return tuple(dict.fromkeys(name for name, _ in _differing(report.copies for report in reports)))
 
 
 def samples_differ(reports: list[Digests]) -> bool:

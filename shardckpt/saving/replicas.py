@@ -11,5 +11,5 @@ class Replicas:
 
     compared: set[Path] = field(default_factory=set)  # in full, at least once
     drifted: set[Path] = field(default_factory=set)  # differed at the last save
-    unequal_copies: set[str] = field(default_factory=set)  # entries with DTensors, which have been warned of
+    has_unequal_copies: bool = False  # of a DTensor's part, which has been warned of
     turn: int = 0  # picks the sample of the others

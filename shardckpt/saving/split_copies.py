@@ -1,39 +1,49 @@
 """Parts of split tensors that several ranks hold, as under HSDP or where pipeline stages use the same names.
 
-Only one copy of such a part is written, so the copies are compared. That goes by groups of tensors that have the same
-holders, since a digest for each tensor of each rank would swamp the first rank.
+Only one copy of such a part is written, so the copies are compared. A digest for each tensor of each rank would swamp
+the first rank, so that goes by groups of tensors or by a choice of them.
 """
 
+import heapq
 from collections.abc import Hashable, Iterable, Iterator
 
 from shardckpt.format.digests import digest
-from shardckpt.format.values import Path
+from shardckpt.format.values import Path, Tree, tensors_in
 from shardckpt.state import fingerprint
 from shardckpt.state.frameworks import dtensor, questions
+from shardckpt.state.saved_trees import is_optimizer_state
 from shardckpt.stream.tensors import Held
 from shardckpt.text import shown
 
-_SAMPLED_TENSORS = 32  # of each group, after the first save
+_CHOSEN_TENSORS = 32
 _Group = list[tuple[Path, Held]]
 
 
-def full_digests(tensors: Iterable[tuple[Path, Held]]) -> Iterator[tuple[bytes, bytes]]:
-    """For each group, a key that ranks with the same parts share, and a digest of the values."""
+def is_a_stage_s_by_position(node: Tree) -> bool:
+    """Whether it is the state_dict() of an optimizer on some of the ranks, whose keys other stages have as well."""
+    if not isinstance(node, dict) or not is_optimizer_state(node) or any(type(key) is not int for key in node["state"]):
+        return False
+    dtensors = [held.wrapper for _, held in tensors_in(node) if questions.is_facade(held.wrapper)]
+    return bool(dtensors) and not any(map(dtensor.is_on_all_ranks, dtensors))
+
+
+def group_digests(tensors: Iterable[tuple[Path, Held]], in_full: bool) -> Iterator[tuple[bytes, bytes]]:
+    """For ranks that have the same tensors: a key that those with the same parts share, and a digest of the values."""
     for group in _groups(tensors):
-        yield _key_of(group), digest(*(fingerprint.local_digest(held) for _, held in group))
+        members = [held for _, held in group]
+        digests = map(fingerprint.local_digest, members) if in_full else fingerprint.sampled_digests(members, 0)
+        yield _key_of(group), digest(*digests)
 
 
-def sampled_digests(dtensors: Iterable[tuple[Path, Held]], turn: int) -> Iterator[tuple[tuple[str, bytes], bytes]]:
-    """Like `full_digests`, for each entry of the target. A key begins with the entry's name."""
-    by_entry: dict[Path, _Group] = {}
-    for path, held in dtensors:
-        by_entry.setdefault(path[:1], []).append((path, held))
-    for entry, tensors in by_entry.items():
-        for group in _groups(tensors):
-            stride = -(-len(group) // _SAMPLED_TENSORS) if turn else 1
-            chosen = group[turn % stride :: stride]
-            samples = fingerprint.sampled_digests([held for _, held in chosen], turn // stride)
-            yield (shown(entry), _key_of(chosen, turn)), digest(*samples)
+def chosen_digests(dtensors: Iterable[tuple[Path, Held]], turn: int) -> list[tuple[tuple[str, bytes], bytes]]:
+    """Samples of a few tensors, by name. They are drawn by a hash, so that ranks draw alike among those they share."""
+    copied = (member for group in _groups(dtensors) for member in group)
+    chosen = heapq.nsmallest(_CHOSEN_TENSORS, copied, key=lambda member: digest(repr((turn, member[0])).encode()))
+    samples = fingerprint.sampled_digests([held for _, held in chosen], turn)
+    return [
+        ((shown(path), _key_of([(path, held)], turn)), sample)
+        for (path, held), sample in zip(chosen, samples, strict=True)
+    ]
 
 
 def _groups(tensors: Iterable[tuple[Path, Held]]) -> list[_Group]:

@@ -55,6 +55,8 @@ class Reviver:
         if not _is_data(live) and (source := stateful(live)) is not None and saved is not None:
             source.load_state_dict(self.revived(saved, template_for(source, saved), path))
             return live
+        if type(saved) is Namespace and isinstance(live, Namespace):
+            return Namespace(**self._each_child(vars(saved), vars(live), path))
         if type(saved) not in CONTAINERS:
             return saved
         if not _is_data(live) and isinstance(saved, dict | list | tuple):
@@ -152,7 +154,11 @@ class Reviver:
     def _with_items(self, live: Any, items: Any, path: Path) -> Any:
         new, items = copy.copy(live), self._each_child(items, live, path)
         new.clear()
-        (new.update if isinstance(new, dict) else new.extend)(items)
+        if isinstance(new, dict):
+            for key, item in items.items():  # some subclasses forbid update()
+                new[key] = item
+        else:
+            new.extend(items)
         return new
 
     def _with_attributes(self, new: Any, state: dict[str, Any], path: Path, live: Any = None) -> Any:
@@ -235,6 +241,10 @@ def template_for(source: Any, saved: Tree) -> Any:
     inner = (isinstance(item, kinds) or is_saved_subclass(item) or is_record(item) for _, item in children(saved))
     if not (type(saved) is ForeignObject or is_record(saved) or any(inner)):
         return ABSENT
+    return present_state(source)
+
+
+def present_state(source: Any) -> Any:
     try:
         return source.state_dict()
     except Exception:  # some objects have no state before their first use

@@ -22,8 +22,11 @@ def stateful(value: Any) -> Any:
     """The value's state_dict and load_state_dict, or None."""
     if isinstance(value, type):
         return None
-    if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
-        return value
+    try:
+        if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
+            return value
+    except KeyError:  # from a dict that shows its items as attributes
+        return None
     return generators.as_stateful(value)
 
 

@@ -1,5 +1,6 @@
 """Ordinary objects and containers of data."""
 
+import argparse
 import dataclasses
 import datetime
 import enum
@@ -131,6 +132,27 @@ def test_live_objects_inside_a_dataclass_take_their_state(run):
     shardckpt.load({"state": target}, run)
     assert target.rate is layer and target.size is parameter
     assert_same([layer.weight, parameter], [saved.rate.weight, saved.size])
+
+
+def test_so_do_those_inside_a_namespace(run):
+    saved, loaded = nn.Linear(2, 2), nn.Linear(2, 2)
+    shardckpt.save({"all": argparse.Namespace(model=saved, mode=Mode.SLOW)}, run)
+    shardckpt.load(state := {"all": argparse.Namespace(model=loaded, mode=Mode.FAST)}, run)
+    assert state["all"] == argparse.Namespace(model=loaded, mode=Mode.SLOW)
+    assert_same(loaded.state_dict(), saved.state_dict())
+
+
+class Touchy(dict):
+    __getattr__ = dict.__getitem__
+
+    def update(self, *_):
+        raise RuntimeError("not allowed")
+
+
+def test_a_dict_may_show_its_items_as_attributes_and_forbid_update(run):
+    shardckpt.save({"object": Holder({"settings": Touchy(rate=1)})}, run)
+    shardckpt.load({"object": (holder := Holder({"settings": Touchy(rate=2)}))}, run)
+    assert type(holder.state["settings"]) is Touchy and holder.state["settings"].rate == 1
 
 
 @dataclasses.dataclass

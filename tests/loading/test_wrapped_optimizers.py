@@ -1,6 +1,8 @@
 """New optimizers of an FSDP2 model, inside objects that are no optimizers themselves."""
 
 import copy
+from collections import OrderedDict
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,13 +11,16 @@ from support.rank_states import warnings_of
 from support.ranks import on_ranks
 from support.trees import assert_same
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.utils._pytree import tree_map_only
 
 import shardckpt
 
 pytestmark = pytest.mark.slow
+LENIENT = StateDictOptions(strict=False)
 
 
 class Several:
@@ -48,7 +53,16 @@ class Trainer:
         self.several.load_state_dict(state["optimizers"])
 
 
+class InARecord(Trainer):
+    def state_dict(self):
+        return SimpleNamespace(optimizers=self.several.state_dict())
+
+    def load_state_dict(self, state):
+        self.several.load_state_dict(state.optimizers)
+
+
 TARGETS = {
+    "in a record": lambda model, several: {"model": model, "optimizers": InARecord(model, several)},
     "beside": lambda model, several: {"model": model, "optimizers": several},
     "together": lambda model, several: {"trainer": Trainer(model, several)},
 }
@@ -133,4 +147,76 @@ def load_copies(run):
 def test_state_whose_optimizer_cannot_be_told_is_reported(run):
     on_ranks(2, save, run, "beside", True)
     for found in on_ranks(2, load_copies, run):
-        assert "optimizers.0.state.0.exp_avg, " in found and "saved split over ranks and loaded whole" in found
+        assert "optimizers.0: saved split over ranks and loaded whole" in found
+
+
+class Gathering(Trainer):
+    """It saves whole tensors, and splits them again by itself."""
+
+    def state_dict(self):
+        return tree_map_only(DTensor, DTensor.full_tensor, {"model": dict(self.model.state_dict())}) | {
+            "optimizers": [self.changed(own, DTensor.full_tensor) for own in self.several.state_dict()]
+        }
+
+    def load_state_dict(self, state):
+        def split(whole):
+            mesh = self.model[0].weight.device_mesh
+            return DTensor.from_local(whole, mesh, [Replicate()]).redistribute(mesh, [Shard(0)])
+
+        self.model.load_state_dict(tree_map_only(torch.Tensor, split, state["model"]))
+        self.several.load_state_dict([self.changed(own, split) for own in state["optimizers"]])
+
+    def changed(self, own, change):
+        for key, fields in own["state"].items():
+            own["state"][key] = {name: change(value) if value.dim() else value for name, value in fields.items()}
+        return own
+
+
+def resume_gathered(run):
+    train(*(saved := build()))
+    shardckpt.save({"trainer": Gathering(*saved)}, run)
+    shardckpt.load({"trainer": Gathering(*(loaded := build()))}, run)
+    assert train(*loaded) == train(*saved)
+
+
+def test_an_object_that_gathers_its_tensors_gets_whole_ones(run):
+    on_ranks(2, resume_gathered, run)
+
+
+class Stage:
+    """One pipeline stage, whose optimizer's state goes by position or by name."""
+
+    def __init__(self, seed, extra_layers, by_name):
+        mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("stage", "part"))
+        stage = mesh.get_coordinate()[0]
+        torch.manual_seed(seed + stage)
+        layers = OrderedDict((f"layer{stage}{at}", nn.Linear(5, 5)) for at in range(1 + stage * extra_layers))
+        self.model = fully_shard(nn.Sequential(layers), mesh=mesh["part"])
+        self.optimizers, self.by_name = [torch.optim.AdamW(self.model.parameters())], by_name
+
+    def state_dict(self):
+        return get_state_dict(self.model, self.optimizers)[1] if self.by_name else self.optimizers[0].state_dict()
+
+    def load_state_dict(self, state):
+        if self.by_name:
+            set_state_dict(self.model, self.optimizers, model_state_dict={}, optim_state_dict=state, options=LENIENT)
+        else:
+            self.optimizers[0].load_state_dict(state)
+
+
+def resume_stages(run, extra_layers, by_name):
+    saved = Stage(0, extra_layers, by_name)
+    for _ in range(2):
+        train(saved.model, saved)
+        assert warnings_of(shardckpt.save, {"model": saved.model, "optimizer": saved}, run) == ""
+        loaded = Stage(7, extra_layers, by_name)
+        assert warnings_of(shardckpt.load, {"model": loaded.model, "optimizer": loaded}, run) == ""
+        assert train(loaded.model, loaded) == train(saved.model, saved)
+        saved = loaded
+
+
+@pytest.mark.parametrize(
+    ("world", "extra_layers", "by_name"), [(4, 0, False), (4, 1, False), (2, 1, False), (4, 1, True)]
+)
+def test_each_pipeline_stage_gets_its_own_state(run, world, extra_layers, by_name):
+    on_ranks(world, resume_stages, run, extra_layers, by_name)

@@ -72,11 +72,12 @@ def mesh_and_placements(tensor: Any) -> Hashable:
 
 
 def count_of_parts(tensor: Any) -> int:
-    """1 for a tensor that is no DTensor."""
-    if not splits(tensor):
-        return 1
     axes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
     return prod(count for how, count in axes if not how.is_replicate())
+
+
+def is_on_all_ranks(tensor: Any) -> bool:
+    return tensor.device_mesh.size() == torch.distributed.get_world_size()
 
 
 def may_have_copies(tensor: Any) -> bool:
