@@ -1,7 +1,6 @@
 """For values that are loaded as a whole: tensors take the class and the split of the live ones in their places."""
 
 from argparse import Namespace
-from collections.abc import Iterable
 from dataclasses import is_dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -72,18 +71,11 @@ def state_for(plan: LoadPlan, source: Any, saved: Tree, path: Path) -> tuple[Tre
 
 
 def _needs_live_kinds(source: Any, saved: Tree) -> bool:
-    """Other objects are not asked for their state before it is their turn: a data loader would start its workers."""
-    return (
-        any(map(questions.is_facade, _parameters_of(source)))
-        or any(isinstance(tensor, StoredTensor) and tensor.sharded for _, tensor in tensors_in(saved))
-        or any(holds_a_subclass(leaf) for _, leaf in leaves(saved))
-    )
-
-
-def _parameters_of(source: Any) -> Iterable[torch.Tensor]:
-    if isinstance(source, torch.optim.Optimizer):
-        return (parameter for group in getattr(source, "param_groups", ()) for parameter in group["params"])
-    return source.parameters() if isinstance(source, torch.nn.Module) else ()
+    if isinstance(source, torch.utils.data.DataLoader):  # asking for its state would start its workers
+        return False
+    if is_distributed() and any(tensors_in(saved)):
+        return True
+    return any(holds_a_subclass(leaf) for _, leaf in leaves(saved))
 
 
 def _warn_of_a_hidden_master(plan: LoadPlan, source: Any, path: Path) -> None:

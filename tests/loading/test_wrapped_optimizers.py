@@ -62,6 +62,7 @@ class InARecord(Trainer):
 
 
 TARGETS = {
+    "as a field": lambda model, several: {"all": SimpleNamespace(trainer=Trainer(model, several))},
     "in a record": lambda model, several: {"model": model, "optimizers": InARecord(model, several)},
     "beside": lambda model, several: {"model": model, "optimizers": several},
     "together": lambda model, several: {"trainer": Trainer(model, several)},
@@ -101,7 +102,7 @@ def save(run, target, is_split):
 def resume(run, target, is_split, device="cpu"):
     parts = build(is_split, device)
     assert warnings_of(shardckpt.load, TARGETS[target](*parts), run) == ""
-    assert parts[1].calls == 1
+    assert parts[1].calls == 1 + (target == "as a field")
     return whole_state(parts[1]), train(*parts)
 
 
