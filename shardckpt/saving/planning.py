@@ -8,7 +8,6 @@ from shardckpt.ranks.messages import Message
 from shardckpt.ranks.team import Team
 from shardckpt.saving.agreement import (
     Agreement,
-    Comparison,
     Digests,
     agree,
     divided_otherwise,
@@ -16,6 +15,7 @@ from shardckpt.saving.agreement import (
     unequal_copies,
 )
 from shardckpt.saving.assignment import Assignment, Tables, assign
+from shardckpt.saving.comparison import Comparison
 from shardckpt.saving.description import Description, Holdings, RankState
 from shardckpt.saving.draft import Draft
 from shardckpt.saving.merging import Merged, merge
