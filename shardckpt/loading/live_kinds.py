@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from dataclasses import is_dataclass
+from operator import methodcaller
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,17 +23,19 @@ from shardckpt.format.values import (
 )
 from shardckpt.loading.low_bit_state import whole_low_bit_state
 from shardckpt.loading.plan import LoadPlan, is_saved_by_parts
-from shardckpt.loading.wrapped_optimizers import WrappedOptimizers
+from shardckpt.loading.wrapped_optimizers import Ask, WrappedOptimizers
 from shardckpt.ranks.job import is_distributed
 from shardckpt.state import objects, placement, wrappers
 from shardckpt.state.frameworks import questions
 from shardckpt.state.leaves import flattened, holds_a_subclass, is_record, is_saved_subclass, torch_name
 from shardckpt.state.nested_engines import REMEDY
-from shardckpt.state.reviving import template_for
+from shardckpt.state.reviving import present_state, template_for
 from shardckpt.state.saved_trees import is_optimizer_state
 from shardckpt.state.target import stateful
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import shown
+
+_STATE_DICT = methodcaller("state_dict")
 
 
 def with_live_kinds(
@@ -47,7 +50,7 @@ def with_live_kinds(
         return saved
     if live is not ABSENT and type(live) not in CONTAINERS and (source := stateful(live)) is not None:
         _warn_of_a_hidden_master(plan, source, path)
-        return state_for(plan, source, saved, path)[0] if _needs_live_kinds(source, saved) else saved
+        return state_for(plan, source, saved, path, present_state)[0] if _needs_live_kinds(source, saved) else saved
     if type(saved) is Tagged:
         return Tagged(saved.kind, with_live_kinds(plan, saved.value, _as_described(live, saved), path, optimizers))
     if isinstance(live, SimpleNamespace) or is_dataclass(live):  # the writer had a dict
@@ -63,9 +66,9 @@ def with_live_kinds(
     return rebuilt(saved, [(key, changes.get(key, item)) for key, item in children(saved)]) if changes else saved
 
 
-def state_for(plan: LoadPlan, source: Any, saved: Tree, path: Path) -> tuple[Tree, Any]:
+def state_for(plan: LoadPlan, source: Any, saved: Tree, path: Path, ask: Ask = _STATE_DICT) -> tuple[Tree, Any]:
     """The tree to stage for an object's load_state_dict, and its present state where that had to be asked for."""
-    optimizers = WrappedOptimizers(plan, source, saved) if is_distributed() and any(tensors_in(saved)) else None
+    optimizers = WrappedOptimizers(plan, source, saved, ask) if is_distributed() and any(tensors_in(saved)) else None
     present = optimizers.present if optimizers else template_for(source, saved)
     return with_live_kinds(plan, saved, present, path, optimizers), present
 
@@ -73,7 +76,9 @@ def state_for(plan: LoadPlan, source: Any, saved: Tree, path: Path) -> tuple[Tre
 def _needs_live_kinds(source: Any, saved: Tree) -> bool:
     if isinstance(source, torch.utils.data.DataLoader):  # asking for its state would start its workers
         return False
-    if is_distributed() and any(tensors_in(saved)):
+    # state_dict() may be a collective, so tensors that only this rank has do not count.
+    stored = (tensor for _, tensor in tensors_in(saved) if isinstance(tensor, StoredTensor))
+    if is_distributed() and any(tensor.number >= 0 or tensor.sharded for tensor in stored):
         return True
     return any(holds_a_subclass(leaf) for _, leaf in leaves(saved))
 

@@ -1,6 +1,6 @@
 """Splits state for optimizers inside another object's state_dict(). A new one has no tensors there that show how."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain
 from types import MethodType
@@ -14,23 +14,24 @@ from shardckpt.loading.pairing import Pairing
 from shardckpt.loading.plan import LoadPlan
 from shardckpt.state.frameworks import pytorch, questions
 from shardckpt.state.leaves import is_record
-from shardckpt.state.reviving import present_state
 from shardckpt.state.saved_trees import is_optimizer_state
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import shown
+
+Ask = Callable[[Any], Any]  # gets an object's present state
 
 
 class WrappedOptimizers:
     """It calls the object's state_dict() exactly once, since that may be a collective."""
 
-    def __init__(self, plan: LoadPlan, source: Any, saved: Tree) -> None:
+    def __init__(self, plan: LoadPlan, source: Any, saved: Tree, ask: Ask) -> None:
         self._plan = plan
         self._made: list[tuple[Any, dict[str, Any]]] = []  # each optimizer, with what its state_dict() returned
         with ExitStack() as hooks:
             for optimizer in _optimizers_in(source) if _has_optimizer_state(saved) else ():
                 hook = optimizer.register_state_dict_post_hook(lambda by, own: self._made.append((by, dict(own))))
                 hooks.callback(hook.remove)
-            self.present = present_state(source)
+            self.present = ask(source)
         self._makers = {_identity(own): optimizer for optimizer, own in self._made}
         # An object that shows no DTensor may gather them itself, and then takes whole ones.
         self._takes_dtensors = isinstance(source, torch.optim.Optimizer) or _has_dtensors(leaves(self.present))

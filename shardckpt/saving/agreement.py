@@ -7,9 +7,10 @@ from typing import Any
 from shardckpt.errors import RankError
 from shardckpt.format.boxes import Box
 from shardckpt.format.envelope import unpack
+from shardckpt.format.values import Path
 from shardckpt.ranks.messages import Message
 from shardckpt.state import fingerprint
-from shardckpt.text import some_of
+from shardckpt.text import shown, some_of
 
 # Whether an object is taken apart. A digest of its units' paths stands for: if the other ranks have the same units.
 Division = bool | bytes
@@ -24,6 +25,8 @@ class Digests(Message):
     values: bytes  # packed ((path, aspect), digest) of subtrees that may differ
     copies: bytes  # packed ((name, part), digest) of a sample of the DTensors' parts that other ranks may hold too
     wrapped: bytes  # packed paths of DTensors whose local part is a subclass
+    dtensor_names: bytes  # a digest, which tells pipeline stages from replicas
+    by_position: tuple[Path, ...]  # where an optimizer's state_dict() has DTensors that only some ranks have
     objects: bytes  # packed (path, division) of each state_dict() of no known form
     base: tuple[tuple[str, tuple[tuple[Box, int], ...]], ...]  # its shares of each left-out tensor's digest
 
@@ -33,6 +36,7 @@ class Agreement(Message):
     drifted: tuple[str, ...] = ()  # the paths of replicas that are no longer equal, and so are stored per rank too
     base: tuple[tuple[str, int], ...] = ()  # the digest of each tensor that trainable_only leaves out
     wrapped_on_some: tuple[str, ...] = ()  # the paths of DTensors whose local part is a subclass on only some ranks
+    by_position: tuple[Path, ...] = ()  # optimizer state that is stored per rank, since its keys collide between stages
 
 
 def agree(reports: list[Digests]) -> Agreement:
@@ -51,7 +55,10 @@ def agree(reports: list[Digests]) -> Agreement:
             sums.setdefault(path, []).extend(shares)
     base = tuple((path, fingerprint.combined(shares)) for path, shares in sums.items())
     wrapped = [set(unpack(blob)) for blob in {report.wrapped for report in reports}]
-    return Agreement(differing, drifted, base, tuple(sorted(set.union(*wrapped) - set.intersection(*wrapped))))
+    wrapped_on_some = tuple(sorted(set.union(*wrapped) - set.intersection(*wrapped)))
+    has_stages = len({report.dtensor_names for report in reports}) > 1
+    by_position = {place for report in reports for place in report.by_position} if has_stages else set()
+    return Agreement(differing, drifted, base, wrapped_on_some, tuple(sorted(by_position, key=repr)))
 
 
 def divided_otherwise(reports: list[Digests]) -> dict[str, bool]:
@@ -64,9 +71,11 @@ def divided_otherwise(reports: list[Digests]) -> dict[str, bool]:
     return divided if any(bool(one) != divided[path] for path, each in found.items() for one in each) else {}
 
 
-def unequal_copies(reports: list[Digests]) -> tuple[str, ...]:
-    """The names of DTensors for one part of which two ranks have different values."""
-    return tuple(dict.fromkeys(name for name, _ in _differing(report.copies for report in reports)))
+def unequal_copies(reports: list[Digests], agreement: Agreement) -> tuple[str, ...]:
+    """The names of shared DTensors for one part of which two ranks have different values."""
+    apart = tuple(f"{shown(place)}." for place in agreement.by_position)
+    names = dict.fromkeys(name for name, _ in _differing(report.copies for report in reports))
+    return tuple(name for name in names if not name.startswith(apart))
 
 
 def samples_differ(reports: list[Digests]) -> bool:

@@ -17,6 +17,7 @@ from shardckpt.format.values import (
     children,
     encode,
     leaves,
+    lookup,
     map_leaves,
     replaced,
     tensors_in,
@@ -72,13 +73,16 @@ class Comparison:
                 new.append((repr(path), shown(path), found))
             if is_suspect:
                 suspects.append((repr(path), found))
+        wrapped = [repr(path) for path, node in self._declared_own.items() if local_part_of(node) is not ABSENT]
         self.digests = Digests(
             pack(new),
             pack(list(zip(sampled, fingerprint.sampled_digests(list(sampled.values()), turn), strict=True))),
             pack(suspects),
             pack([entry for path, node in self._values.items() for entry in _value_digests(node, path)]),
             pack(split_copies.chosen_digests(self._dtensors.items(), turn)),
-            pack([repr(path) for path, node in self._declared_own.items() if local_part_of(node) is not ABSENT]),
+            pack(wrapped),
+            digest(pack(sorted([*map(repr, self._dtensors), *wrapped]))),
+            tuple(self._by_position),
             pack([] if divided else list(self._divisions.items())),
             tuple((repr(path), tuple(fingerprint.part_sums(held))) for path, held in base.items()),
         )
@@ -101,9 +105,8 @@ class Comparison:
         roles = self._capture.roles
         if type(node) not in CONTAINERS:
             return [(path, node)]
-        if path not in roles and split_copies.is_a_stage_s_by_position(node):
+        if path not in roles and split_copies.is_by_position_on_some_ranks(node, path):
             self._by_position.add(path)
-            return [(path, node)]
         if path in self._capture.objects:
             return self._units_of_object(node, path)
         is_divided = not path or any(tensors_in(node)) or any(at[: len(path)] == path for at in roles)
@@ -147,17 +150,24 @@ class Comparison:
             if type(node) is Held and node.wrapper is not None and is_facade(node.wrapper) and repr(path) in wrapped
         }
 
-    def _with_own_parts(self, node: Tree, path: Path) -> Tree:
+    def _with_own_parts(self, node: Tree, path: Path, fewest_parts: int) -> Tree:
         """A rank's own value cannot refer to a tensor that the ranks share, so it gets this rank's part of that."""
 
         def own_part(leaf: Any, at: Path) -> Tree:
             if type(leaf) is Held and leaf.wrapper is not None and is_facade(leaf.wrapper):
-                if path in self._by_position or dtensor.count_of_parts(leaf.wrapper) > 1:
+                if dtensor.count_of_parts(leaf.wrapper) >= fewest_parts:
                     return self._capture.by_parts(leaf.wrapper, at)
             return leaf
 
-        # Other containers of split tensors have been taken apart.
-        return map_leaves(node, own_part, path) if type(node) is Tagged or path in self._by_position else node
+        return map_leaves(node, own_part, path)
+
+    def _with_stages_apart(self, own: dict[Path, Tree], agreement: Agreement) -> dict[Path, Tree]:
+        for place in agreement.by_position:
+            if (node := lookup(self._capture.tree, place)) is not ABSENT:
+                if not any(place[:end] in own for end in range(len(place))):
+                    own = {path: value for path, value in own.items() if path[: len(place)] != place}
+                    own[place] = self._with_own_parts(node, place, fewest_parts=1)
+        return own
 
     def conclude(self, agreement: Agreement, next_turn: int, unequal_copies: tuple[str, ...]) -> None:
         known, drifted = self._known, self._drifted(agreement)
@@ -183,8 +193,8 @@ class Comparison:
         capture, differing, digests = self._capture, set(agreement.differing), dict(agreement.base)
         own = self._declared_own | {path: node for path, node in self._values.items() if repr(path) in differing}
         drifted = self._drifted(agreement)
-        own = {path: self._with_own_parts(node, path) for path, node in own.items()}
-        own |= drifted | self._wrapped_elsewhere(agreement)
+        own |= {at: self._with_own_parts(node, at, fewest_parts=2) for at, node in own.items() if type(node) is Tagged}
+        own = self._with_stages_apart(own | drifted | self._wrapped_elsewhere(agreement), agreement)
         roles = capture.roles | dict.fromkeys(drifted, Role(REPLICA, {}))
         left_out = {
             path: Tagged(OMITTED, {"dtype": held.dtype, "shape": held.shape, "digest": digests.get(repr(path))})
@@ -206,6 +216,4 @@ def _value_digests(node: Tree, path: Path) -> Iterator[tuple[tuple[str, bytes], 
 
     yield (repr(path), b""), digest(pack(encode(node, number_of, path)), *tensors)
     if split:
-        yield from (
-            ((repr(path), key), found) for key, found in split_copies.group_digests(split, type(node) is Tagged)
-        )
+        yield from (((repr(path), key), found) for key, found in split_copies.group_digests(split))

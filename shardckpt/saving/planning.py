@@ -104,7 +104,7 @@ class Planning:
         if divided := divided_otherwise(digests):
             return Verdict(Agreement(), next_turn, divided=divided)
         agreement = agree(digests)
-        verdict = partial(Verdict, agreement, next_turn, unequal_copies(digests))
+        verdict = partial(Verdict, agreement, next_turn, unequal_copies(digests, agreement))
         if samples_differ(digests):
             return verdict(samples_differ=True)
         if not (plan and plan.tables and plan.agreement == agreement):

@@ -19,20 +19,20 @@ _CHOSEN_TENSORS = 32
 _Group = list[tuple[Path, Held]]
 
 
-def is_a_stage_s_by_position(node: Tree) -> bool:
-    """Whether it is the state_dict() of an optimizer on some of the ranks, whose keys other stages have as well."""
+def is_by_position_on_some_ranks(node: Tree, path: Path) -> bool:
+    """Whether it is the state_dict() of an optimizer whose DTensors are on only some ranks, as a stage's are."""
     if not isinstance(node, dict) or not is_optimizer_state(node) or any(type(key) is not int for key in node["state"]):
+        return False
+    if not path or any(type(key) not in (str, int) for key in path):  # the path has to travel to the other ranks
         return False
     dtensors = [held.wrapper for _, held in tensors_in(node) if questions.is_facade(held.wrapper)]
     return bool(dtensors) and not any(map(dtensor.is_on_all_ranks, dtensors))
 
 
-def group_digests(tensors: Iterable[tuple[Path, Held]], in_full: bool) -> Iterator[tuple[bytes, bytes]]:
+def group_digests(tensors: Iterable[tuple[Path, Held]]) -> Iterator[tuple[bytes, bytes]]:
     """For ranks that have the same tensors: a key that those with the same parts share, and a digest of the values."""
     for group in _groups(tensors):
-        members = [held for _, held in group]
-        digests = map(fingerprint.local_digest, members) if in_full else fingerprint.sampled_digests(members, 0)
-        yield _key_of(group), digest(*digests)
+        yield _key_of(group), digest(*(fingerprint.local_digest(held) for _, held in group))
 
 
 def chosen_digests(dtensors: Iterable[tuple[Path, Held]], turn: int) -> list[tuple[tuple[str, bytes], bytes]]:

@@ -56,7 +56,7 @@ class Reviver:
             source.load_state_dict(self.revived(saved, template_for(source, saved), path))
             return live
         if type(saved) is Namespace and isinstance(live, Namespace):
-            return Namespace(**self._each_child(vars(saved), vars(live), path))
+            vars(saved).update(self._each_child(vars(saved), vars(live), path))
         if type(saved) not in CONTAINERS:
             return saved
         if not _is_data(live) and isinstance(saved, dict | list | tuple):
@@ -154,11 +154,14 @@ class Reviver:
     def _with_items(self, live: Any, items: Any, path: Path) -> Any:
         new, items = copy.copy(live), self._each_child(items, live, path)
         new.clear()
-        if isinstance(new, dict):
-            for key, item in items.items():  # some subclasses forbid update()
-                new[key] = item
-        else:
+        if isinstance(new, list):
             new.extend(items)
+            return new
+        try:
+            new.update(items)  # which, unlike an assignment, does not run a subclass's __setitem__ a second time
+        except Exception:  # Hugging Face's ModelOutput forbids it with a bare one
+            for key, item in items.items():
+                new[key] = item
         return new
 
     def _with_attributes(self, new: Any, state: dict[str, Any], path: Path, live: Any = None) -> Any:

@@ -155,6 +155,17 @@ def test_a_dict_may_show_its_items_as_attributes_and_forbid_update(run):
     assert type(holder.state["settings"]) is Touchy and holder.state["settings"].rate == 1
 
 
+class History(dict):
+    def __setitem__(self, key, value):
+        self.setdefault(key, []).append(value)
+
+
+def test_a_dict_s_own_assignment_does_not_run_on_its_saved_items(run):
+    shardckpt.save({"history": History(loss=[3, 2])}, run)
+    shardckpt.load(state := {"history": History()}, run)
+    assert state["history"] == {"loss": [3, 2]}
+
+
 @dataclasses.dataclass
 class Progress:
     epoch: int

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from support.rank_states import warnings_of
+from support.rank_states import Holder, warnings_of
 from support.ranks import on_ranks
 from support.trees import assert_same
 from torch import nn
@@ -221,3 +221,56 @@ def resume_stages(run, extra_layers, by_name):
 )
 def test_each_pipeline_stage_gets_its_own_state(run, world, extra_layers, by_name):
     on_ranks(world, resume_stages, run, extra_layers, by_name)
+
+
+def resume_beside_a_stage_without_state(run):
+    saved, loaded = Stage(0, 0, False), Stage(7, 0, False)
+    if is_trained := dist.get_rank() >= 2:
+        train(saved.model, saved)
+    shardckpt.save({"model": saved.model, "optimizer": Holder([saved])}, run)
+    shardckpt.load({"model": loaded.model, "optimizer": Holder([loaded])}, run)
+    assert len(loaded.optimizers[0].state) == 2 * is_trained
+    assert train(loaded.model, loaded) == train(saved.model, saved)
+
+
+def test_a_stage_without_state_gets_none_of_another_s(run):
+    on_ranks(4, resume_beside_a_stage_without_state, run)
+
+
+def save_drifting_replicas(run):
+    """Like stages, each pair of ranks has a mesh of its own. But they have the same names."""
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replica", "part"))
+    model, several = build(False)
+    several = Several(fully_shard(model, mesh=mesh["part"]))
+    train(model, several)
+    several.optimizers[0].state[model[0].weight]["exp_avg"].to_local().add_(1e-6 * mesh.get_coordinate()[0])
+    return warnings_of(shardckpt.save, TARGETS["beside"](model, several), run)
+
+
+def test_replicas_are_not_taken_for_stages(run):
+    assert "optimizers.0.state.0.exp_avg: ranks have different values" in on_ranks(4, save_drifting_replicas, run)[0]
+    on_ranks(1, resume, run, "beside", False)
+
+
+class OnTheFirstRank:
+    """Its state_dict() is a collective, which gives only the first rank tensors."""
+
+    def __init__(self, value):
+        self.value, self.calls = value, 0
+
+    def state_dict(self):
+        self.calls += 1
+        return {"model": {} if dist.get_rank() else {"weight": self.value}}
+
+    def load_state_dict(self, state):
+        self.value = state["model"].get("weight")
+
+
+def count_calls(run):
+    shardckpt.save({"all": SimpleNamespace(inner=OnTheFirstRank(torch.ones(2)))}, run)
+    shardckpt.load({"all": SimpleNamespace(inner=(inner := OnTheFirstRank(torch.zeros(2))))}, run)
+    return inner.calls, inner.value if inner.value is None else inner.value.tolist()
+
+
+def test_all_ranks_ask_an_inner_object_equally_often(run):
+    assert on_ranks(2, count_calls, run) == [(1, [1, 1]), (1, None)]
