@@ -1,6 +1,7 @@
 """For values that are loaded as a whole: tensors take the class and the split of the live ones in their places."""
 
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import is_dataclass
 from operator import methodcaller
 from types import SimpleNamespace
@@ -80,7 +81,14 @@ def _needs_live_kinds(source: Any, saved: Tree) -> bool:
     stored = (tensor for _, tensor in tensors_in(saved) if isinstance(tensor, StoredTensor))
     if is_distributed() and any(tensor.number >= 0 or tensor.sharded for tensor in stored):
         return True
-    return any(holds_a_subclass(leaf) for _, leaf in leaves(saved))
+    has_dtensors = any(map(questions.is_facade, _parameters_of(source)))
+    return has_dtensors or any(holds_a_subclass(leaf) for _, leaf in leaves(saved))
+
+
+def _parameters_of(source: Any) -> Iterable[torch.Tensor]:
+    if isinstance(source, torch.optim.Optimizer):
+        return (parameter for group in getattr(source, "param_groups", ()) for parameter in group["params"])
+    return source.parameters() if isinstance(source, torch.nn.Module) else ()
 
 
 def _warn_of_a_hidden_master(plan: LoadPlan, source: Any, path: Path) -> None:

@@ -189,6 +189,23 @@ def test_training_continues(run, kind, before, after):
         assert found == (expected if before == after else pytest.approx(expected, rel=1e-5))
 
 
+def resume_replicas_of_one_part(run):
+    def replica(step):
+        torch.manual_seed(0)
+        mesh = DeviceMesh("cpu", torch.arange(2).view(2, 1), mesh_dim_names=("replica", "part"))
+        model = fully_shard(nn.Linear(8, 8), mesh=mesh)
+        return {"all": TrainState(model, torch.optim.AdamW(model.parameters()), step)}
+
+    train(saved := replica(dist.get_rank()))
+    shardckpt.save(saved, run)
+    shardckpt.load(loaded := replica(9), run)
+    assert (loaded["all"].step, train(loaded)) == (dist.get_rank(), train(saved))
+
+
+def test_so_it_does_where_each_rank_has_whole_dtensors_of_its_own(run):
+    on_ranks(2, resume_replicas_of_one_part, run)
+
+
 @pytest.mark.parametrize("kind", ["dataclass", "helpers"])
 def test_what_1_1_6_saved_loads_where_it_is_split_alike(tmp_path, kind):
     expected = on_ranks(2, save_trained, tmp_path / "now", kind, True)[0]
