@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from shardckpt.format.values import ABSENT, Path, Tree, children, leaves, rebuilt
-from shardckpt.loading.live_kinds import with_live_kinds
+from shardckpt.loading.live_kinds import stage_like
 from shardckpt.loading.plan import LoadPlan, Value, is_saved_by_parts, overlaps_itself
 from shardckpt.loading.views import Views, has_values_of
 from shardckpt.state import objects, placement
@@ -43,7 +43,7 @@ class DataPlanner:
                 return (lambda: _updated(live, staged())) if is_first else staged
         if isinstance(live, torch.Tensor) and isinstance(saved, StoredTensor) and not live.is_meta:
             plan.new_tensor(saved, live.device)
-        staged = plan.stage(with_live_kinds(plan, saved, live, path), path, live)
+        staged = stage_like(plan, saved, path, live)
         return (lambda: _updated(live, staged())) if is_first else staged
 
     def _each_child(self, live: Any, saved: Any, path: Path) -> Value:

@@ -1,7 +1,7 @@
 """For values that are loaded as a whole: tensors take the class and the split of the live ones in their places."""
 
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import is_dataclass
 from operator import methodcaller
 from types import SimpleNamespace
@@ -23,7 +23,7 @@ from shardckpt.format.values import (
     tensors_in,
 )
 from shardckpt.loading.low_bit_state import whole_low_bit_state
-from shardckpt.loading.plan import LoadPlan, is_saved_by_parts
+from shardckpt.loading.plan import LoadPlan, Value, is_saved_by_parts
 from shardckpt.loading.wrapped_optimizers import Ask, WrappedOptimizers
 from shardckpt.ranks.job import is_distributed
 from shardckpt.state import objects, placement, wrappers
@@ -39,7 +39,12 @@ from shardckpt.text import shown
 _STATE_DICT = methodcaller("state_dict")
 
 
-def with_live_kinds(
+def stage_like(plan: LoadPlan, saved: Tree, path: Path, live: Any, libraries: Collection[str] = ()) -> Value:
+    """`plan.stage`, with the tensors taking after those in `live`."""
+    return plan.stage(_with_live_kinds(plan, saved, live, path), path, live, libraries)
+
+
+def _with_live_kinds(
     plan: LoadPlan, saved: Tree, live: Any, path: Path, optimizers: WrappedOptimizers | None = None
 ) -> Tree:
     """The tree to stage. It follows `live` through containers, ordinary objects and objects with a state_dict()."""
@@ -53,7 +58,7 @@ def with_live_kinds(
         _warn_of_a_hidden_master(plan, source, path)
         return state_for(plan, source, saved, path, present_state)[0] if _needs_live_kinds(source, saved) else saved
     if type(saved) is Tagged:
-        return Tagged(saved.kind, with_live_kinds(plan, saved.value, _as_described(live, saved), path, optimizers))
+        return Tagged(saved.kind, _with_live_kinds(plan, saved.value, _as_described(live, saved), path, optimizers))
     if isinstance(live, SimpleNamespace) or is_dataclass(live):  # the writer had a dict
         live = objects.attributes(live)
     if optimizers and is_optimizer_state(saved):
@@ -62,7 +67,7 @@ def with_live_kinds(
         key: new
         for key, item in children(saved)
         if type(item) not in SCALARS
-        and (new := with_live_kinds(plan, item, lookup(live, (key,)), (*path, key), optimizers)) is not item
+        and (new := _with_live_kinds(plan, item, lookup(live, (key,)), (*path, key), optimizers)) is not item
     }
     return rebuilt(saved, [(key, changes.get(key, item)) for key, item in children(saved)]) if changes else saved
 
@@ -71,7 +76,7 @@ def state_for(plan: LoadPlan, source: Any, saved: Tree, path: Path, ask: Ask = _
     """The tree to stage for an object's load_state_dict, and its present state where that had to be asked for."""
     optimizers = WrappedOptimizers(plan, source, saved, ask) if is_distributed() and any(tensors_in(saved)) else None
     present = optimizers.present if optimizers else template_for(source, saved)
-    return with_live_kinds(plan, saved, present, path, optimizers), present
+    return _with_live_kinds(plan, saved, present, path, optimizers), present
 
 
 def _needs_live_kinds(source: Any, saved: Tree) -> bool:

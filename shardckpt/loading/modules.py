@@ -12,7 +12,7 @@ from torch import nn
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.manifest import MODULE, TRAINABLE_ONLY
 from shardckpt.format.values import ABSENT, OMITTED, Path, Tagged, Tree, lookup
-from shardckpt.loading.live_kinds import with_live_kinds
+from shardckpt.loading.live_kinds import stage_like
 from shardckpt.loading.plan import LoadPlan, Saved, Value, is_saved_by_parts, only_other_ranks_saved, unset_growth
 from shardckpt.loading.pretrained import as_in_memory
 from shardckpt.state import fingerprint, placement, wrappers
@@ -157,7 +157,7 @@ class _ModuleLoad:
                 f"{shown(path)} is split by ZeRO-3 or FSDP and has a load hook, which would need it whole."
             )
         if not isinstance(entry, torch.Tensor):
-            return plan.stage(with_live_kinds(plan, saved, entry, path), path, entry)
+            return stage_like(plan, saved, path, entry)
         if nn.parameter.is_lazy(entry):
             return plan.stage(saved, path)
         like = entry if live is None else plan.real(live)

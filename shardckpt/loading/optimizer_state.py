@@ -65,6 +65,8 @@ class StatePlanner:
 
     def with_split_parts(self, saved: Tree, path: Path) -> Tree:
         """For state that is staged, such as a helper object: what has to be split like the parameter is planned."""
+        if not questions.is_facade(self._real):
+            return saved
         if is_record(saved):
             return Tagged(saved.kind, self.with_split_parts(saved.value, path))
         if type(saved) in CONTAINERS:
@@ -73,8 +75,6 @@ class StatePlanner:
 
     def _is_to_be_split(self, saved: Tree) -> bool:
         """What a split model's optimizer kept whole stays whole."""
-        if not questions.is_facade(self._real):
-            return False
         if not isinstance(saved, StoredTensor):
             return local_part_of(saved) is not ABSENT
         return saved.sharded or (saved.shape == self._shape != () and self._was_unsplit)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from shardckpt.format.values import ABSENT, Path, Tree, children, lookup
-from shardckpt.loading.live_kinds import with_live_kinds
+from shardckpt.format.values import ABSENT, Path, children, lookup
+from shardckpt.loading.live_kinds import stage_like
 from shardckpt.loading.low_bit_state import LowBitState
 from shardckpt.loading.optimizer_state import StatePlanner
 from shardckpt.loading.pairing import Pairing, in_place_of
@@ -47,13 +47,10 @@ def plan_optimizer(plan: LoadPlan, optimizer: torch.optim.Optimizer, saved: dict
             if values:
                 planned.append((group, parameter, values))
     set_groups = pairing.plan_groups(optimizer.param_groups)
-
-    def stage(tree: Tree, at: Path, live: Any) -> Value:
-        return plan.stage(with_live_kinds(plan, tree, live, at), at, live, libraries)
-
-    unowned = stage(plan.own(unowned_state(saved), (*path, "state")), (*path, "state"), dict(optimizer.state))
+    own_unowned = plan.own(unowned_state(saved), (*path, "state"))
+    unowned = stage_like(plan, own_unowned, (*path, "state"), dict(optimizer.state), libraries)
     others = plan.own({key: value for key, value in saved.items() if key not in ("state", "param_groups")}, path)
-    rest = stage(others, path, template_for(optimizer, others))
+    rest = stage_like(plan, others, path, template_for(optimizer, others), libraries)
     plan.overwritten.add(path)
 
     def install() -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import cached_property
 from itertools import chain
 from types import MethodType
 from typing import Any
@@ -25,20 +26,25 @@ class WrappedOptimizers:
     """It calls the object's state_dict() exactly once, since that may be a collective."""
 
     def __init__(self, plan: LoadPlan, source: Any, saved: Tree, ask: Ask) -> None:
-        self._plan = plan
-        self._made: list[tuple[Any, dict[str, Any]]] = []  # each optimizer, with what its state_dict() returned
+        self._plan, self._source = plan, source
+        # By `_identity`. Each optimizer comes with what its state_dict() returned, which keeps those ids taken.
+        self._made: dict[tuple[int, int], tuple[Any, dict[str, Any]]] = {}
         with ExitStack() as hooks:
             for optimizer in _optimizers_in(source) if _has_optimizer_state(saved) else ():
-                hook = optimizer.register_state_dict_post_hook(lambda by, own: self._made.append((by, dict(own))))
-                hooks.callback(hook.remove)
+                hooks.callback(optimizer.register_state_dict_post_hook(self._note).remove)
             self.present = ask(source)
-        self._makers = {_identity(own): optimizer for optimizer, own in self._made}
-        # An object that shows no DTensor may gather them itself, and then takes whole ones.
-        self._takes_dtensors = isinstance(source, torch.optim.Optimizer) or _has_dtensors(leaves(self.present))
+
+    def _note(self, optimizer: Any, state_dict: dict[str, Any]) -> None:
+        self._made[_identity(state_dict)] = optimizer, dict(state_dict)
+
+    @cached_property
+    def _takes_dtensors(self) -> bool:
+        """An object that shows no DTensor may gather them itself, and then takes whole ones."""
+        return isinstance(self._source, torch.optim.Optimizer) or _has_dtensors(leaves(self.present))
 
     def with_new_state(self, saved: Any, live: Any, path: Path) -> Tree:
         """An optimizer's saved state, with the split tensors planned that `live`, its present one, does not have."""
-        optimizer = self._makers.get(_identity(live))
+        optimizer, _ = self._made.get(_identity(live), (None, None))
         if optimizer is None or not self._can_follow(optimizer, saved, live):
             self._warn_of_whole_tensors(saved, live, path)
             return saved
@@ -50,10 +56,8 @@ class WrappedOptimizers:
         planned: dict[Path, Tree] = {}
         made: dict[int, torch.Tensor] = {}
         for group, parameter in split:
-            key, planner = (
-                pairing.key_of[id(parameter)],
-                StatePlanner(plan, pairing, group, parameter, made, was_unsplit),
-            )
+            key = pairing.key_of[id(parameter)]
+            planner = StatePlanner(plan, pairing, group, parameter, made, was_unsplit)
             for at, leaf in leaves(saved["state"].get(key, {}), ("state", key)):
                 if (found := lookup(live, at)) is ABSENT or found is None:
                     planned[at] = planner.with_split_parts(leaf, (*path, *at))

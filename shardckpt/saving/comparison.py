@@ -193,7 +193,9 @@ class Comparison:
         capture, differing, digests = self._capture, set(agreement.differing), dict(agreement.base)
         own = self._declared_own | {path: node for path, node in self._values.items() if repr(path) in differing}
         drifted = self._drifted(agreement)
-        own |= {at: self._with_own_parts(node, at, fewest_parts=2) for at, node in own.items() if type(node) is Tagged}
+        for path, node in own.items():
+            if type(node) is Tagged and local_part_of(node) is ABSENT:  # low-bit state is in parts already
+                own[path] = self._with_own_parts(node, path, fewest_parts=2)
         own = self._with_stages_apart(own | drifted | self._wrapped_elsewhere(agreement), agreement)
         roles = capture.roles | dict.fromkeys(drifted, Role(REPLICA, {}))
         left_out = {

@@ -192,7 +192,7 @@ def _is_the_state_of(live: Any, saved: ForeignObject) -> bool:
     """Whether the live object's state_dict() returns an object of the saved type."""
     if _is_data(live) or saved.type_name == type_name(live) or (source := stateful(live)) is None:
         return False
-    return type_name(template_for(source, saved)) == saved.type_name
+    return type_name(present_state(source)) == saved.type_name
 
 
 def _is_trained(live: Any) -> bool:
