@@ -57,20 +57,21 @@ def whole(tensor):
 class Torch:
     """plain, ddp, fsdp, hsdp, tp or fsdp+tp."""
 
-    def __init__(self, kind, seed):
+    def __init__(self, kind, seed, device="cpu"):
         torch.manual_seed(seed)
-        self.module = model = Model()
+        self.device = device
+        self.module = model = Model().to(device)
         world = dist.get_world_size() if dist.is_initialized() else 1
         self.data_rank = dist.get_rank() if dist.is_initialized() else 0
         mesh = None
         if kind in ("hsdp", "fsdp+tp"):
-            mesh = init_device_mesh("cpu", (2, world // 2), mesh_dim_names=("outer", "inner"))
+            mesh = init_device_mesh(device, (2, world // 2), mesh_dim_names=("outer", "inner"))
         if "tp" in kind:
             plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
-            parallelize_module(model, mesh["inner"] if mesh else init_device_mesh("cpu", (world,)), plan)
+            parallelize_module(model, mesh["inner"] if mesh else init_device_mesh(device, (world,)), plan)
             self.data_rank = mesh.get_local_rank("outer") if mesh else 0
         if "sdp" in kind:
-            fully_shard(model, mesh=mesh["outer"] if "tp" in kind else mesh or init_device_mesh("cpu", (world,)))
+            fully_shard(model, mesh=mesh["outer"] if "tp" in kind else mesh or init_device_mesh(device, (world,)))
         self.model = nn.parallel.DistributedDataParallel(model) if kind == "ddp" else model
         self.optimizer = torch.optim.AdamW(groups(model), lr=0.01, foreach=False)
         self.target = {"model": self.model, "optimizer": self.optimizer, "scheduler": schedule(self.optimizer)}
@@ -78,7 +79,7 @@ class Torch:
     def train(self, steps):
         losses = []
         for step in steps:
-            loss = self.model(tokens(step, self.data_rank))
+            loss = self.model(tokens(step, self.data_rank).to(self.device))
             self.optimizer.zero_grad()
             loss.backward()
             self.optimizer.step()
@@ -138,7 +139,7 @@ class DeepSpeed:
         losses = []
         for step in steps:
             for micro in range(self.engine.gradient_accumulation_steps()):
-                loss = self.engine(tokens(step, dist.get_rank() + 10 * micro))
+                loss = self.engine(tokens(step, dist.get_rank() + 10 * micro).to(self.engine.device))
                 self.engine.backward(loss)
                 self.engine.step()
                 losses.append(loss.item())
