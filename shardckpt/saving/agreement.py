@@ -27,6 +27,7 @@ class Digests(Message):
     wrapped: bytes  # packed paths of DTensors whose local part is a subclass
     dtensor_names: bytes  # a digest, which tells pipeline stages from replicas
     by_position: tuple[Path, ...]  # where an optimizer's state_dict() has DTensors that only some ranks have
+    keys: tuple[str, ...]  # the target's, but for those of single tensors
     objects: bytes  # packed (path, division) of each state_dict() of no known form
     base: tuple[tuple[str, tuple[tuple[Box, int], ...]], ...]  # its shares of each left-out tensor's digest
 
@@ -56,9 +57,17 @@ def agree(reports: list[Digests]) -> Agreement:
     base = tuple((path, fingerprint.combined(shares)) for path, shares in sums.items())
     wrapped = [set(unpack(blob)) for blob in {report.wrapped for report in reports}]
     wrapped_on_some = tuple(sorted(set.union(*wrapped) - set.intersection(*wrapped)))
-    has_stages = len({report.dtensor_names for report in reports}) > 1
-    by_position = {place for report in reports for place in report.by_position} if has_stages else set()
-    return Agreement(differing, drifted, base, wrapped_on_some, tuple(sorted(by_position, key=repr)))
+    return Agreement(differing, drifted, base, wrapped_on_some, _colliding(reports))
+
+
+def _colliding(reports: list[Digests]) -> tuple[Path, ...]:
+    """The places of state that goes by position, under a key of the target that several pipeline stages have."""
+
+    def stages_with(key: object) -> set[bytes]:
+        return {report.dtensor_names for report in reports if repr(key) in report.keys}
+
+    places = {place for report in reports for place in report.by_position}
+    return tuple(sorted((place for place in places if len(stages_with(place[0])) > 1), key=repr))
 
 
 def divided_otherwise(reports: list[Digests]) -> dict[str, bool]:

@@ -223,6 +223,31 @@ def test_each_pipeline_stage_gets_its_own_state(run, world, extra_layers, by_nam
     on_ranks(world, resume_stages, run, extra_layers, by_name)
 
 
+def resume_stages_in_objects(run):
+    saved, loaded = Stage(0, 0, False), Stage(7, 0, False)
+    train(saved.model, saved)
+    shardckpt.save({"parts": SimpleNamespace(model=saved.model), "optimizer": saved}, run)
+    shardckpt.load({"parts": SimpleNamespace(model=loaded.model), "optimizer": loaded}, run)
+    for _ in range(2):
+        assert train(loaded.model, loaded) == train(saved.model, saved)
+
+
+def test_stages_are_told_apart_by_a_model_in_an_ordinary_object_too(run):
+    on_ranks(4, resume_stages_in_objects, run)
+
+
+def stage_under_its_own_keys(run, is_saved):
+    stage, number = Stage(0 if is_saved else 7, 0, False), 2 * dist.get_rank() // dist.get_world_size()
+    train(stage.model, stage)
+    (shardckpt.save if is_saved else shardckpt.load)({f"model{number}": stage.model, f"optimizer{number}": stage}, run)
+    return [fields["exp_avg"].full_tensor() for fields in stage.optimizers[0].state.values()]
+
+
+def test_state_under_a_key_that_only_one_stage_has_is_resharded(run):
+    saved = on_ranks(4, stage_under_its_own_keys, run, True)
+    assert_same(on_ranks(2, stage_under_its_own_keys, run, False), saved[::2])
+
+
 def resume_beside_a_stage_without_state(run):
     saved, loaded = Stage(0, 0, False), Stage(7, 0, False)
     if is_trained := dist.get_rank() >= 2:
