@@ -26,8 +26,8 @@ class Digests(Message):
     copies: bytes  # packed ((name, part), digest) of a sample of the DTensors' parts that other ranks may hold too
     wrapped: bytes  # packed paths of DTensors whose local part is a subclass
     dtensor_names: bytes  # a digest, which tells pipeline stages from replicas
+    names_in_objects: tuple[bytes, ...]  # one like it for each ordinary object that has DTensors
     by_position: tuple[Path, ...]  # where an optimizer's state_dict() has DTensors that only some ranks have
-    keys: tuple[str, ...]  # the target's, but for those of single tensors
     objects: bytes  # packed (path, division) of each state_dict() of no known form
     base: tuple[tuple[str, tuple[tuple[Box, int], ...]], ...]  # its shares of each left-out tensor's digest
 
@@ -57,17 +57,14 @@ def agree(reports: list[Digests]) -> Agreement:
     base = tuple((path, fingerprint.combined(shares)) for path, shares in sums.items())
     wrapped = [set(unpack(blob)) for blob in {report.wrapped for report in reports}]
     wrapped_on_some = tuple(sorted(set.union(*wrapped) - set.intersection(*wrapped)))
-    return Agreement(differing, drifted, base, wrapped_on_some, _colliding(reports))
+    by_position = {place for report in reports for place in report.by_position} if _are_stages(reports) else set()
+    return Agreement(differing, drifted, base, wrapped_on_some, tuple(sorted(by_position, key=repr)))
 
 
-def _colliding(reports: list[Digests]) -> tuple[Path, ...]:
-    """The places of state that goes by position, under a key of the target that several pipeline stages have."""
-
-    def stages_with(key: object) -> set[bytes]:
-        return {report.dtensor_names for report in reports if repr(key) in report.keys}
-
-    places = {place for report in reports for place in report.by_position}
-    return tuple(sorted((place for place in places if len(stages_with(place[0])) > 1), key=repr))
+def _are_stages(reports: list[Digests]) -> bool:
+    """Replicas may differ in that some have more objects than others, as when only the first keeps a moving average."""
+    objects = {frozenset(report.names_in_objects) for report in reports}
+    return len({report.dtensor_names for report in reports}) > 1 or frozenset().union(*objects) not in objects
 
 
 def divided_otherwise(reports: list[Digests]) -> dict[str, bool]:

@@ -74,8 +74,6 @@ class Comparison:
             if is_suspect:
                 suspects.append((repr(path), found))
         wrapped = [repr(path) for path, node in self._declared_own.items() if local_part_of(node) is not ABSENT]
-        in_values = (found for path, node in self._values.items() for found in tensors_in(node, path))
-        dtensors = [*self._dtensors, *(path for path, held in in_values if is_facade(held.wrapper))]
         self.digests = Digests(
             pack(new),
             pack(list(zip(sampled, fingerprint.sampled_digests(list(sampled.values()), turn), strict=True))),
@@ -83,9 +81,9 @@ class Comparison:
             pack([entry for path, node in self._values.items() for entry in _value_digests(node, path)]),
             pack(split_copies.chosen_digests(self._dtensors.items(), turn)),
             pack(wrapped),
-            digest(pack(sorted([*map(repr, dtensors), *wrapped]))),
+            digest(pack(sorted([*map(repr, self._dtensors), *wrapped]))),
+            tuple(_dtensor_names_in_each(self._values)),
             tuple(self._by_position),
-            tuple(repr(key) for key, node in children(capture.tree) if known and type(node) is not Held),
             pack([] if divided else list(self._divisions.items())),
             tuple((repr(path), tuple(fingerprint.part_sums(held))) for path, held in base.items()),
         )
@@ -207,6 +205,12 @@ class Comparison:
         }
         tree = replaced(capture.tree, dict.fromkeys(own, PER_RANK) | left_out)
         return RankState(tree, roles, TRAINABLE_ONLY if left_out else None, own, capture.generators)
+
+
+def _dtensor_names_in_each(values: dict[Path, Tree]) -> Iterator[bytes]:
+    for path, node in values.items():
+        if names := [repr(at) for at, held in tensors_in(node, path) if is_facade(held.wrapper)]:
+            yield digest(pack(sorted(names)))
 
 
 def _value_digests(node: Tree, path: Path) -> Iterator[tuple[tuple[str, bytes], bytes]]:

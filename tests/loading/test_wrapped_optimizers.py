@@ -236,18 +236,6 @@ def test_stages_are_told_apart_by_a_model_in_an_ordinary_object_too(run):
     on_ranks(4, resume_stages_in_objects, run)
 
 
-def stage_under_its_own_keys(run, is_saved):
-    stage, number = Stage(0 if is_saved else 7, 0, False), 2 * dist.get_rank() // dist.get_world_size()
-    train(stage.model, stage)
-    (shardckpt.save if is_saved else shardckpt.load)({f"model{number}": stage.model, f"optimizer{number}": stage}, run)
-    return [fields["exp_avg"].full_tensor() for fields in stage.optimizers[0].state.values()]
-
-
-def test_state_under_a_key_that_only_one_stage_has_is_resharded(run):
-    saved = on_ranks(4, stage_under_its_own_keys, run, True)
-    assert_same(on_ranks(2, stage_under_its_own_keys, run, False), saved[::2])
-
-
 def resume_beside_a_stage_without_state(run):
     saved, loaded = Stage(0, 0, False), Stage(7, 0, False)
     if is_trained := dist.get_rank() >= 2:
@@ -260,6 +248,39 @@ def resume_beside_a_stage_without_state(run):
 
 def test_a_stage_without_state_gets_none_of_another_s(run):
     on_ranks(4, resume_beside_a_stage_without_state, run)
+
+
+def resume_a_stage_that_was_frozen(run):
+    saved, loaded = Stage(0, 0, False), Stage(7, 0, False)
+    if was_trained := dist.get_rank() >= 2:
+        train(saved.model, saved)
+    shardckpt.save({"model": saved.model} | ({"optimizer": saved} if was_trained else {}), run)
+    warnings = warnings_of(shardckpt.load, {"model": loaded.model, "optimizer": loaded}, run)
+    return len(loaded.optimizers[0].state), warnings
+
+
+def test_a_stage_that_saved_no_optimizer_gets_none_of_another_s_state(run):
+    counts, warnings = zip(*on_ranks(4, resume_a_stage_that_was_frozen, run), strict=True)
+    assert counts == (0, 0, 2, 2) and "this one had none" in warnings[0]
+
+
+def save_with_an_average_on_one_replica(run):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replica", "part"))
+    model, _ = build(False)
+    train(model, several := Several(fully_shard(model, mesh=mesh["part"])))
+    average = {} if mesh.get_coordinate()[0] else {"average": SimpleNamespace(weight=model[0].weight.detach().clone())}
+    shardckpt.save(TARGETS["beside"](model, several) | average, run)
+    return whole_state(several)
+
+
+def load_state_alone(run):
+    shardckpt.load(TARGETS["beside"](*(parts := build(False))), run)
+    return whole_state(parts[1])
+
+
+def test_an_object_that_only_one_replica_has_does_not_make_it_a_stage(run):
+    expected = on_ranks(4, save_with_an_average_on_one_replica, run)[0]
+    assert_same(on_ranks(1, load_state_alone, run)[0], expected)
 
 
 def save_drifting_replicas(run):
