@@ -273,14 +273,9 @@ def save_with_an_average_on_one_replica(run):
     return whole_state(several)
 
 
-def load_state_alone(run):
-    shardckpt.load(TARGETS["beside"](*(parts := build(False))), run)
-    return whole_state(parts[1])
-
-
 def test_an_object_that_only_one_replica_has_does_not_make_it_a_stage(run):
     expected = on_ranks(4, save_with_an_average_on_one_replica, run)[0]
-    assert_same(on_ranks(1, load_state_alone, run)[0], expected)
+    assert_same(on_ranks(1, resume, run, "beside", False)[0][0], expected)
 
 
 def save_drifting_replicas(run):
