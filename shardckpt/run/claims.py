@@ -15,6 +15,8 @@ from shardckpt.storage.explain import OUT_OF_SPACE
 from shardckpt.storage.location import Location
 from shardckpt.text import log
 
+_TRIES_TO_MARK = 3
+
 
 def is_abandoned(folder: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
     return owners.are_gone(folder.entries, folder.last_change, quiet_limit)
@@ -49,17 +51,28 @@ class Claim:
             self.folder.make_folder()
         except FileExistsError:
             return False
-        try:
-            (self.folder / self.owner).touch()
-            (self.folder / names.INCOMPLETE).touch()
-        except FileNotFoundError:  # another job cleared the folder away while it was empty
-            return False
-        # A store without folders lets two jobs get this far.
-        others = self.folder.list().keys() - {self.owner, names.INCOMPLETE}
-        if names.MANIFEST in others:
-            with suppress(Forbidden):
-                (self.folder / names.INCOMPLETE).remove()
-        return not others
+        # To another job the empty folder is debris. It may clear away the folder, or only what is put in it now.
+        own = (self.owner, names.INCOMPLETE)
+        for _ in range(_TRIES_TO_MARK):
+            try:
+                for name in own:
+                    (self.folder / name).touch()
+            except FileNotFoundError:
+                return False
+            # A store without folders lets two jobs get this far.
+            listed = self.folder.list()
+            if names.MANIFEST in listed:
+                with suppress(Forbidden):
+                    (self.folder / names.INCOMPLETE).remove()
+            if listed.keys() - own:
+                return False
+            if all(self._is_still_there(name, listed) for name in own):
+                return True
+        raise OSError(errno.EIO, "Files that were just made in this folder keep vanishing", self.folder.path)
+
+    def _is_still_there(self, name: str, listed: Collection[str]) -> bool:
+        """After a listing that showed no other owner. Outside a bucket, a deletion may have ended while it ran."""
+        return (self.folder.is_in_a_bucket and name in listed) or bool((self.folder / name).stat())
 
     def _adopt(self, debris: Folder) -> bool:
         try:
@@ -86,21 +99,26 @@ class Claim:
             # This raises where the policy forbids deleting, before anything is added that would then have to stay.
             (self.folder / self.owner).remove()
         try:
-            self._touch_if_room(self.owner)
+            has_an_owner_file = self._touch_if_room(self.owner)
         except FileNotFoundError:
             return None
         for name in filter(names.parse_owner, seen.entries):
             (self.folder / name).remove()
         now = examine(self.folder)
-        return None if any(names.parse_owner(name) and name != self.owner for name in now.entries) else now
+        if any(names.parse_owner(name) and name != self.owner for name in now.entries):
+            return None
+        # A deleter that came first takes the owner file along, and the folder's name is then free for a new save.
+        return None if has_an_owner_file and not self._is_still_there(self.owner, now.entries) else now
 
-    def _touch_if_room(self, name: str) -> None:
+    def _touch_if_room(self, name: str) -> bool:
         """Deleting has to work on a disk so full that not even an empty file fits."""
         try:
             (self.folder / name).touch()
         except OSError as error:
             if error.errno not in OUT_OF_SPACE:
                 raise
+            return False
+        return True
 
     def check(self) -> None:
         if not (self.folder / self.owner).stat():
