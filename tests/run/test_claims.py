@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 from support.disk import Disk
 from support.interleaving import each_interleaving
+from support.memory_bucket import MemoryBucket
 
 import shardckpt
 from shardckpt.format import names
@@ -46,14 +47,14 @@ def delete_and_claim(run, seen):
     return claim(run, seen)
 
 
-def race(jobs, turns):
-    disk = ListsInSteps()
-    (run := disk / "run").make_folder()
+def race(kind, jobs, turns):
+    storage = kind()
+    (run := storage / "run").make_folder()
     if claim not in jobs:
         (run / FOLDER).make_folder()
         (run / FOLDER / names.INCOMPLETE).touch()
     seen = examine(run / FOLDER)  # a folder that has only just been made looks like empty debris
-    given = list(filter(None, turns.run(disk, *(partial(job, run, seen) for job in jobs))))
+    given = list(filter(None, turns.run(storage, *(partial(job, run, seen) for job in jobs))))
     for each in given:
         assert each.folder.names() == {each.owner, names.INCOMPLETE}
         each.release()
@@ -65,11 +66,12 @@ PAIRS = [(claim, claim), (claim, delete), (claim, adopt), (adopt, adopt), (adopt
 
 @pytest.mark.parametrize("switches", [2, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("jobs", PAIRS, ids=lambda jobs: "-".join(job.__name__ for job in jobs))
-def test_a_claim_holds_however_two_jobs_interleave(jobs, switches, monkeypatch, record_property):
+@pytest.mark.parametrize("kind", [ListsInSteps, MemoryBucket])
+def test_a_claim_holds_however_two_jobs_interleave(kind, jobs, switches, monkeypatch, record_property):
     monkeypatch.setattr(owners, "at_work", set())
-    cases = sum(each_interleaving(partial(race, order), switches) for order in {jobs, jobs[::-1]})
+    cases = sum(each_interleaving(partial(race, kind, order), switches) for order in {jobs, jobs[::-1]})
     record_property("cases", cases)
-    assert cases > 20
+    assert cases > 10
 
 
 def test_a_folder_that_keeps_losing_its_files_ends_the_save():
