@@ -131,7 +131,8 @@ class RunView:
                 self._delete_superseded(run)
                 run = self.scan(place)
             pruning = self._pruning(run)
-            surplus = pruning.surplus()
+            # Another job may have committed since, which makes this one look old.
+            surplus = [folder for folder in pruning.surplus() if folder.location != saved]
             pruning.delete_debris(pruning.debris())
             pruning.delete_surplus(surplus)
             self._warn_of(run, pruning.spared)

@@ -37,6 +37,7 @@ TESTED_ELSEWHERE = {
     "K6": "test_a_note_of_damage_goes_once_the_checkpoint_verifies",
     "K7": "test_one_checkpoint_that_cannot_be_deleted_does_not_stop_pruning",
     "K8": "test_two_runs_that_share_a_fallback_keep_to_their_own",
+    "K9": "test_a_save_that_another_job_overtakes_does_not_prune_its_own_checkpoint",
     "N1": "test_a_newer_release_s_checkpoint_is_listed_kept_and_counted_in_the_order",
     "N2": "test_a_checkpoint_whose_order_is_unknown_stops_a_save_and_a_load_of_the_newest",
     "V1": "test_an_optimizer_s_helper_is_rebuilt_only_from_its_own_loaded_library",

@@ -21,6 +21,7 @@ from support.trees import assert_same, blank, tensors
 import shardckpt
 from shardckpt.api.session import reset_session
 from shardckpt.run import owners
+from shardckpt.run.claims import Claim
 
 
 def state(step):
@@ -159,6 +160,21 @@ def test_another_job_leaves_a_running_save_alone(run, small_shards):
 
     shardckpt.save(tensors(1, count=30), run, step=1, progress=other_job)
     assert_same(shardckpt.read(run), tensors(1, count=30))
+
+
+@pytest.mark.parametrize(("step", "is_marked"), [(9, True), (9, False), (1, True)])
+def test_a_save_that_another_job_overtakes_does_not_prune_its_own_checkpoint(run, monkeypatch, step, is_marked):
+    unmark = Claim.unmark
+
+    def overtaken(claim):
+        if not is_marked:
+            unmark(claim)
+        in_new_process(save_second, run)
+        unmark(claim)
+
+    monkeypatch.setattr(Claim, "unmark", overtaken)
+    saved = shardckpt.save(tensors(step), run, step=step, keep=1)
+    assert_same(shardckpt.read(saved.path), tensors(step))
 
 
 def test_a_save_that_was_taken_for_dead_fails_instead_of_dangling(run, monkeypatch):
