@@ -45,10 +45,10 @@ def pin(dir: PathLike, *, step: int | str | None = None, label: str = DEFAULT_PI
     def pin_one(picked: list[Committed]) -> Path | str:
         run = run_at(location)
         picked.append(folder := one_checkpoint(run, selector(step)))
-        add_pin(folder, label)
         if run.is_one_checkpoint and names.parse_folder(location.name):
             run = Run(location.parent)
-        for changed in (folder, *move_pin(run, label, folder)):
+        add_pin(folder, label)
+        for changed in (folder, *move_pin(run.committed, label, folder)):
             scanner.forget(changed.location)
         return folder.location.public
 

@@ -7,7 +7,6 @@ from shardckpt.errors import DamagedError, UsageError
 from shardckpt.format import names
 from shardckpt.run import claims
 from shardckpt.run.folders import Committed, Folder
-from shardckpt.run.listing import Run
 from shardckpt.storage.cancellation import pause
 
 DEFAULT_PIN = "kept"
@@ -41,12 +40,15 @@ def add_pin(folder: Committed, label: str) -> None:
     raise DamagedError(f"{folder.location} was deleted before it could be pinned.")
 
 
-def move_pin(run: Run, label: str, to: Folder) -> list[Committed]:
-    """Every label but the default one marks a single checkpoint. Returns those that lose it."""
+def move_pin(earlier: list[Committed], label: str, to: Folder) -> list[Committed]:
+    """Every label but the default one marks a single checkpoint. Returns those that lose it.
+
+    `earlier` were seen before `to` showed its pin. Otherwise two jobs could each remove the other's.
+    """
     if label == DEFAULT_PIN:
         return []
     # A link's pins are those of the run that it leads into.
-    others = [f for f in run.committed if label in f.pins and f.location != to.location and not f.location.is_link]
+    others = [f for f in earlier if label in f.pins and f.location != to.location and not f.location.is_link]
     for folder in others:
         (folder.location / pin_file(label)).remove()
     return others

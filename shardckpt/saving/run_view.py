@@ -40,6 +40,7 @@ class RunView:
     def __init__(self, step: int | None, options: WriteOptions, workspace: Workspace, history: RunHistory) -> None:
         self._step, self._options, self._workspace, self._history = step, options, workspace, history
         self._visited: set[Location] = set()
+        self._had_the_label: set[Location] = set()  # just before the commit
         self.last_good: Committed | None = None
 
     def scan(self, place: Location) -> Run:
@@ -91,7 +92,9 @@ class RunView:
 
     def take_identity(self, place: Location, own: Location) -> Identity:
         with self._history.scanner.passing_over(own):
-            identity, identities = _next_identity(self.scan(place)), self._history.next_identities
+            run = self.scan(place)
+        self._had_the_label = {folder.location for folder in run.committed if self._options.pin_label in folder.pins}
+        identity, identities = _next_identity(run), self._history.next_identities
         if self._options.fallback:
             identity = max(identity, identities[self._options.dir])
             identities[self._options.dir] = identity._replace(sequence=identity.sequence + 1)
@@ -126,7 +129,8 @@ class RunView:
             run = self.scan(place)
             mine = next((folder for folder in run.committed if folder.location == saved), None)
             if mine and label:
-                run.look_afresh(move_pin(run, label, mine))
+                earlier = [folder for folder in run.committed if folder.location in self._had_the_label]
+                run.look_afresh(move_pin(earlier, label, mine))
             if self._options.output and sum(folder.step == self._step for folder in run.committed) > 1:
                 self._delete_superseded(run)
                 run = self.scan(place)

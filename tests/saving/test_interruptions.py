@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import torch
@@ -149,8 +150,8 @@ def test_a_prune_during_a_load_moves_it_to_the_newer_checkpoint(run, small_shard
     assert_same(target, tensors(2, count=30))
 
 
-def save_second(run):
-    shardckpt.save(tensors(2, count=30), run, step=2, keep=1)
+def save_second(run, **options):
+    shardckpt.save(tensors(2, count=30), run, step=2, keep=1, **options)
 
 
 def test_another_job_leaves_a_running_save_alone(run, small_shards):
@@ -162,19 +163,31 @@ def test_another_job_leaves_a_running_save_alone(run, small_shards):
     assert_same(shardckpt.read(run), tensors(1, count=30))
 
 
-@pytest.mark.parametrize(("step", "is_marked"), [(9, True), (9, False), (1, True)])
-def test_a_save_that_another_job_overtakes_does_not_prune_its_own_checkpoint(run, monkeypatch, step, is_marked):
+def let_another_job_overtake(monkeypatch, run, is_marked, **options):
+    """It saves between the next save's commit and that save's pruning."""
     unmark = Claim.unmark
 
     def overtaken(claim):
         if not is_marked:
             unmark(claim)
-        in_new_process(save_second, run)
+        in_new_process(partial(save_second, **options), run)
         unmark(claim)
 
     monkeypatch.setattr(Claim, "unmark", overtaken)
+
+
+@pytest.mark.parametrize(("step", "is_marked"), [(9, True), (9, False), (1, True)])
+def test_a_save_that_another_job_overtakes_does_not_prune_its_own_checkpoint(run, monkeypatch, step, is_marked):
+    let_another_job_overtake(monkeypatch, run, is_marked)
     saved = shardckpt.save(tensors(step), run, step=step, keep=1)
     assert_same(shardckpt.read(saved.path), tensors(step))
+
+
+def test_a_label_that_two_jobs_move_ends_on_the_later_checkpoint(run, monkeypatch):
+    shardckpt.save(tensors(0), run, step=0, pin="best")
+    let_another_job_overtake(monkeypatch, run, is_marked=True, pin="best")
+    shardckpt.save(tensors(1), run, step=1, pin="best")
+    assert [each.step for each in shardckpt.checkpoints(run) if each.pins] == [2]
 
 
 def test_a_save_that_was_taken_for_dead_fails_instead_of_dangling(run, monkeypatch):
