@@ -14,9 +14,8 @@ def show_checkpoints(found: list["shardckpt.Checkpoint"], run: str | None) -> No
     rows: list[tuple[object, ...]] = [("FOLDER", "STEP", "STATUS", "SIZE", "RANKS", "SAVED", "METRICS", "NOTES")]
     for each in found:
         saved = each.created and each.created.astimezone().strftime("%Y-%m-%d %H:%M:%S")
-        notes = "; ".join(
-            filter(None, (*(f"pin: {pin}" for pin in each.pins), each.partial, "NaN" * each.nan, each.problem))
-        )
+        marks = (each.partial, "NaN" * each.nan, "unequal copies" * bool(each.unequal), each.problem)
+        notes = "; ".join(filter(None, (*(f"pin: {pin}" for pin in each.pins), *marks)))
         metrics = " ".join(f"{name}={value:.6g}" for name, value in each.metrics.items())
         name = each.path if run is None else path_below(locate(run), locate(each.path)) or locate(run).name
         rows.append((name, each.step, each.status, byte_size(each.size), each.ranks, saved, metrics, notes))

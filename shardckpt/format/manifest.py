@@ -22,7 +22,9 @@ MODULE = "module"
 OPTIMIZER = "optimizer"
 REPLICA = "replica"
 Metrics = Mapping[str, int | float]
-_OPTIONAL_FIELDS = ("metrics", "nan", "home")
+_OPTIONAL_FIELDS = ("metrics", "nan", "home", "unequal")
+UNEQUAL_NAMES = 3
+_NAME_CHARACTERS = 300
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Manifest:
     metrics: Metrics = field(default_factory=dict)
     nan: bool = False  # a trainable tensor was seen to hold NaN
     home: str | None = None  # the run folder that it was meant for, where it went to the fallback
+    unequal: tuple[str, ...] = ()  # some DTensors whose copies differed between ranks, and were stored once
 
     def to_bytes(self) -> bytes:
         fields = {name: value for name, value in vars(self).items() if value or name not in _OPTIONAL_FIELDS}
@@ -83,6 +86,7 @@ class Manifest:
                 metrics=_parse_metrics(fields.get("metrics", {})),
                 nan=typed(fields.get("nan", False), bool),
                 home=None if fields.get("home") is None else typed(fields["home"], str),
+                unequal=_parse_unequal(fields.get("unequal", ())),
             )
 
 
@@ -94,6 +98,11 @@ def _parse_metrics(data: object) -> Metrics:
         if type(value) not in (int, float):
             raise ValueError("a metric is no number")
     return metrics
+
+
+def _parse_unequal(data: object) -> tuple[str, ...]:
+    """They are only examples for a warning, so what is too much is cut and not refused."""
+    return tuple(typed(name, str)[:_NAME_CHARACTERS] for name in typed(data, tuple)[:UNEQUAL_NAMES])
 
 
 class Summary(NamedTuple):
@@ -110,6 +119,7 @@ class Summary(NamedTuple):
     size: int = 0  # of the whole checkpoint
     metrics: Metrics = {}
     nan: bool = False
+    unequal: tuple[str, ...] = ()
     needs_upgrade: str | None = None  # why only the first five fields are known
 
 
@@ -136,6 +146,7 @@ def summarize(data: bytes, file: object) -> tuple[Summary, dict[str, int]]:
         size=sum(manifest.files.values()) + len(data),
         metrics=manifest.metrics,
         nan=manifest.nan,
+        unequal=manifest.unequal,
     )
     return summary, manifest.files
 

@@ -16,6 +16,7 @@ from shardckpt.storage.location import Location
 from shardckpt.stream.reader import size_problem
 from shardckpt.stream.stored import OpenCheckpoint, read_metadata
 from shardckpt.stream.workspace import Workspace
+from shardckpt.text import some_of
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Checkpoint:
     partial: str | None = None
     metrics: Metrics = field(default_factory=dict, hash=False)
     nan: bool = False
+    unequal: tuple[str, ...] = ()
 
 
 class Folder:
@@ -128,6 +130,13 @@ class Committed(Folder):
             partial=summary.partial,
             metrics=dict(summary.metrics),
             nan=summary.nan,
+            unequal=summary.unequal,
+        )
+
+    def remark_on_unequal_copies(self) -> str:
+        return (
+            f"{self.location} has only one rank's values of DTensors that differed between the ranks, such as "
+            f"{some_of(self.summary.unequal)}. If those ranks were pipeline stages, the other stages' values are lost."
         )
 
 

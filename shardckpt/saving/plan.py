@@ -50,7 +50,12 @@ def assigned_pieces(description: Description, assignment: Assignment, rank: int)
 
 
 def bind(
-    plan: SavePlan, description: Description, step: int | None, contents: bytes, binder: Binder
+    plan: SavePlan,
+    description: Description,
+    step: int | None,
+    contents: bytes,
+    binder: Binder,
+    unequal: tuple[str, ...] = (),
 ) -> Draft[LiveShard]:
     """Attaches today's tensors and values to a plan that fits them. Only the first rank has `contents`."""
     requires, partial_kind = (COMPRESSION,) if plan.compress else (), description.partial
@@ -58,7 +63,7 @@ def bind(
     def manifest(outcome: Outcome) -> bytes:
         (sequence, run), indexes, files, metrics, nan, home = outcome
         facts = (step, time.time(), partial_kind, requires, SHARD_BYTES)
-        return Manifest(run, sequence, *facts, indexes, files, contents, metrics, nan, home).to_bytes()
+        return Manifest(run, sequence, *facts, indexes, files, contents, metrics, nan, home, unequal).to_bytes()
 
     shards = binder.shards(plan.shards, description.tensors)
     return Draft(shards, partial(indexes_of, plan.shards, description.own_fields), manifest)

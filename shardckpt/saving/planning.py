@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from shardckpt.format.manifest import UNEQUAL_NAMES
 from shardckpt.format.values import Path
 from shardckpt.ranks.messages import Message
 from shardckpt.ranks.team import Team
@@ -92,7 +93,8 @@ class Planning:
         if not (plan and verdict.plan_holds):
             plan = self._plan(description, verdict.agreement)
         cache.keep(key, plan)
-        return bind(plan, description, self._step, self._contents, self._binder), verdict.order
+        unequal = verdict.unequal_copies[:UNEQUAL_NAMES]
+        return bind(plan, description, self._step, self._contents, self._binder, unequal), verdict.order
 
     def draft_once(self, state: RankState) -> Draft[LiveShard]:
         """For state that is saved a single time, and has nothing to compare."""

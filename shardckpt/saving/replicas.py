@@ -11,5 +11,5 @@ class Replicas:
 
     compared: set[Path] = field(default_factory=set)  # in full, at least once
     drifted: set[Path] = field(default_factory=set)  # differed at the last save
-    has_unequal_copies: bool = False  # of a DTensor's part, which has been warned of
+    unequal_copies: tuple[str, ...] = ()  # the DTensors that the warning named, which are in every sample since
     turn: int = 0  # picks the sample of the others

@@ -150,6 +150,14 @@ def test_R3_unknown_fields_are_ignored(forgery, run):
     assert shardckpt.read(run)["t"].sum() == 6
 
 
+def test_V4_unequal_copies_are_warned_of_in_a_few_words(forgery, run, caplog):
+    forgery.manifest["unequal"] = ["\x1b[2J" + "t" * 10_000] * 1000
+    forgery.write()
+    assert shardckpt.read(run)["t"].sum() == 6
+    (warning,) = caplog.messages
+    assert "has only one rank's values" in warning and warning.isprintable() and len(warning) < 2000
+
+
 def nested(depth):
     return ["list", nested(depth - 1)] if depth else 0
 
@@ -171,6 +179,7 @@ BAD = {
     "R2 algorithm": (UnsupportedError, lambda f: put(f.manifest, "digest", "md5")),
     "R2 dtype": (UnsupportedError, lambda f: put(f.contents["tensors"][0], 0, "float3")),
     "L1 metrics": (UnsupportedError, lambda f: put(f.manifest, "metrics", dict.fromkeys(map(str, range(257)), 1))),
+    "V4 unequal": (DamagedError, lambda f: put(f.manifest, "unequal", [1])),
     "R4 path": (DamagedError, lambda f: put(f.manifest["files"], "../step-00000001/manifest", 1)),
     "R4 index": (DamagedError, lambda f: f.manifest["indexes"].append("0" * 32 + ".index")),
     "R5 gap": (DamagedError, lambda f: put(layout(f), 0, [3, 3])),

@@ -2,6 +2,7 @@
 
 import copy
 from collections import OrderedDict
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -236,6 +237,31 @@ def test_stages_are_told_apart_by_a_model_in_an_ordinary_object_too(run):
     on_ranks(4, resume_stages_in_objects, run)
 
 
+COLLIDING = {
+    "its model is inside an object": lambda stage: {"model": Forwarding(stage.model), "optimizer": stage.optimizers[0]},
+    "under a tuple key": lambda stage: {"model": stage.model, ("optimizer", 0): stage},
+    "as the whole target": lambda stage: stage.state_dict(),
+}
+
+
+class Forwarding:
+    def __init__(self, model):
+        self.state_dict, self.load_state_dict = model.state_dict, partial(model.load_state_dict, strict=False)
+
+
+def resume_colliding_stages(run, target):
+    saved, loaded = Stage(0, 0, False), Stage(7, 0, False)
+    train(saved.model, saved), train(loaded.model, loaded)
+    shardckpt.save(COLLIDING[target](saved), run)
+    return warnings_of(shardckpt.load, COLLIDING[target](loaded), run)
+
+
+@pytest.mark.parametrize("target", COLLIDING)
+def test_a_load_warns_where_the_stages_state_has_collided(run, target):
+    for found in on_ranks(4, resume_colliding_stages, run, target):
+        assert "has only one rank's values" in found and "exp_avg" in found
+
+
 def resume_beside_a_stage_without_state(run):
     saved, loaded = Stage(0, 0, False), Stage(7, 0, False)
     if is_trained := dist.get_rank() >= 2:
@@ -288,9 +314,11 @@ def save_drifting_replicas(run):
     return warnings_of(shardckpt.save, TARGETS["beside"](model, several), run)
 
 
-def test_replicas_are_not_taken_for_stages(run):
+def test_replicas_are_not_taken_for_stages(run, caplog):
     assert "optimizers.0.state.0.exp_avg: ranks have different values" in on_ranks(4, save_drifting_replicas, run)[0]
-    on_ranks(1, resume, run, "beside", False)
+    assert not shardckpt.load(TARGETS["beside"](*build(False)), run).skipped
+    (warning,) = caplog.messages
+    assert "has only one rank's values" in warning and "optimizers.0.state.0.exp_avg" in warning
 
 
 class OnTheFirstRank:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from support.rank_states import warnings_of
 from support.ranks import on_ranks
 from support.trees import assert_same
@@ -11,9 +12,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import shardckpt
+from shardckpt.cli.reports import show_checkpoints
+from shardckpt.integrations.dcp import Reader
 
 pytestmark = pytest.mark.slow
 WARNING = "ranks have different values for the same part of a DTensor"
+REMARK = "has only one rank's values"
 
 
 def build(layout, seed=0, layers=1, device="cpu"):
@@ -52,17 +56,45 @@ def test_unequal_copies_are_reported_once(run, layout):
     assert on_ranks(4, save_twice, run, layout, False) == [["", ""]] * 4
     for first, second in on_ranks(4, save_twice, run, layout, True):
         assert WARNING in first and not second
+    assert [bool(each.unequal) for each in shardckpt.checkpoints(run)] == [False, False, True, True]
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_every_reader_tells_of_unequal_copies(run, tmp_path, capsys):
+    def plain():
+        return {"model": (model := nn.Sequential(nn.Linear(4, 4))), "optimizer": torch.optim.AdamW(model.parameters())}
+
+    on_ranks(4, save_twice, equal := tmp_path / "equal", "replicas", False)
+    on_ranks(4, save_twice, run, "replicas", True)
+    shardckpt.copy(run, copied := tmp_path / "copied")
+    readers = [
+        shardckpt.read,
+        lambda source: shardckpt.load(plain(), source),
+        lambda source: dcp.load({"model": plain()["model"].state_dict()}, storage_reader=Reader(source)),
+        lambda source: shardckpt.convert(source, tmp_path / "out.pt", force=True),
+        lambda source: shardckpt.average([source, equal], tmp_path / "mean.pt", force=True),
+    ]
+    for reader in readers:
+        assert [warnings_of(reader, source).count(REMARK) for source in (equal, run, copied)] == [0, 1, 1]
+    assert "model.0.bias" in warnings_of(shardckpt.read, run)
+    show_checkpoints(shardckpt.checkpoints(run), str(run))
+    assert capsys.readouterr().out.count("unequal copies") == 2
 
 
 def drift_later(run):
     state = build("replicas", layers=20)
     shardckpt.save(state, run)
     state["model"][17].weight.detach().to_local().add_(pair())
-    return " ".join(warnings_of(shardckpt.save, state, run) for _ in range(5))
+    warnings = " ".join(warnings_of(shardckpt.save, state, run) for _ in range(20))
+    state["model"][17].weight.detach().to_local().zero_()
+    shardckpt.save(state, run)
+    return warnings
 
 
-def test_the_sample_finds_a_later_drift(run):
+def test_the_sample_finds_a_later_drift_and_follows_it(run):
     assert all(WARNING in found for found in on_ranks(4, drift_later, run))
+    before, *during, after = (each.unequal for each in shardckpt.checkpoints(run))
+    assert before == after == () and set(during[4:]) == {("model.17.weight",)}
 
 
 def resume_marked_weights(run, layout, device):

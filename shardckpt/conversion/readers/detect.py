@@ -39,6 +39,8 @@ def open_source(location: Location, step: Selector = None, picked: list[Committe
         return replace(open_source(folder.location), step=folder.step)
     if folder.summary.nan:
         log.warning("%s was saved with NaN in its weights.", folder.location)
+    if folder.summary.unequal:
+        log.warning("%s", folder.remark_on_unequal_copies())
     return read_checkpoint(folder.open(current_session().workspace))
 
 
