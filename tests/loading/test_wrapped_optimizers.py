@@ -316,7 +316,10 @@ def save_drifting_replicas(run):
 
 def test_replicas_are_not_taken_for_stages(run, caplog):
     assert "optimizers.0.state.0.exp_avg: ranks have different values" in on_ranks(4, save_drifting_replicas, run)[0]
-    assert not shardckpt.load(TARGETS["beside"](*build(False)), run).skipped
+    model, several = build(False)
+    assert not shardckpt.load(TARGETS["beside"](model, several), run).skipped
+    assert several.calls == 1
+    train(model, several)
     (warning,) = caplog.messages
     assert "has only one rank's values" in warning and "optimizers.0.state.0.exp_avg" in warning
 
