@@ -1,7 +1,7 @@
 """Claiming a folder to write or delete it. A claim is an empty file, so it needs no lock and outlives no process."""
 
 import errno
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import count
 
@@ -176,9 +176,13 @@ def _known_names(folder: Folder) -> set[str] | None:
     return None
 
 
-def delete(seen: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
-    """Deletes a folder unless it is in use, or has changed since it was seen. Of a link, only the link goes."""
+def delete(seen: Folder, quiet_limit: float = QUIET_SECONDS, first: Callable[[], None] = lambda: None) -> bool:
+    """Deletes a folder unless it is in use, or has changed since it was seen. Of a link, only the link goes.
+
+    `first` is called once that is decided, before anything goes.
+    """
     if seen.location.is_link:
+        first()
         seen.location.remove()
         return True
     claim = Claim(seen.location)
@@ -188,6 +192,7 @@ def delete(seen: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
             return False
         if isinstance(now, Committed) and (not now.is_same_as(seen) or _is_too_new(now)):
             return False
+        first()
         claim.delete(_known_names(now))
         return True
     finally:

@@ -112,11 +112,15 @@ class TrainerOutput(Run):
             newest = next((each for each in self.committed if outer_of(each) == outer), None)
             return folder is newest and _removed(outer)
         if folder.location == outer:
-            return self._delete_stock(folder)
+            return _delete_stock(folder, quiet_limit) if isinstance(folder, Stock) else self._delete_left_over(folder)
         is_last = not folder.is_debris and _inner_names(outer) == {folder.location.name}
-        if is_last:
-            (outer / STATE_FILE).remove()  # first, or a kill would leave what looks like the stock Trainer's
-        if not claims.delete(folder, quiet_limit):
+
+        def remove_state() -> None:
+            """Or a kill would leave what looks like the stock Trainer's. With a pin, that is what the rest is."""
+            if is_last and not any(map(names.is_pin, outer.names())):
+                (outer / STATE_FILE).remove()
+
+        if not claims.delete(folder, quiet_limit, first=remove_state):
             return False
         _note_of(folder).remove()
         if not _inner_names(outer):
@@ -125,13 +129,11 @@ class TrainerOutput(Run):
                 remove_tree(outer)
         return True
 
-    def _delete_stock(self, seen: Folder) -> bool:
+    def _delete_left_over(self, seen: Folder) -> bool:
         outer, now = seen.location, examine_stock(seen.location)
         if _inner_names(outer) or now.pins != seen.pins:
             return False
-        if isinstance(seen, Stock):
-            return seen.is_same_as(now) and _removed(outer)
-        # Any other with weights may be the work of a program that is no Trainer.
+        # One with weights may be the work of a program that is no Trainer.
         return self._is_left_over(now) and _removed(outer)
 
     def _is_left_over(self, folder: Folder) -> bool:
@@ -175,6 +177,18 @@ def _numbered(listed: set[str]) -> list[str]:
 
 def _inner_names(outer: Location) -> set[str]:
     return set(filter(names.parse_folder, outer.names()))
+
+
+def _delete_stock(seen: Stock, quiet_limit: float) -> bool:
+    """Under a claim, as ours are deleted, since that is what a pin waits for."""
+    outer, claim = seen.location, claims.Claim(seen.location)
+    try:
+        now = claim.take_over(seen, quiet_limit)
+        if now is None or now.pins != seen.pins or _inner_names(outer):
+            return False
+        return seen.is_still_there() and _removed(outer)
+    finally:
+        claim.release()
 
 
 def _removed(outer: Location) -> bool:

@@ -162,6 +162,14 @@ def test_with_a_limit_of_one_the_best_and_the_pinned_are_left(run):
     assert names(run) == ["checkpoint-2", "checkpoint-4"] and trainer.args.save_total_limit == 1
 
 
+def test_a_pinned_stock_checkpoint_resumes_after_its_step_was_saved_again_and_rotated(run, unbroken):
+    train(run, kind=transformers.Trainer, stop=2)
+    shardckpt.pin(run)
+    train(run, save_total_limit=1)
+    assert [(each.step, each.status) for each in shardckpt.checkpoints(run)] == [(2, "stock"), (8, "committed")]
+    assert_same(train(run / "again", str(run / "checkpoint-2"), kind=transformers.Trainer), unbroken)
+
+
 def test_the_last_stays_beside_a_damaged_best(run):
     train(run, stop=4, **BEST_IS_FIRST)
     damage(run / "checkpoint-2", "model")

@@ -262,6 +262,25 @@ def test_a_load_warns_where_the_stages_state_has_collided(run, target):
         assert "has only one rank's values" in found and "exp_avg" in found
 
 
+def resume_stages_with_the_same_names(run):
+    saved, loaded = Stage(0, 0, False), Stage(7, 0, False)
+    for stage in (saved, loaded):
+        stage.model = nn.Sequential(fully_shard(nn.Linear(5, 5), mesh=stage.model[0].weight.device_mesh))
+        for parameter in stage.model.parameters():
+            parameter.detach().to_local().add_(dist.get_rank())
+        stage.optimizers = [torch.optim.AdamW(stage.model.parameters())]
+        train(stage.model, stage)
+        for parameter in stage.model.parameters():
+            shardckpt.per_rank(parameter)
+    shardckpt.save({"model": saved.model, "optimizer": saved}, run)
+    return warnings_of(shardckpt.load, {"model": loaded.model, "optimizer": loaded}, run)
+
+
+def test_so_it_does_where_stages_share_their_names_and_mark_their_parameters(run):
+    for found in on_ranks(4, resume_stages_with_the_same_names, run):
+        assert "has only one rank's values" in found and "exp_avg" in found
+
+
 def resume_beside_a_stage_without_state(run):
     saved, loaded = Stage(0, 0, False), Stage(7, 0, False)
     if is_trained := dist.get_rank() >= 2:

@@ -1,16 +1,22 @@
 """A Trainer's output folder as one run. The stock folders here are made with the stock Trainer's file names."""
 
+import errno
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from support.files import flip, names, shards
+from support.files import contents, flip, names, shards
 
 import shardckpt
 from shardckpt.cli.inspect import describe
 from shardckpt.conversion.verify import check_stock
+from shardckpt.run import owners
 from shardckpt.run.trainer_output import OutputDir
+from shardckpt.storage.local import LocalStorage
 from shardckpt.storage.location import locate
 
 
@@ -33,6 +39,13 @@ def as_in_1_0(output, step):
 
 def save(output, step, best=None, tree=None, **options):
     return shardckpt.save(tree or state(step), OutputDir(str(output), check_stock, best), step=step, **options).path
+
+
+def with_small_files(output, step):
+    folder = save(output, step).parent
+    (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+    (folder / "config.json").write_text("{}")
+    return folder
 
 
 def numbers(output):
@@ -124,6 +137,82 @@ def test_only_what_a_trainer_left_is_deleted(run, tmp_path):
     shardckpt.prune(run, keep=1, damaged=True)
     assert numbers(run) == [1, 2, 3, 7]
     assert len((result := shardckpt.verify(tmp_path / "other")).checked) == 2 and result.ok
+
+
+def before_each_operation(patch, before):
+    for name in ("list", "names", "write", "sync", "remove", "remove_folder"):
+        real = getattr(LocalStorage, name)
+        patch.setattr(LocalStorage, name, lambda *arguments, real=real: (before(), real(*arguments))[1])
+
+
+def pin_during_a_rotation(output, at, monkeypatch):
+    """The rotating save stands still at that operation until the pin ends or waits. None if it has fewer."""
+    go_on, operations, pinning = threading.Event(), count(), []
+
+    def before():
+        if threading.current_thread() is threading.main_thread() and next(operations) == at:
+            pinning.append(pool.submit(shardckpt.pin, output, step=1))
+            pinning[0].add_done_callback(lambda _: go_on.set())
+            go_on.wait()
+
+    with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
+        patch.setattr("shardckpt.run.pins.pause", lambda _: go_on.set())
+        before_each_operation(patch, before)
+        save(output, 2, keep=1)
+    return pinning[0] if pinning else None
+
+
+@pytest.mark.parametrize("make", [with_small_files, stock])
+def test_a_pin_at_any_moment_of_a_rotation_keeps_the_whole_folder_or_raises(tmp_path, monkeypatch, make):
+    outcomes = set()
+    for at in count():
+        expected = contents(folder := make(output := tmp_path / str(at), 1))
+        if not (pinning := pin_during_a_rotation(output, at, monkeypatch)):
+            break
+        if error := pinning.exception():
+            # Half deleted, a `checkpoint-N` counts as damaged.
+            assert isinstance(error, shardckpt.NotFoundError | shardckpt.DamagedError) and numbers(output) == [2], at
+        else:
+            assert contents(folder) == expected | {pinning.result().relative_to(folder) / "pin-kept": b""}, at
+        outcomes.add(error is None)
+    assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize("make", [with_small_files, stock])
+def test_a_checkpoint_that_is_in_use_keeps_all_its_files(run, make):
+    folder, owner = make(run, 1), owners.new_owner()
+    (shardckpt.checkpoints(run)[0].path / owner).touch()
+    expected = contents(folder)
+    save(run, 2, keep=1)
+    assert contents(folder) == expected
+    owners.at_work.discard(owner)
+    save(run, 3, keep=1)
+    assert numbers(run) == [3]
+
+
+def test_so_does_one_that_cannot_be_deleted(run, monkeypatch):
+    expected, write = contents(folder := with_small_files(run, 1)), LocalStorage.write
+
+    def refuse_there(storage, path, data):
+        if "step-00000001" in path:
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        write(storage, path, data)
+
+    monkeypatch.setattr(LocalStorage, "write", refuse_there)
+    save(run, 2, keep=1)
+    assert contents(folder) == expected
+
+
+def test_a_pinned_stock_checkpoint_outlasts_ours_in_its_folder(run):
+    folder = stock(run, 1)
+    shardckpt.pin(run)
+    expected = contents(folder)
+    save(run, 1), save(run, 2, keep=1)
+    assert contents(folder) == expected
+    assert [(each.status, each.pins) for each in shardckpt.checkpoints(run)] == [
+        ("stock", ("kept",)),
+        ("committed", ()),
+    ]
 
 
 def test_an_ordinary_save_beside_them_prunes_none_of_them(mixed):
