@@ -1,8 +1,8 @@
 """Claiming a folder to write or delete it. A claim is an empty file, so it needs no lock and outlives no process."""
 
 import errno
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 
 from shardckpt.errors import DamagedError
@@ -158,6 +158,16 @@ class Claim:
             owners.at_work.discard(self.owner)
             with suppress(OSError):
                 self.folder.storage.remove((self.folder / self.owner).path)
+
+
+@contextmanager
+def holding(seen: Folder, quiet_limit: float = QUIET_SECONDS) -> Iterator[Folder | None]:
+    """The folder under a claim, for which any new pin waits. None where someone else is at work in it."""
+    claim = Claim(seen.location)
+    try:
+        yield claim.take_over(seen, quiet_limit)
+    finally:
+        claim.release()
 
 
 def _is_too_new(folder: Committed) -> bool:

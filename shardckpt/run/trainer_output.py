@@ -180,15 +180,10 @@ def _inner_names(outer: Location) -> set[str]:
 
 
 def _delete_stock(seen: Stock, quiet_limit: float) -> bool:
-    """Under a claim, as ours are deleted, since that is what a pin waits for."""
-    outer, claim = seen.location, claims.Claim(seen.location)
-    try:
-        now = claim.take_over(seen, quiet_limit)
-        if now is None or now.pins != seen.pins or _inner_names(outer):
+    with claims.holding(seen, quiet_limit) as now:
+        if now is None or now.pins != seen.pins or _inner_names(seen.location):
             return False
-        return seen.is_still_there() and _removed(outer)
-    finally:
-        claim.release()
+        return seen.is_still_there() and _removed(seen.location)
 
 
 def _removed(outer: Location) -> bool:

@@ -162,10 +162,19 @@ def test_with_a_limit_of_one_the_best_and_the_pinned_are_left(run):
     assert names(run) == ["checkpoint-2", "checkpoint-4"] and trainer.args.save_total_limit == 1
 
 
-def test_a_pinned_stock_checkpoint_resumes_after_its_step_was_saved_again_and_rotated(run, unbroken):
+class PinnedMeanwhile(Trainer):
+    def _save_optimizer_and_scheduler(self, output_dir):
+        if self.state.global_step == 2:
+            shardckpt.pin(self.args.output_dir, step=2)
+        super()._save_optimizer_and_scheduler(output_dir)
+
+
+@pytest.mark.parametrize("kind", [Trainer, PinnedMeanwhile])
+def test_a_pinned_stock_checkpoint_resumes_after_its_step_was_saved_again_and_rotated(run, unbroken, kind):
     train(run, kind=transformers.Trainer, stop=2)
-    shardckpt.pin(run)
-    train(run, save_total_limit=1)
+    if kind is Trainer:
+        shardckpt.pin(run)
+    train(run, kind=kind, save_total_limit=1)
     assert [(each.step, each.status) for each in shardckpt.checkpoints(run)] == [(2, "stock"), (8, "committed")]
     assert_same(train(run / "again", str(run / "checkpoint-2"), kind=transformers.Trainer), unbroken)
 

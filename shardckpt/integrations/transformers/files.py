@@ -10,6 +10,8 @@ from shardckpt.conversion.regions import Region
 from shardckpt.errors import ShardckptError
 from shardckpt.format import names
 from shardckpt.format.values import tensors_in
+from shardckpt.run import claims
+from shardckpt.run.folders import examine
 from shardckpt.run.listing import Run
 from shardckpt.run.stock import OUTLIVED, STATE_FILE, is_note, is_tensor_file, remove_tree
 from shardckpt.storage.explain import explaining
@@ -90,13 +92,14 @@ class StockFiles:
 
     def __init__(self, folder: Path) -> None:
         found = matching(folder, *STOCK_OPTIMIZERS, *_STOCK_WEIGHTS, *_STOCK_STATE)
-        is_pinned = matching(folder, f"{names.PIN_PREFIX}*")
-        self._changed_at = {} if is_pinned else {path: _last_change(path) for path in found}
+        self._folder, self._changed_at = locate(folder), {path: _last_change(path) for path in found}
 
     def remove(self) -> None:
-        """All that a subclass has not written anew."""
-        for path, changed_at in self._changed_at.items():
-            with explaining(f"remove {path}"):
+        """All that a subclass has not written anew, unless it is pinned by now."""
+        if not self._changed_at:
+            return
+        with explaining(f"remove the stock files of {self._folder}"), claims.holding(examine(self._folder)) as now:
+            for path, changed_at in self._changed_at.items() if now and not now.pins else ():
                 if path.exists() and _last_change(path) == changed_at:
                     remove_tree(locate(path)) if path.is_dir() else path.unlink()
 
