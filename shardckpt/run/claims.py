@@ -1,8 +1,8 @@
 """Claiming a folder to write or delete it. A claim is an empty file, so it needs no lock and outlives no process."""
 
 import errno
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from itertools import count
 
 from shardckpt.errors import DamagedError
@@ -26,6 +26,12 @@ class Claim:
     def __init__(self, folder: Location) -> None:
         self.folder = folder
         self.owner = owners.new_owner()
+
+    def __enter__(self) -> "Claim":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
     @classmethod
     def for_save(cls, place: Location, step: int | None, sequence: int, known: Collection[Folder]) -> "Claim":
@@ -160,16 +166,6 @@ class Claim:
                 self.folder.storage.remove((self.folder / self.owner).path)
 
 
-@contextmanager
-def holding(seen: Folder, quiet_limit: float = QUIET_SECONDS) -> Iterator[Folder | None]:
-    """The folder under a claim, for which any new pin waits. None where someone else is at work in it."""
-    claim = Claim(seen.location)
-    try:
-        yield claim.take_over(seen, quiet_limit)
-    finally:
-        claim.release()
-
-
 def _is_too_new(folder: Committed) -> bool:
     with suppress(DamagedError):
         if folder.manifest().has_unknown_dtype():
@@ -195,8 +191,7 @@ def delete(seen: Folder, quiet_limit: float = QUIET_SECONDS, first: Callable[[],
         first()
         seen.location.remove()
         return True
-    claim = Claim(seen.location)
-    try:
+    with Claim(seen.location) as claim:
         now = claim.take_over(seen, quiet_limit)
         if now is None or now.is_debris != seen.is_debris or now.pins != seen.pins or now.needs_upgrade:
             return False
@@ -205,5 +200,3 @@ def delete(seen: Folder, quiet_limit: float = QUIET_SECONDS, first: Callable[[],
         first()
         claim.delete(_known_names(now))
         return True
-    finally:
-        claim.release()

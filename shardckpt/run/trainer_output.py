@@ -180,7 +180,8 @@ def _inner_names(outer: Location) -> set[str]:
 
 
 def _delete_stock(seen: Stock, quiet_limit: float) -> bool:
-    with claims.holding(seen, quiet_limit) as now:
+    with claims.Claim(seen.location) as claim:  # which a new pin waits for
+        now = claim.take_over(seen, quiet_limit)
         if now is None or now.pins != seen.pins or _inner_names(seen.location):
             return False
         return seen.is_still_there() and _removed(seen.location)

@@ -10,9 +10,10 @@ from shardckpt.conversion.regions import Region
 from shardckpt.errors import ShardckptError
 from shardckpt.format import names
 from shardckpt.format.values import tensors_in
-from shardckpt.run import claims
+from shardckpt.run.claims import Claim
 from shardckpt.run.folders import examine
 from shardckpt.run.listing import Run
+from shardckpt.run.owners import QUIET_SECONDS
 from shardckpt.run.stock import OUTLIVED, STATE_FILE, is_note, is_tensor_file, remove_tree
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import locate
@@ -98,8 +99,11 @@ class StockFiles:
         """All that a subclass has not written anew, unless it is pinned by now."""
         if not self._changed_at:
             return
-        with explaining(f"remove the stock files of {self._folder}"), claims.holding(examine(self._folder)) as now:
-            for path, changed_at in self._changed_at.items() if now and not now.pins else ():
+        with explaining(f"remove the stock files of {self._folder}"), Claim(self._folder) as claim:
+            now = claim.take_over(examine(self._folder), QUIET_SECONDS)
+            if now is None or now.pins:
+                return
+            for path, changed_at in self._changed_at.items():
                 if path.exists() and _last_change(path) == changed_at:
                     remove_tree(locate(path)) if path.is_dir() else path.unlink()
 
