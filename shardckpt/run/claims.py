@@ -22,6 +22,17 @@ def is_abandoned(folder: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
     return owners.are_gone(folder.entries, folder.last_change, quiet_limit)
 
 
+def touch_if_room(file: Location) -> bool:
+    """Deleting has to work on a disk so full that not even an empty file fits."""
+    try:
+        file.touch()
+    except OSError as error:
+        if error.errno not in OUT_OF_SPACE:
+            raise
+        return False
+    return True
+
+
 class Claim:
     def __init__(self, folder: Location) -> None:
         self.folder = folder
@@ -105,7 +116,7 @@ class Claim:
             # This raises where the policy forbids deleting, before anything is added that would then have to stay.
             (self.folder / self.owner).remove()
         try:
-            has_an_owner_file = self._touch_if_room(self.owner)
+            has_an_owner_file = touch_if_room(self.folder / self.owner)
         except FileNotFoundError:
             return None
         for name in filter(names.parse_owner, seen.entries):
@@ -115,16 +126,6 @@ class Claim:
             return None
         # A deleter that came first takes the owner file along, and the folder's name is then free for a new save.
         return None if has_an_owner_file and not self._is_still_there(self.owner, now.entries) else now
-
-    def _touch_if_room(self, name: str) -> bool:
-        """Deleting has to work on a disk so full that not even an empty file fits."""
-        try:
-            (self.folder / name).touch()
-        except OSError as error:
-            if error.errno not in OUT_OF_SPACE:
-                raise
-            return False
-        return True
 
     def check(self) -> None:
         if not (self.folder / self.owner).stat():
@@ -144,7 +145,7 @@ class Claim:
 
     def delete(self, listed: Collection[str] | None = None) -> None:
         """Each sync keeps a power cut from showing a later step without the one before it."""
-        self._touch_if_room(names.INCOMPLETE)
+        touch_if_room(self.folder / names.INCOMPLETE)
         self.folder.sync()
         (self.folder / names.MANIFEST).remove()
         self.folder.sync()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
@@ -16,7 +17,7 @@ from shardckpt.stream.workers import ProgressCallback
 STATE_KEY = "trainer_state"  # where our checkpoint has the text of that file
 STATE_FILE = "trainer_state.json"
 ARGUMENTS_FILE = "training_args.bin"
-UNFINISHED = "unfinished"  # a note: a save has made this `checkpoint-N`, and not yet committed in it
+UNFINISHED = "unfinished"  # a note: a save has not yet committed in the `checkpoint-N` it made, or a deletion has begun
 OUTLIVED = "outlived-"  # a note, with a checkpoint's name: it is an earlier job's, and kept only for its high step
 _MODEL_FILE = re.compile(r"(model|pytorch_model|adapter_model).*\.(safetensors|bin)")
 _TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|distcp)")
@@ -58,7 +59,7 @@ def examine_stock(location: Location) -> Folder:
         return examine(location)
     if sizes and _has_whole_state(location, entries):
         return Stock(location, entries, sum(sizes))
-    if UNFINISHED in entries or not entries:
+    if not entries or (UNFINISHED in entries and not any(map(names.is_pin, entries))):
         folder = Folder(location, {})
     elif sizes:
         folder = Folder(location, entries, f"{location} has no whole {STATE_FILE}, so its save never finished.")
@@ -99,12 +100,17 @@ def _has_whole_state(location: Location, entries: dict[str, Entry]) -> bool:
 
 
 def remove_tree(location: Location) -> None:
-    """It follows no link."""
+    """It follows no link. The note goes last, so that what a kill or a power cut leaves is known for debris."""
     if location.is_link:
         return location.remove()
-    for name, entry in location.list().items():
+    entries = location.list()
+    for name, entry in entries.items():
         if entry.is_folder:
             remove_tree(location / name)
-        else:
+        elif name != UNFINISHED:
             (location / name).remove()
+    if UNFINISHED in entries:
+        with suppress(FileNotFoundError):  # another job may be clearing the same debris
+            location.sync()
+        (location / UNFINISHED).remove()
     location.remove_folder_if_empty()

@@ -9,7 +9,16 @@ from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
 from shardckpt.run.scanning import RESCANS
 from shardckpt.run.selectors import Selector
-from shardckpt.run.stock import OUTLIVED, STATE_FILE, Stock, StockCheck, examine_stock, holds_a_model, remove_tree
+from shardckpt.run.stock import (
+    OUTLIVED,
+    STATE_FILE,
+    UNFINISHED,
+    Stock,
+    StockCheck,
+    examine_stock,
+    holds_a_model,
+    remove_tree,
+)
 from shardckpt.storage.location import Location
 
 
@@ -115,12 +124,11 @@ class TrainerOutput(Run):
             return _delete_stock(folder, quiet_limit) if isinstance(folder, Stock) else self._delete_left_over(folder)
         is_last = not folder.is_debris and _inner_names(outer) == {folder.location.name}
 
-        def remove_state() -> None:
-            """Or a kill would leave what looks like the stock Trainer's. With a pin, that is what the rest is."""
-            if is_last and not any(map(names.is_pin, outer.names())):
-                (outer / STATE_FILE).remove()
+        def give_up_the_rest() -> None:
+            if is_last and not any(map(names.is_pin, outer.names())):  # with a pin, the rest is a stock checkpoint
+                _give_up(outer)
 
-        if not claims.delete(folder, quiet_limit, first=remove_state):
+        if not claims.delete(folder, quiet_limit, first=give_up_the_rest):
             return False
         _note_of(folder).remove()
         if not _inner_names(outer):
@@ -182,13 +190,20 @@ def _inner_names(outer: Location) -> set[str]:
 def _delete_stock(seen: Stock, quiet_limit: float) -> bool:
     with claims.Claim(seen.location) as claim:  # which a new pin waits for
         now = claim.take_over(seen, quiet_limit)
-        if now is None or now.pins != seen.pins or _inner_names(seen.location):
+        if now is None or now.pins != seen.pins or _inner_names(seen.location) or not seen.is_still_there():
             return False
-        return seen.is_still_there() and _removed(seen.location)
+        _give_up(seen.location)
+        return _removed(seen.location)
+
+
+def _give_up(outer: Location) -> None:
+    """From here on the Trainer's files are debris: half deleted, they pass neither for a checkpoint nor for damage."""
+    claims.touch_if_room(outer / UNFINISHED)
+    outer.sync()
+    (outer / STATE_FILE).remove()
+    outer.sync()
 
 
 def _removed(outer: Location) -> bool:
-    if not outer.is_link:
-        (outer / STATE_FILE).remove()  # first, so that a half-deleted folder does not pass for a whole one
     remove_tree(outer)
     return True

@@ -47,6 +47,7 @@ TESTED_ELSEWHERE = {
     "T2": "test_a_load_does_not_pass_over_a_newer_stock_checkpoint",
     "T3": "test_only_what_a_trainer_left_is_deleted",
     "T4": "test_a_pin_at_any_moment_of_a_rotation_keeps_the_whole_folder_or_raises",
+    "T5": "test_a_deletion_that_is_cut_short_leaves_no_damage_and_the_next_ends_it",
     "W1": "test_removing_any_one_sync_fails_the_sweep",
     "W2": "test_a_damaged_old_shard_does_not_poison_the_next_save",
     "W3": "test_pruning_touches_only_our_own_files",

@@ -170,12 +170,31 @@ def test_a_pin_at_any_moment_of_a_rotation_keeps_the_whole_folder_or_raises(tmp_
         if not (pinning := pin_during_a_rotation(output, at, monkeypatch)):
             break
         if error := pinning.exception():
-            # Half deleted, a `checkpoint-N` counts as damaged.
-            assert isinstance(error, shardckpt.NotFoundError | shardckpt.DamagedError) and numbers(output) == [2], at
+            assert isinstance(error, shardckpt.NotFoundError) and numbers(output) == [2], at
         else:
             assert contents(folder) == expected | {pinning.result().relative_to(folder) / "pin-kept": b""}, at
         outcomes.add(error is None)
     assert outcomes == {False, True}
+
+
+@pytest.mark.parametrize("make", [with_small_files, stock])
+def test_a_disk_too_full_for_an_empty_file_can_be_pruned(run, monkeypatch, make):
+    make(run, 1), save(run, 2)
+
+    def refuse(storage, path, data):
+        raise OSError(errno.ENOSPC, "No space left on device", path)
+
+    monkeypatch.setattr(LocalStorage, "write", refuse)
+    shardckpt.prune(run, keep=1)
+    assert numbers(run) == [2]
+
+
+def test_a_pin_keeps_what_is_left_of_a_deletion(run):
+    (folder := stock(run, 1)).joinpath("trainer_state.json").unlink()
+    (folder / "unfinished").touch(), (folder / "pin-kept").touch()
+    expected = contents(folder)
+    save(run, 2, keep=1)
+    assert contents(folder) == expected
 
 
 @pytest.mark.parametrize("make", [with_small_files, stock])
