@@ -10,6 +10,7 @@ from shardckpt.errors import UnsupportedError
 from shardckpt.format import names
 from shardckpt.format.manifest import Summary
 from shardckpt.run.folders import Checkpoint, Committed, Folder, examine, noted_damage
+from shardckpt.run.scanning import RESCANS
 from shardckpt.storage.interface import Entry
 from shardckpt.storage.location import Location
 from shardckpt.stream.workers import ProgressCallback
@@ -52,7 +53,19 @@ StockCheck = Callable[[Location, ProgressCallback | None], dict[str, tuple[str, 
 
 
 def examine_stock(location: Location) -> Folder:
-    """A `checkpoint-N` without our checkpoints. The Trainer writes its state last, so that shows a finished save."""
+    """A `checkpoint-N` without our checkpoints. Damage counts once two looks agree: one may fall into a deletion."""
+    folder = _look(location)
+    for _ in range(RESCANS):
+        if not folder.problem:
+            break
+        before, folder = folder, _look(location)
+        if folder.entries.keys() == before.entries.keys():
+            break
+    return folder
+
+
+def _look(location: Location) -> Folder:
+    """The Trainer writes its state last, so that shows a finished save."""
     entries = location.list()
     sizes = [entry.size for _, entry in tensor_files(location, entries)]
     if not entries and location.is_link and not location.stat():
@@ -96,7 +109,10 @@ def _has_whole_state(location: Location, entries: dict[str, Entry]) -> bool:
     state = entries.get(STATE_FILE)
     if state is None or state.is_folder:
         return False
-    return (location / STATE_FILE).read(16, max(0, state.size - 16)).rstrip().endswith(b"}")
+    try:
+        return (location / STATE_FILE).read(16, max(0, state.size - 16)).rstrip().endswith(b"}")
+    except FileNotFoundError:
+        return False
 
 
 def remove_tree(location: Location) -> None:

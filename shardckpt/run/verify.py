@@ -90,11 +90,20 @@ def findings_in(
             problems = _problems(folder.open(workspace), progress)
     except DamagedError as error:
         problems = {str(error): ()}
+    except FileNotFoundError:
+        if not _was_pruned(folder):
+            raise
+        return []
     findings = [Finding(folder.location.public, *found) for found in problems.items()]
-    if findings and not (now := folder.afresh()).problem and not folder.is_same_as(now):  # pruned meanwhile
+    if findings and _was_pruned(folder):
         return []
     folder.note_damage(bool(findings))
     return findings
+
+
+def _was_pruned(folder: Committed) -> bool:
+    now = folder.afresh()
+    return not now.problem and not folder.is_same_as(now)
 
 
 def _problems(checkpoint: OpenCheckpoint, progress: ProgressCallback | None) -> dict[str, tuple[str, ...]]:

@@ -139,8 +139,8 @@ def test_only_what_a_trainer_left_is_deleted(run, tmp_path):
     assert len((result := shardckpt.verify(tmp_path / "other")).checked) == 2 and result.ok
 
 
-def before_each_operation(patch, before):
-    for name in ("list", "names", "write", "sync", "remove", "remove_folder"):
+def before_each_operation(patch, before, operations=("list", "names", "write", "sync", "remove", "remove_folder")):
+    for name in operations:
         real = getattr(LocalStorage, name)
         patch.setattr(LocalStorage, name, lambda *arguments, real=real: (before(), real(*arguments))[1])
 
@@ -175,6 +175,40 @@ def test_a_pin_at_any_moment_of_a_rotation_keeps_the_whole_folder_or_raises(tmp_
             assert contents(folder) == expected | {pinning.result().relative_to(folder) / "pin-kept": b""}, at
         outcomes.add(error is None)
     assert outcomes == {False, True}
+
+
+def read_during_a_deletion(read, output, at, monkeypatch):
+    """The deletion comes before that operation of the reader, even within a listing. None if it has fewer."""
+    operations, deleted = count(), []
+
+    def before():
+        if next(operations) == at:
+            deleted.extend(shardckpt.prune(output, keep=1))
+
+    with monkeypatch.context() as patch:
+        before_each_operation(patch, before, ("list", "names", "stat", "open"))
+        result = read(output)
+    return result if deleted else None
+
+
+@pytest.mark.parametrize("make, has_ended", [(with_small_files, True), (stock, True), (stock, False)])
+@pytest.mark.parametrize(
+    "is_sound",
+    [
+        lambda output: all(each.status != "damaged" for each in shardckpt.checkpoints(output)),
+        lambda output: shardckpt.verify(output).ok,
+    ],
+    ids=["checkpoints", "verify"],
+)
+def test_a_reader_does_not_take_a_deletion_for_damage(tmp_path, monkeypatch, make, has_ended, is_sound):
+    if not has_ended:
+        monkeypatch.setattr("shardckpt.run.trainer_output.remove_tree", lambda _: None)
+    for at in count():
+        make(output := tmp_path / str(at), 1), save(output, 2)
+        if (result := read_during_a_deletion(is_sound, output, at, monkeypatch)) is None:
+            break
+        assert result, at
+    assert at > 10
 
 
 @pytest.mark.parametrize("make", [with_small_files, stock])
