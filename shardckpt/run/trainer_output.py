@@ -119,7 +119,10 @@ class TrainerOutput(Run):
         outer = outer_of(folder)
         if outer.is_link:  # what it leads to belongs to another job
             newest = next((each for each in self.committed if outer_of(each) == outer), None)
-            return folder is newest and _removed(outer)
+            if folder is not newest:
+                return False
+            remove_tree(outer)
+            return True
         if folder.location == outer:
             return _delete_stock(folder, quiet_limit) if isinstance(folder, Stock) else self._delete_left_over(folder)
         is_last = not folder.is_debris and _inner_names(outer) == {folder.location.name}
@@ -139,10 +142,11 @@ class TrainerOutput(Run):
 
     def _delete_left_over(self, seen: Folder) -> bool:
         outer, now = seen.location, examine_stock(seen.location)
-        if _inner_names(outer) or now.pins != seen.pins:
-            return False
         # One with weights may be the work of a program that is no Trainer.
-        return self._is_left_over(now) and _removed(outer)
+        if _inner_names(outer) or now.pins != seen.pins or not self._is_left_over(now):
+            return False
+        remove_tree(outer)
+        return True
 
     def _is_left_over(self, folder: Folder) -> bool:
         """The small files of a save that failed. Those of a save that went to the fallback are still needed."""
@@ -193,7 +197,8 @@ def _delete_stock(seen: Stock, quiet_limit: float) -> bool:
         if now is None or now.pins != seen.pins or _inner_names(seen.location) or not seen.is_still_there():
             return False
         _give_up(seen.location)
-        return _removed(seen.location)
+        remove_tree(seen.location)
+        return True
 
 
 def _give_up(outer: Location) -> None:
@@ -202,8 +207,3 @@ def _give_up(outer: Location) -> None:
     outer.sync()
     (outer / STATE_FILE).remove()
     outer.sync()
-
-
-def _removed(outer: Location) -> bool:
-    remove_tree(outer)
-    return True

@@ -39,12 +39,10 @@ def check(disk):
 
 def sweep(is_stock, ignored_sync=None):
     """Returns the statuses that were seen, and the syncs that the deletion makes."""
-    disk, moments = output_of(is_stock), []
+    disk = output_of(is_stock)
     disk.syncs, disk.ignored_sync = set(), ignored_sync
-    disk.before = lambda operation, _: operation in ("list", "stat", "open") or moments.append(disk.after_kill())
-    shardckpt.prune(disk / "out", keep=1)
-    images = {each.fingerprint(): each for at in (*moments, disk) for each in (*at.after_power_cuts(), at.after_kill())}
-    return set(map(check, images.values())), disk.syncs
+    images = disk.after_crashes_in(lambda disk: shardckpt.prune(disk / "out", keep=1))
+    return set(map(check, images)), disk.syncs
 
 
 @pytest.mark.parametrize("is_stock, whole", [(True, "stock"), (False, "committed")])

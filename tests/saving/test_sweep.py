@@ -91,18 +91,14 @@ def check_acknowledged(disk, scenario):
 
 def cut_the_power_everywhere(scenario, ignored_sync=None):
     """Returns the number of distinct disks that were checked, and the syncs that the scenario makes."""
-    disk, moments, seen = scenario.prepare(), [], set()
+    disk = scenario.prepare()
     disk.syncs, disk.ignored_sync = set(), ignored_sync
-    disk.before = lambda operation, _: operation in ("list", "stat", "open") or moments.append(disk.after_kill())
-    scenario.act(disk)
+    images = disk.after_crashes_in(scenario.act)
     for image in disk.after_power_cuts():
         check_acknowledged(image, scenario)
-    for moment in (*moments, disk):
-        for image in (*moment.after_power_cuts(), moment.after_kill()):
-            if image.fingerprint() not in seen:
-                seen.add(image.fingerprint())
-                check(image, {scenario.old, scenario.new}, then_save=ignored_sync is None)
-    return len(seen), disk.syncs
+    for image in images:
+        check(image, {scenario.old, scenario.new}, then_save=ignored_sync is None)
+    return len(images), disk.syncs
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -100,6 +100,17 @@ class Disk:
                         node.data = node.durable
             yield disk
 
+    def after_crashes_in(self, act):
+        """Calls `act`. Returns each distinct disk that a kill or a power cut may leave, while it runs or just after."""
+        moments, distinct = [], {}
+        self.before = lambda operation, _: operation in ("list", "stat", "open") or moments.append(self.after_kill())
+        act(self)
+        self.heal()
+        for moment in (*moments, self):
+            for image in (*moment.after_power_cuts(), moment.after_kill()):
+                distinct.setdefault(image.fingerprint(), image)
+        return list(distinct.values())
+
     def fingerprint(self, node=None):
         node = node or self.root
         if isinstance(node, File):
