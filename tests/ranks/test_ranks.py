@@ -1,6 +1,7 @@
 """Ranks that fail, lag or disagree; declared shards; per-rank state; preemption."""
 
 import os
+import resource
 import signal
 import time
 
@@ -52,6 +53,17 @@ def crash_on_rank(rank):
 def test_a_crashed_rank_fails_the_test_that_started_it():
     with pytest.raises(AssertionError, match="rank 1 died with exit code 3"):
         on_ranks(2, crash_on_rank, 1)
+
+
+def abort():
+    os.write(2, b"free(): invalid pointer\n")
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort()
+
+
+def test_the_failure_shows_why_and_where_a_rank_aborted():
+    with pytest.raises(AssertionError, match=r"(?s)exit code -6.*invalid pointer.*test_ranks.py.* in abort"):
+        on_ranks(0, abort)
 
 
 def save_after_a_failure(run):

@@ -1,10 +1,12 @@
 """Runs a function in real processes, joined by gloo over 127.0.0.1."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
 import signal
 import socket
+import sys
 import tempfile
 import time
 import traceback
@@ -29,6 +31,9 @@ def free_port():
 def _rank(rank, world, port, folder, environment, call):
     os.setpgid(0, 0)  # so that its own children end with it
     os.environ.update(environment)
+    with open(f"{folder}/{rank}.stderr", "ab") as stderr:
+        os.dup2(stderr.fileno(), 2)
+    faulthandler.enable()
     try:
         if world:
             size = str(world)
@@ -42,6 +47,12 @@ def _rank(rank, world, port, folder, environment, call):
     torch.save(outcome, f"{folder}/{rank}.tmp")
     os.rename(f"{folder}/{rank}.tmp", f"{folder}/{rank}")
     time.sleep(600)  # until all are done: the first rank hosts the store
+
+
+def _last_words(folder, rank):
+    """The cause of a crash and every thread's stack, which a log that is cut short would lose."""
+    said = Path(f"{folder}/{rank}.stderr").read_text(errors="replace")
+    return said.partition("\nExtension modules:")[0][-6000:]
 
 
 def on_ranks(world, function, *arguments, environment=None, dying=()):
@@ -67,7 +78,8 @@ def on_ranks(world, function, *arguments, environment=None, dying=()):
                         assert rank not in dying, f"rank {rank} was meant to die, and returned"
                         results[rank] = outcome["result"]
                     elif rank not in results and not alive:
-                        assert rank in dying, f"rank {rank} died with exit code {process.exitcode}"
+                        death = f"rank {rank} died with exit code {process.exitcode}"
+                        assert rank in dying, f"{death}:\n{_last_words(folder, rank)}"
                         results[rank] = None
         finally:
             for process in ranks:
@@ -76,6 +88,8 @@ def on_ranks(world, function, *arguments, environment=None, dying=()):
                         os.killpg(process.pid, signal.SIGKILL)
                     process.kill()
                     process.join()
+            for stderr in sorted(Path(folder).glob("*.stderr")):
+                sys.stderr.write(stderr.read_text(errors="replace"))
     return [results[rank] for rank in range(len(ranks))]
 
 
