@@ -56,6 +56,7 @@ class Loader:
             self._plan.warnings += order.remarks
             self._restore()
             loaded = team.exchange(self._plan.report(), leader.conclude)
+            team.end_exchanges()
             with self._restoring():
                 self._plan.collectives.run(loaded.collectives)
             return self._result(loaded, order.damage)

@@ -63,6 +63,9 @@ class StoreTeam(Team):
     def exchange(self, report: R, decide: Callable[[list[R]], A]) -> A:
         return self._exchange(Report(self.call, to_wire(report)), decide)
 
+    def end_exchanges(self) -> None:
+        self._over = True
+
     def _exchange(self, message: Report | Failure, decide: Callable[[list[Any]], Any]) -> Any:
         self._over = True  # unless this round ends well
         try:
@@ -128,7 +131,8 @@ class StoreTeam(Team):
         offered = self._store.get(self.name).decode() if self._store.check([self.name]) else "-"
         if offered not in ("-", self._meeting):
             taken = (f"{self.name}/{offered}/{key}" for key in (f"0/{self.rank}", "outcome"))
-            if not any(self._store.check([key]) for key in taken):
+            # The offer is read again: the leader withdraws it, then deletes the keys that show a meeting to be over.
+            if not any(self._store.check([key]) for key in taken) and self._store.get(self.name).decode() == offered:
                 self._meeting = offered
                 self._put(self._key(self.rank), message)
 

@@ -21,6 +21,9 @@ class Team:
         """Returns, on every rank, what `decide` made of all the reports on the first."""
         return decide([report])
 
+    def end_exchanges(self) -> None:
+        """For a call with work after its last exchange. The others no longer listen, so an error is not sent."""
+
     def raise_if_given_up(self) -> None:
         """For a rank that waits for anything but a message, which would not hear that the call is off."""
 

@@ -15,6 +15,7 @@ from support.trees import assert_same, blank, tensors
 from torch import nn
 
 import shardckpt
+from shardckpt.loading.collectives import Collectives
 from shardckpt.storage.local import LocalStorage
 
 
@@ -76,6 +77,23 @@ def save_after_a_failure(run):
 
 def test_the_job_can_save_again_after_a_failure(run):
     assert on_ranks(2, save_after_a_failure, run) == [2, 2]
+
+
+def first_rank_fails_before_a_collective(run):
+    shardckpt.save({"rows": rows(1)}, run, step=1)
+    if dist.get_rank():
+        Collectives.run = lambda *_: dist.barrier()
+        return shardckpt.load({"rows": rows(0)}, run).step
+    Collectives.run = lambda *_: 1 / 0
+    _, message, _ = failure_of(shardckpt.load, {"rows": rows(0)}, run)
+    dist.barrier()
+    return message
+
+
+@pytest.mark.slow
+def test_an_error_at_the_end_of_a_load_is_raised_while_the_others_wait_in_a_collective(run):
+    message, step = on_ranks(2, first_rank_fails_before_a_collective, run)
+    assert "ZeroDivisionError" in message and step == 1
 
 
 def lagging_rank(run):

@@ -1,4 +1,4 @@
-"""Runs two jobs on one disk in memory, and decides whose file operation comes next."""
+"""Runs two jobs on one disk or store in memory, and decides whose operation comes next."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +25,13 @@ class Turns:
         finally:
             disk.heal()
 
+    def give_way(self):
+        """Lets the other job go on. A job that waits for the other has to call this."""
+        number = self._own.number
+        if not self._has_ended[1 - number]:
+            self._gates[1 - number].release()
+            self._gates[number].acquire()
+
     def _work(self, number, job):
         self._own.number = number
         self._gates[number].acquire()
@@ -38,10 +45,9 @@ class Turns:
         number = self._own.number
         if operation == "sync" or self.are_used_up or self._has_ended[1 - number]:  # no job can see another's sync
             return
-        if not self._lengths[0]:
+        while self._lengths[:1] == [0] and not self._has_ended[1 - number]:
             self._lengths.pop(0)
-            self._gates[1 - number].release()
-            self._gates[number].acquire()
+            self.give_way()
         if self._lengths:
             self._lengths[0] -= 1
 
