@@ -67,6 +67,19 @@ def test_the_failure_shows_why_and_where_a_rank_aborted():
         on_ranks(0, abort)
 
 
+def gather_in_bursts():
+    gathered = [[[torch.zeros(1)]] for _ in range(200)]
+    for _ in range(200):
+        for work in [dist.group.WORLD.allgather_coalesced(each, [torch.ones(1)]) for each in gathered]:
+            work.wait()
+    return sum(each[0][0].item() for each in gathered)
+
+
+@pytest.mark.slow
+def test_many_gathers_do_not_crash_a_rank():
+    assert on_ranks(1, gather_in_bursts) == [200]
+
+
 def save_after_a_failure(run):
     assert failure_of(shardckpt.save, {"x": object() if dist.get_rank() else 1}, run, step=1)
     if dist.get_rank() == 0:

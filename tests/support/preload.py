@@ -16,6 +16,23 @@ import shardckpt
 
 shardckpt.save, shardckpt.load, shardckpt.convert  # noqa: B018
 
+Gloo = torch.distributed.ProcessGroupGloo
+start_gloo = Gloo.__init__
+
+
+def start_gloo_with_one_thread(self, store, rank, size, timeout):
+    """In torch 2.13, its two threads write the last collective's name to one string without a lock.
+
+    With a long name, such as that of full_tensor()'s gather, this corrupts the heap now and then.
+    One thread also finishes collectives in order, as NCCL does. DeepSpeed 0.15's stage 3 relies on that.
+    """
+    options = Gloo._Options()
+    options._devices, options._threads, options._timeout = [Gloo.create_device(interface="lo")], 1, timeout
+    start_gloo(self, store, rank, size, options)
+
+
+Gloo.__init__ = start_gloo_with_one_thread
+
 with suppress(ImportError):
     import deepspeed
 
@@ -26,17 +43,6 @@ with suppress(ImportError):
     accelerator = deepspeed.accelerator.get_accelerator()
     accelerator.is_fp16_supported = lambda: True
     accelerator.supported_dtypes = lambda: [torch.float32, torch.bfloat16, torch.float16]
-
-    if deepspeed.__version__.startswith("0.15."):
-        # Its stage 3 waits only for the last of several gathers. NCCL finishes them in order, and gloo does not.
-        start_gather = deepspeed.comm.all_gather_into_tensor
-
-        def gather_in_order(*args, **kwargs):
-            if handle := start_gather(*args, **kwargs):
-                handle.wait()
-            return handle
-
-        deepspeed.comm.all_gather_into_tensor = gather_in_order
 
 with suppress(ImportError):
     import peft  # noqa: F401
