@@ -22,6 +22,10 @@ class SharedStore:
         monkeypatch.setattr("shardckpt.ranks.store_team.time", clock)
         monkeypatch.setattr("shardckpt.ranks.store_team.pause", self._pause)
 
+    def run(self, calls):
+        """What `calls(store, rank)` returned on each rank."""
+        return self._turns.run(self, *(partial(calls, self, rank) for rank in RANKS))
+
     def _pause(self, _):
         self.now += 1
         self._turns.give_way()
@@ -65,9 +69,7 @@ def test_no_rank_joins_the_call_before(monkeypatch):
 
     def trial(turns):
         store = SharedStore(monkeypatch, turns)
-        assert (
-            turns.run(store, *(partial(calls, store, rank) for rank in RANKS)) == [[answers_of(0), answers_of(1)]] * 2
-        )
+        assert store.run(calls) == [[answers_of(0), answers_of(1)]] * 2
         assert store.real.num_keys() == 1  # the withdrawn offer, and no report to a meeting that was over
 
     assert each_interleaving(trial, switches=2) > 2000
@@ -80,7 +82,7 @@ def test_no_rank_reports_its_failure_to_the_call_before(monkeypatch):
 
     def trial(turns):
         store = SharedStore(monkeypatch, turns)
-        outcomes = turns.run(store, *(partial(calls, store, rank) for rank in RANKS))
+        outcomes = store.run(calls)
         assert outcomes == [[answers_of(0), "Rank 1 failed: no luck"], [answers_of(0), "no luck"]]
 
     assert each_interleaving(trial, switches=2) > 1000
@@ -96,7 +98,7 @@ def test_a_failure_holds_up_no_rank_and_leaves_the_next_call_alone(monkeypatch, 
 
     def trial(turns):
         store = SharedStore(monkeypatch, turns)
-        outcomes = turns.run(store, *(partial(calls, store, rank) for rank in RANKS))
+        outcomes = store.run(calls)
         assert outcomes == [["no luck" if rank == culprit else heard, answers_of(1)] for rank in RANKS]
         assert store.now < TIMEOUT
 
