@@ -5,6 +5,7 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -14,7 +15,6 @@ from shardckpt.saving.draft import Draft
 from shardckpt.saving.pending import OneAtATime, PendingSave, SaveFuture
 from shardckpt.saving.stages import Fence, Stage, UntilStored
 from shardckpt.saving.transaction import SaveResult, Transaction
-from shardckpt.storage import cancellation
 from shardckpt.stream import host
 from shardckpt.stream.downloads import Download
 from shardckpt.stream.gpu_shards import GpuShard
@@ -22,6 +22,7 @@ from shardckpt.stream.live import LiveShard
 from shardckpt.stream.snapshot import Snapshot
 from shardckpt.stream.sources import ShardSource
 from shardckpt.stream.tensors import Pace
+from shardckpt.stream.threads import Crew
 from shardckpt.text import log
 
 _OVERLAP_COPY_THREADS = 2  # leaves the cores to the training that is going on
@@ -45,7 +46,6 @@ class _BackgroundSave:
         options: SnapshotOptions,
     ) -> None:
         self.future: SaveFuture[Any] = SaveFuture()
-        self.stop = threading.Event()
         self._transaction, self._downloads, self._draft = transaction, downloads, replace(draft, shards=())
         # What can change at any time gets room first, and frozen weights, which are only hashed, last.
         shards = sorted(draft.shards, key=lambda shard: shard.pace)
@@ -66,9 +66,8 @@ class _BackgroundSave:
         self.fence = Fence(self.before_step)
 
     def run(self, stack: ExitStack) -> None:
-        cancellation.obey(self.stop)
         try:
-            with stack:
+            with stack.pop_all():  # not before: if this thread never works, its starter has to close it
                 result = self._write(self._copy_at_once() + self._copy_before_step())
         except BaseException as error:
             for shard in self._on_gpus:  # the traceback keeps them alive
@@ -150,24 +149,24 @@ def start(
     """Returns once training may go on. The save takes over `stack`, and closes it when it ends."""
     save = _BackgroundSave(transaction, draft, downloads, options)
     save.future.set_running_or_notify_cancel()
-    hooks, runs = ExitStack(), tuple(filter(None, transaction.options.places[:2]))
+    crew, hooks = Crew("shardckpt-save"), ExitStack()
+    pending = PendingSave(save.future, crew, tuple(filter(None, transaction.options.places[:2])), hooks.close)
     if not threading.main_thread().is_alive():  # the interpreter is exiting, and would not wait for a new thread
-        save.run(stack.pop_all())
-        queue.pending = PendingSave(save.future, None, runs, hooks.close)
+        save.run(stack)
+        queue.pending = pending
         return save.future
-    thread = threading.Thread(target=save.run, args=(stack.pop_all(),), name="shardckpt-save")
-    thread.start()
-    queue.pending = PendingSave(save.future, thread, runs, hooks.close)
     try:
+        crew.start(partial(save.run, stack))
+        queue.pending = pending
         save.at_once.released.wait()
-        if options.overlap and options.may_replay and downloads:
-            save.fence()
+        if options.overlap:
+            if options.may_replay and downloads:
+                save.fence()
+            # On every optimizer: DeepSpeed's engines step a torch optimizer before they touch any weight.
+            hooks.enter_context(register_optimizer_step_pre_hook(save.fence))
     except BaseException:
-        save.stop.set()
-        queue.finish()
         save.future.observed = True
+        crew.call_off()  # or it would go on copying while the caller changes the tensors
+        queue.finish()
         raise
-    if options.overlap:
-        # On every optimizer: DeepSpeed's engines step a torch optimizer before they touch any weight.
-        hooks.enter_context(register_optimizer_step_pre_hook(save.fence))
     return save.future

@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from shardckpt.errors import UsageError
 from shardckpt.storage.location import Location
+from shardckpt.stream.threads import Crew
 from shardckpt.stream.workers import ProgressCallback
 
 T = TypeVar("T")
@@ -29,14 +30,9 @@ class SaveFuture(Future[T]):
 
 class PendingSave(NamedTuple):
     future: SaveFuture[object]
-    thread: threading.Thread | None  # None where it has run on the caller's
+    crew: Crew  # empty where it has run on the caller's thread
     runs: tuple[Location, ...]
     clean_up: Callable[[], None]  # to be called by whoever waits for it
-
-    def wait(self) -> None:
-        Future.exception(self.future)  # unlike join, this wait is safe to interrupt
-        if self.thread:
-            self.thread.join()
 
 
 class OneAtATime:
@@ -67,7 +63,7 @@ class OneAtATime:
     @property
     def _is_in_callback(self) -> bool:
         pending = self.pending
-        is_its_thread = pending is not None and pending.thread is threading.current_thread()
+        is_its_thread = pending is not None and pending.crew.has_this_thread
         return is_its_thread or getattr(self._this_thread, "is_in_callback", False)
 
     def wait_for(self, *locations: Location | None) -> None:
@@ -77,7 +73,7 @@ class OneAtATime:
             if any(
                 run.physical in (place, place.parent, place.parent.parent) for run in pending.runs for place in places
             ):
-                pending.wait()
+                pending.crew.wait()
 
     def __enter__(self) -> None:
         if self._is_in_callback:
@@ -94,7 +90,7 @@ class OneAtATime:
 
     def finish(self) -> None:
         if pending := self.pending:
-            pending.wait()
+            pending.crew.wait()
             pending.clean_up()
             self.pending, self._finished = None, pending.future
 

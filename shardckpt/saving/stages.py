@@ -10,6 +10,7 @@ from shardckpt.stream.buffers import Buffer
 from shardckpt.stream.downloads import Download
 from shardckpt.stream.live import LiveShard, changed_too_early
 from shardckpt.stream.sources import EncodedShard, FileShard, ShardSource, StoredShard
+from shardckpt.stream.threads import Latch
 
 
 class Stage:
@@ -17,7 +18,7 @@ class Stage:
 
     def __init__(self, shards: list[LiveShard], is_watched: bool) -> None:
         self.shards = shards
-        self.released = threading.Event()
+        self.released = Latch()
         self._unread = {shard.number for shard in shards}
         self._lock = threading.Lock()
         self._versions = []
@@ -28,7 +29,7 @@ class Stage:
     def note_read(self, *numbers: int) -> None:
         with self._lock:
             self._unread.difference_update(numbers)
-            if self._unread or self.released.is_set():
+            if self._unread or self.released.is_open:
                 return
             changed = [name for name, tensor, seen in self._versions if pytorch.version(tensor) != seen]
             self.release()
@@ -37,7 +38,7 @@ class Stage:
 
     def release(self) -> None:
         self.shards, self._versions = [], []  # so that nothing here keeps the model alive
-        self.released.set()
+        self.released.open()
 
 
 class Fence:
@@ -45,7 +46,7 @@ class Fence:
 
     def __init__(self, stage: Stage) -> None:
         self._queued = stage.released
-        self._done = threading.Event()
+        self._done = Latch()
         self._events: list[tuple[cuda.Gpu, cuda.Event]] = []
 
     def follow(self, downloads: Collection[Download]) -> None:
@@ -54,7 +55,7 @@ class Fence:
 
     def lift(self) -> None:
         self._events = []
-        self._done.set()
+        self._done.open()
 
     def __call__(self, *_: object) -> None:
         self._queued.wait()

@@ -1,8 +1,6 @@
 """Fills tensors from lazy ones: those stored in a checkpoint, and those computed or read from a foreign file."""
 
-import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent import futures  # its pools cannot be imported during exit, when a save may still come
 from functools import partial
 from itertools import cycle
 
@@ -14,15 +12,15 @@ from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.index import Piece, ShardRecord
 from shardckpt.format.shard import round_up
 from shardckpt.format.values import TensorLeaf
-from shardckpt.storage import cancellation
 from shardckpt.stream import cuda
 from shardckpt.stream.buffers import Buffer, SlotPool
 from shardckpt.stream.ranges import Span
 from shardckpt.stream.reader import Damage, ShardReader
 from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
 from shardckpt.stream.tensors import DTYPE_NAMES, Request, allocate, is_opaque, is_plain_memory, tensor_in
+from shardckpt.stream.threads import Crew
 from shardckpt.stream.uploads import Uploads
-from shardckpt.stream.workers import Ending, ProgressCallback
+from shardckpt.stream.workers import ProgressCallback
 
 BATCH_BYTES = 64 << 20
 
@@ -111,24 +109,17 @@ def in_slabs(tensors: Iterable[TensorLeaf], slots: SlotPool) -> Generator[Reques
 
     The next batch is read while the caller works on this one.
     """
-    stop = threading.Event()
-    with (
-        slots.slot() as first,
-        slots.slot() as second,
-        futures.ThreadPoolExecutor(1, "shardckpt-read", cancellation.obey, (stop,)) as pool,
-    ):
+    with slots.slot() as first, slots.slot() as second:
         ready: list[Request] = []
         for batch in _batches(tensors, cycle((first, second))):
-            ending = Ending()
-            reading = pool.submit(ending.after, fill, batch)
+            reader = Crew("shardckpt-read")
             try:
+                reader.start(partial(fill, batch))
                 yield from ready
-                ending.wait()
-            except BaseException:
-                stop.set()
-                Ending.wait_out(ending)
-                raise
-            reading.result()
+                reader.wait()
+            finally:
+                reader.call_off()
+            reader.raise_failure()
             ready = batch
         yield from ready
 

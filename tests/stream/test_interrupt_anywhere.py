@@ -1,0 +1,129 @@
+"""Ctrl-C at each point where a thread is started or waited for."""
+
+import faulthandler
+import gc
+import itertools
+import sys
+import threading
+import time
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.ranks import in_new_process
+from torch.optim.optimizer import _global_optimizer_pre_hooks
+
+import shardckpt
+from shardckpt.stream import lazy
+from shardckpt.stream.buffers import SlotPool
+from shardckpt.stream.live import LiveShard
+from shardckpt.stream.workers import run_parallel
+
+
+def is_interrupted(call, point):
+    """Interrupts `call` at one of the points where Python can: on entering a function, and after a call to C.
+
+    They count from the first start of a thread. Returns False where there are fewer.
+    """
+    passed = 0
+
+    def count(frame, event, _):
+        nonlocal passed
+        if event in ("call", "c_return") and (passed or frame.f_code is threading.Thread.start.__code__):
+            passed += 1
+            if passed == point:
+                raise KeyboardInterrupt
+
+    faulthandler.dump_traceback_later(30, exit=True)  # a lock that stays held shows as a hang
+    try:
+        sys.setprofile(count)
+        call()
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        pass
+    except RuntimeError as error:  # threading's own code can turn it into this
+        assert isinstance(error.__context__, KeyboardInterrupt)
+    return passed >= point
+
+
+def wait_for_stray_threads():
+    for thread in threading.enumerate():
+        if thread.name.startswith("shardckpt") and thread.is_alive():
+            thread.join()
+
+
+def check_commits_at_each_point(folder, options):
+    """The loop that trains on after Ctrl-C, or changes something and saves once more."""
+    begin_copy = LiveShard.begin_copy
+
+    def late_copy(*arguments):
+        time.sleep(0 if threading.current_thread() is threading.main_thread() else 0.01)
+        return begin_copy(*arguments)
+
+    def save_and_wait(state, run):
+        shardckpt.save_async(state, run, step=0, **options)
+        state["optimizer"].step()  # it has no gradient yet, and only meets the fence
+        shardckpt.wait()
+
+    LiveShard.begin_copy = late_copy
+    for point in itertools.count(1):
+        model, run = torch.nn.Linear(4, 4), folder / str(point)
+        torch.nn.init.zeros_(model.weight)
+        state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=1), "seen": torch.zeros(4)}
+        if not is_interrupted(partial(save_and_wait, state, run), point):
+            return point
+        state["seen"].fill_(1)
+        state["optimizer"].step()
+        torch.nn.init.ones_(model.weight)
+        shardckpt.save(state, run, step=1)
+        _global_optimizer_pre_hooks.clear()  # an idle fence may be left, and would add points without end
+        wait_for_stray_threads()
+        for each in shardckpt.checkpoints(run):
+            if each.status != "incomplete":
+                saved = shardckpt.read(each.path)
+                assert (saved["seen"] == each.step).all() and (saved["model"]["weight"] == each.step).all(), point
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"overlap": True}, {"memory_budget": 0}], ids=str)
+def test_a_background_save_commits_the_state_at_the_call_or_nothing(tmp_path, options):
+    assert in_new_process(check_commits_at_each_point, tmp_path, options) > 40
+
+
+def check_threads_at_each_point(starter):
+    worked = []
+
+    def slow_work(_):
+        time.sleep(0.01)
+        worked.append(True)
+
+    lazy.fill, slots = slow_work, SlotPool()
+    calls = {
+        "run_parallel": lambda: run_parallel([1, 2], slow_work, threads=2),
+        "in_slabs": lambda: list(lazy.in_slabs([SimpleNamespace(dtype="float32", shape=(4,))], slots)),
+    }
+    for point in itertools.count(1):
+        if not is_interrupted(calls[starter], point):
+            assert worked
+            return point
+        worked.clear()
+        wait_for_stray_threads()
+        assert not worked, point
+
+
+@pytest.mark.parametrize("starter", ["run_parallel", "in_slabs"])
+def test_no_thread_works_on_after_the_call(starter):
+    """It would write to a slot that the next save fills."""
+    assert in_new_process(check_threads_at_each_point, starter) > 40
+
+
+def test_the_collector_is_back_on(tmp_path, monkeypatch):
+    def interrupted(disable=gc.disable):
+        disable()
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(gc, "disable", interrupted)
+        shardckpt.save({"step": 1}, tmp_path)
+    assert gc.isenabled()
