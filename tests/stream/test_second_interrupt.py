@@ -1,9 +1,10 @@
-"""Readers write to raw addresses, so none may be left at work however often Ctrl-C is pressed."""
+"""Our threads use raw addresses, so none may be left at work however often Ctrl-C is pressed."""
 
 import os
 import signal
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from support.ranks import in_new_process
 
 import shardckpt
 from shardckpt.storage.local import LocalFile
+from shardckpt.stream.live import LiveShard
 
 CALLS = {
     "read": lambda run: shardckpt.read(run),
@@ -20,28 +22,39 @@ CALLS = {
 }
 
 
-def reads_left_after_interrupts(run, call):
+def left_after_interrupts(call, owner, method):
+    """How many threads are still in a slow `method`, during which Ctrl-C is pressed three times."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit SIG_IGN
-    read_into, first, at_work = LocalFile.read_into, threading.Lock(), []
+    original, first, at_work = getattr(owner, method), threading.Lock(), []
 
-    def slow_disk(file, view, position):
+    def slow(*arguments):
         if threading.current_thread() is not threading.main_thread() and first.acquire(blocking=False):
-            at_work.append(position)
+            at_work.append(True)
             for _ in range(3):
                 os.kill(os.getpid(), signal.SIGINT)
                 time.sleep(0.2)
             at_work.pop()
-        return read_into(file, view, position)
+        return original(*arguments)
 
-    LocalFile.read_into, LocalFile.is_cached = slow_disk, lambda *_: False
+    setattr(owner, method, slow)
     with pytest.raises(KeyboardInterrupt):
-        CALLS[call](run)
+        call()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     return len(at_work)
+
+
+def reads_left(run, call):
+    LocalFile.is_cached = lambda *_: False
+    return left_after_interrupts(partial(CALLS[call], run), LocalFile, "read_into")
 
 
 @pytest.mark.parametrize("call", CALLS)
 def test_no_read_outlives_the_call(run, call):
     for folder in (run, run.parent / "other"):
         shardckpt.save({"a": torch.randn(5 << 20), "b": torch.randn(5 << 20)}, folder)
-    assert in_new_process(reads_left_after_interrupts, run, call) == 0
+    assert in_new_process(reads_left, run, call) == 0
+
+
+def test_no_copy_outlives_save_async(run):
+    call = partial(shardckpt.save_async, {"a": torch.ones(4)}, run)
+    assert in_new_process(left_after_interrupts, call, LiveShard, "begin_copy") == 0
