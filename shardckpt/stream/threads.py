@@ -1,4 +1,4 @@
-"""Starting threads and waiting for them, in ways that hold wherever Ctrl-C lands."""
+"""Starting threads and waiting for them, so that none works on after Ctrl-C has ended its call."""
 
 import threading
 from collections.abc import Callable
@@ -62,6 +62,8 @@ class Crew:
                     return
             cancellation.obey(self._stop)
             work()
+        except cancellation.Cancelled:
+            pass  # its cause is raised elsewhere, and its traceback would keep tensors alive
         except BaseException as error:
             self._failures.append(error)
             self._stop.set()

@@ -3,9 +3,13 @@
 import faulthandler
 import gc
 import itertools
+import os
+import signal
 import sys
 import threading
 import time
+import weakref
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -116,6 +120,27 @@ def check_threads_at_each_point(starter):
 def test_no_thread_works_on_after_the_call(starter):
     """It would write to a slot that the next save fills."""
     assert in_new_process(check_threads_at_each_point, starter) > 40
+
+
+def tensors_held_after_ctrl_c():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit SIG_IGN
+    gc.disable()
+
+    def work(tensor):
+        if tensor == 2:
+            os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.05)
+
+    items = [torch.tensor(number) for number in range(100)]
+    references = list(map(weakref.ref, items))
+    with suppress(KeyboardInterrupt):
+        run_parallel(items, work, threads=2)
+    del items
+    return sum(reference() is not None for reference in references)
+
+
+def test_stopped_threads_hold_no_tensor_until_the_next_collection():
+    assert in_new_process(tensors_held_after_ctrl_c) == 0
 
 
 def test_the_collector_is_back_on(tmp_path, monkeypatch):
