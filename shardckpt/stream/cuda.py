@@ -54,7 +54,8 @@ class Gpu:
     def working(self, stream_name: object = None) -> Iterator[None]:
         """Every call from one of our threads is made in here, so that it breaks no graph capture of another thread.
 
-        With a name, work goes to our stream of that name, and otherwise to the thread's current one.
+        With a name, work goes to our stream of that name, and otherwise to the thread's current one. Give none on the
+        caller's thread: Ctrl-C could leave it on our stream, and its next save would not follow its training.
         """
         with ExitStack() as stack:
             if driver():
@@ -67,21 +68,26 @@ class Gpu:
                 driver().cuCtxSetCurrent(self._context)
             stack.enter_context(runtime.device(self.device))
             if stream_name is not None:
-                if stream_name not in self._streams:
-                    # torch hands out each priority's 32 streams in turn, so a usual one may be capturing for the user.
-                    self._streams.setdefault(stream_name, runtime.Stream(self.device, priority=-1))
-                stack.enter_context(runtime.stream(self._streams[stream_name]))
+                stack.enter_context(runtime.stream(self._stream(stream_name)))
             yield
 
-    def record(self) -> Event:
-        """An event that follows all that is queued on the current stream."""
+    def _stream(self, name: object) -> Stream:
+        if name is None:
+            return runtime.current_stream(self.device)
+        if name not in self._streams:
+            # torch hands out each priority's 32 streams in turn, so a usual one may be capturing for the user.
+            self._streams.setdefault(name, runtime.Stream(self.device, priority=-1))
+        return self._streams[name]
+
+    def record(self, stream_name: object = None) -> Event:
+        """An event that follows all that is queued on our stream of that name, or else on the current one."""
         event = runtime.Event(blocking=True)  # a thread that waits for it sleeps, and does not spin
-        event.record(runtime.current_stream(self.device))
+        event.record(self._stream(stream_name))
         return event
 
-    def queue_wait(self, event: Event) -> None:
-        """The current stream waits for the event. The CPU does not."""
-        runtime.current_stream(self.device).wait_event(event)
+    def queue_wait(self, event: Event, stream_name: object = None) -> None:
+        """Our stream of that name, or else the current one, waits for the event. The CPU does not."""
+        self._stream(stream_name).wait_event(event)
 
     def wait(self, event: Event) -> None:
         with self.working():

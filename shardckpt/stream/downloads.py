@@ -32,9 +32,8 @@ class Download:
         """For work that has to see the state at the call. Our stream does nothing before it is done."""
         with self.gpu.working():
             yield
-            queued = self.gpu.record()
-        with self.on_our_stream():
-            self.gpu.queue_wait(queued)
+            self.gpu.queue_wait(self.gpu.record(), _COPIES)
+            self._last = self.gpu.record(_COPIES)
 
     @contextmanager
     def on_our_stream(self) -> Iterator[None]:

@@ -16,6 +16,8 @@ from shardckpt.text import log
 
 BLOCK_BYTES = 8192
 _SLAB_BYTES = 32 << 20  # fingerprinted at a time; its products take twice that
+# Mapped until it is unpinned, or the driver would send later copies for its address to the old pages.
+_pinned: dict[int, memoryview] = {}
 
 
 class GpuWorkspace:
@@ -49,8 +51,8 @@ class GpuWorkspace:
         # Faulted in first, or the driver would do that under its lock, which stalls every kernel.
         buffer.fault_in()
         if not (error := self.gpu.pin(buffer.address, len(buffer.view))):
-            # Also when it is only dropped: the driver would send later copies for its address to the old pages.
-            buffer.unpin = unpin = finalize(buffer, _unpin, self.gpu, buffer.address, buffer.view, os.getpid())
+            _pinned[buffer.address] = buffer.view
+            buffer.unpin = unpin = finalize(buffer, _unpin, self.gpu, buffer.address, os.getpid())
             unpin.atexit = False
         elif not self._has_warned:
             self._has_warned = True
@@ -76,9 +78,10 @@ class GpuWorkspace:
         return sums
 
 
-def _unpin(gpu: cuda.Gpu, address: int, _mapped: memoryview, pid: int) -> None:
+def _unpin(gpu: cuda.Gpu, address: int, pid: int) -> None:
     if pid == os.getpid():
         gpu.unpin(address)
+    del _pinned[address]
 
 
 def gpus_among(devices: Iterable[torch.device], workspace: Workspace) -> dict[torch.device, GpuWorkspace]:

@@ -52,8 +52,9 @@ class Scatter:
 
     def run(self, progress: ProgressCallback | None = None, damage: list[Damage] | None = None) -> None:
         folder, workspace = self.checkpoint.folder, self.checkpoint.workspace
-        with Uploads(self._devices, workspace) as uploads:
-            ShardReader(folder, workspace, damage=damage, receiver=uploads).read(self.wanted, progress)
+        uploads = Uploads(self._devices, workspace)
+        reader = ShardReader(folder, workspace, damage=damage, receiver=uploads)
+        uploads.run(partial(reader.read, self.wanted, progress))
 
     def _span(self, request: Request, piece: Piece, region: Box, is_on_host: bool) -> Span:
         stored, box, out = request

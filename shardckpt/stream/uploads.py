@@ -1,7 +1,7 @@
 """The copies of one load from windows of host memory into tensors. Those to a GPU run while the next is read."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
@@ -13,6 +13,7 @@ from shardckpt.stream import cuda
 from shardckpt.stream.buffers import Window
 from shardckpt.stream.gpus import gpus_among
 from shardckpt.stream.tensors import as_bits, copy_bits
+from shardckpt.stream.workers import run_parallel
 from shardckpt.stream.workspace import Workspace
 
 # A strided or converting transfer makes a temporary of its own size on the GPU.
@@ -29,7 +30,7 @@ class _Lane:
 
 
 class Uploads:
-    """Enter it on the calling thread: its copies follow what that has queued. Leaving it waits for all of them."""
+    """Make it on the calling thread: its copies follow what that has queued."""
 
     def __init__(self, devices: Iterable[torch.device], workspace: Workspace) -> None:
         self._gpus, self._slots = gpus_among(devices, workspace), workspace.slots
@@ -38,16 +39,20 @@ class Uploads:
         self._numbers = count()
         self._borrowed = ExitStack()
         self._lock = threading.Lock()
-
-    def __enter__(self) -> "Uploads":
         self._queued_before = [(kept.gpu, kept.gpu.record()) for kept in self._gpus.values()]
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def run(self, read: Callable[[], object]) -> None:
+        """Calls `read`, which makes the copies. None is in flight when this ends, even if Ctrl-C ends it."""
+        run_parallel([read], self._read_and_drain, threads=1, shielded=bool(self._gpus))
+
+    def _read_and_drain(self, read: Callable[[], object]) -> None:
         with self._borrowed:
-            for window, lane in self._lane_of.items():
-                for gpu, event in lane.in_flight[window]:
-                    gpu.wait(event)
+            try:
+                read()
+            finally:
+                for window, lane in self._lane_of.items():
+                    for gpu, event in lane.in_flight[window]:
+                        gpu.wait(event)
 
     @contextmanager
     def window(self) -> Iterator[Window]:

@@ -13,8 +13,11 @@ T = TypeVar("T")
 ProgressCallback = Callable[[int, int], object]
 
 
-def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) -> None:
-    """Starts the items in order. The first failure, or Ctrl-C, stops the rest and is raised."""
+def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int, shielded: bool = False) -> None:
+    """Starts the items in order. The first failure, or Ctrl-C, stops the rest and is raised.
+
+    `shielded` keeps even a single item off this thread, where Ctrl-C could cut its work short at any line.
+    """
     pending = iter(items)
 
     def work_through() -> None:
@@ -24,7 +27,7 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int) 
 
     crew = Crew("shardckpt-worker")
     try:
-        if (count := min(threads, len(items))) > 1:
+        if (count := min(threads, len(items))) > 1 or shielded:
             with suppress(RuntimeError):  # Python 3.12 starts no threads during exit, when a save may still be pending
                 crew.start(work_through, count)
         if crew.is_empty:

@@ -61,7 +61,7 @@ class ShardWriter:
                         self._note(source, stored)
             tracker.advance(source.size)
 
-        run_parallel(self._sources, work, self._threads)
+        run_parallel(self._sources, work, self._threads, shielded=bool(self._workspace.gpus))
 
     def stored_in(self, folder: Location) -> list[StoredShard]:
         """The shards that are there, by their number."""

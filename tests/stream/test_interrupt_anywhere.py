@@ -1,11 +1,9 @@
 """Ctrl-C at each point where a thread is started or waited for."""
 
-import faulthandler
 import gc
 import itertools
 import os
 import signal
-import sys
 import threading
 import time
 import weakref
@@ -15,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.interrupts import is_interrupted
 from support.ranks import in_new_process
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
@@ -23,32 +22,6 @@ from shardckpt.stream import lazy
 from shardckpt.stream.buffers import SlotPool
 from shardckpt.stream.live import LiveShard
 from shardckpt.stream.workers import run_parallel
-
-
-def is_interrupted(call, point):
-    """Interrupts `call` at one of the points where Python can: on entering a function, and after a call to C.
-
-    They count from the first start of a thread. Returns False where there are fewer.
-    """
-    passed = 0
-
-    def count(frame, event, _):
-        nonlocal passed
-        if event in ("call", "c_return") and (passed or frame.f_code is threading.Thread.start.__code__):
-            passed += 1
-            if passed == point:
-                raise KeyboardInterrupt
-
-    faulthandler.dump_traceback_later(30, exit=True)  # a lock that stays held shows as a hang
-    try:
-        sys.setprofile(count)
-        call()
-        sys.setprofile(None)
-    except KeyboardInterrupt:
-        pass
-    except RuntimeError as error:  # threading's own code can turn it into this
-        assert isinstance(error.__context__, KeyboardInterrupt)
-    return passed >= point
 
 
 def wait_for_stray_threads():
