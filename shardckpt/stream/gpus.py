@@ -52,6 +52,7 @@ class GpuWorkspace:
         buffer.fault_in()
         if not (error := self.gpu.pin(buffer.address, len(buffer.view))):
             _pinned[buffer.address] = buffer.view
+            # A finalizer, so that a buffer that is only dropped is unpinned too.
             buffer.unpin = unpin = finalize(buffer, _unpin, self.gpu, buffer.address, os.getpid())
             unpin.atexit = False
         elif not self._has_warned:

@@ -15,7 +15,7 @@ from support.ranks import in_new_process
 from support.trees import assert_same, blank, tensors
 
 import shardckpt
-from shardckpt.stream import cuda, packing
+from shardckpt.stream import cuda
 from shardckpt.stream.buffers import Buffer
 from shardckpt.stream.gpus import GpuWorkspace
 
@@ -24,7 +24,6 @@ WITHIN = (os.path.dirname(cuda.__file__), contextlib.__file__)
 
 def each_point(case):
     """Gives `case` a new device, and a function that interrupts a call, until a call gets through."""
-    packing.SHARD_BYTES = 256 << 10
     for point in itertools.count(1):
         with late_gpu(pytest.MonkeyPatch()) as gpu:
             was_interrupted = case(gpu, partial(is_interrupted, point=point, start=cuda.Gpu.record, within=WITHIN))
