@@ -130,6 +130,7 @@ def test_a_rank_that_sees_the_newest_checkpoint_late_loads_it_too(run):
 
 
 def on_local_disks(root):
+    shardckpt.resume({"rows": rows()}, root / "none")  # connects to the store, which can outlast the timeout below
     return failure_of(shardckpt.save, {"rows": rows()}, root / f"disk{dist.get_rank()}", step=1, timeout=4)
 
 
