@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from shardckpt.errors import UsageError
+from shardckpt.format.digests import ChunkHashes
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.shard import round_up
 from shardckpt.stream import cuda
@@ -84,7 +85,7 @@ class GpuShard(LiveShard):
         self._copied = fingerprint
         return stored.record
 
-    def begin_copy(self, buffer: Buffer) -> Finish:
+    def begin_copy(self, buffer: Buffer, hashes: ChunkHashes | None = None) -> Finish:
         download, layout, fingerprint = self.download, self.layout, None
         download.kept.pin(buffer)
         buffer.view[: len(layout.header)] = layout.header

@@ -1,6 +1,10 @@
-"""Moves a task's bytes straight to their addresses, and hashes each step while it is in the CPU's cache."""
+"""Moves bytes straight to their addresses, and hashes each step while it is in the CPU's cache."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 from shardckpt.format.digests import ChunkHashes
+from shardckpt.format.shard import round_up
 from shardckpt.storage.interface import File
 from shardckpt.stream.buffers import Window, copy_memory, memory_at
 from shardckpt.stream.ranges import Task
@@ -36,3 +40,13 @@ def copy_into_place(stored: memoryview, task: Task, window: Window) -> ChunkHash
             hashes.take(part)
         offset += length
     return hashes
+
+
+def gather_into_place(to: int, sources: Sequence[int], lengths: Sequence[int], hashes: ChunkHashes, chunk: int) -> None:
+    """Copies ranges to lie one after another. It hashes the copy, so the digests fit it even if a source changes."""
+    # Each copy and each hash gives up the GIL, which a busy thread is slow to hand back. So no step splits a chunk.
+    into, step = memory_at(to, sum(lengths)), max(chunk, _COPY_STEP_BYTES)
+    for source, (first, end) in zip(sources, pairwise(accumulate(lengths, initial=0)), strict=True):
+        for start, stop in pairwise((first, *range(round_up(first + 1, step), end, step), end)):
+            copy_memory(to + start, source + start - first, stop - start)
+            hashes.take(into[start:stop])

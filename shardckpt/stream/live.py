@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from shardckpt.errors import UsageError
-from shardckpt.format.digests import digest
+from shardckpt.format.digests import ChunkHashes
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.values import TensorLeaf
 from shardckpt.stream import lazy
 from shardckpt.stream.buffers import Buffer, are_small, gather_memory
+from shardckpt.stream.in_place import gather_into_place
 from shardckpt.stream.packing import ShardLayout
 from shardckpt.stream.sources import EncodedShard, ShardSource, StoredShard
 from shardckpt.stream.tensors import Held, Pace, Request, bytes_of, copy_bits, is_opaque, is_plain_memory, tensor_in
@@ -92,13 +93,20 @@ class LiveShard(ShardSource):
         """A source that stays right after the tensors change, where one can be had without a copy to the host."""
         return None
 
-    def begin_copy(self, buffer: Buffer) -> Finish:
-        """Puts the header and the data in the buffer. The result waits until they are there, and checks them."""
+    def begin_copy(self, buffer: Buffer, hashes: ChunkHashes | None = None) -> Finish:
+        """Puts the header and the data in the buffer. The result waits until they are there, and checks them.
+
+        `hashes` gets all of the data where hashing it on the way is quicker than afterwards, and otherwise none.
+        """
         layout, all_data = self.layout, self.data()
         offset = len(layout.header)
         buffer.view[:offset] = layout.header
         if self._is_all_plain_memory(all_data):
-            gather_memory(buffer.address + offset, list(map(torch.Tensor.data_ptr, all_data)), layout.lengths)
+            sources = list(map(torch.Tensor.data_ptr, all_data))
+            if hashes and not self.holds_the_gil:
+                gather_into_place(buffer.address + offset, sources, layout.lengths, hashes, layout.chunk_size)
+            else:
+                gather_memory(buffer.address + offset, sources, layout.lengths)
         else:
             requests = []
             for piece, data in zip(layout.pieces, all_data, strict=True):
@@ -118,26 +126,19 @@ class LiveShard(ShardSource):
         return check
 
     def encode(self, scratch: Callable[[], Buffer]) -> EncodedShard:
-        finish = self.begin_copy(scratch())
+        hashes = self.layout.new_hashes()
+        finish = self.begin_copy(scratch(), hashes)
         finish()
-        return self.layout.encoded(scratch().view[: self.size])
+        return self.layout.encoded(scratch().view[: self.size], hashes.found)
 
     def known_record(self) -> ShardRecord | None:
         """Hashes frozen weights where they lie, since they will probably be linked and need no copy."""
         if self.pace is not Pace.FROZEN or not self._is_all_plain_memory(all_data := self.data()):
             return None
-        pending: list[memoryview] = []
-        digests, room = [], self.layout.chunk_size
+        hashes = self.layout.new_hashes()
         for view in map(bytes_of, all_data):
-            while len(view) >= room:
-                digests.append(digest(*pending, view[:room]))
-                view, pending, room = view[room:], [], self.layout.chunk_size
-            if view:
-                pending.append(view)
-                room -= len(view)
-        if pending:
-            digests.append(digest(*pending))
-        return self.layout.record(b"".join(digests))
+            hashes.take(view)
+        return self.layout.record(b"".join(hashes.found))
 
     def _is_all_plain_memory(self, all_data: list[Any]) -> bool:
         """`is_plain_memory` of each, with the loops in C."""

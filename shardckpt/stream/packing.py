@@ -3,7 +3,7 @@
 Nothing here refers to a tensor or its memory, so the result can be kept for the next save.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from operator import attrgetter
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from shardckpt.format.boxes import Box, cut
-from shardckpt.format.digests import digest
+from shardckpt.format.digests import ChunkHashes, digest
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.shard import header_bytes
@@ -70,10 +70,13 @@ class ShardLayout:
     def record(self, digests: bytes) -> ShardRecord:
         return ShardRecord(len(self.header), digest(self.header), self.data_size, self.chunk_size, digests)
 
-    def encoded(self, shard: memoryview) -> EncodedShard:
-        """Hashes the bytes of a shard that has this layout, and looks at them for NaN while they are at hand."""
+    def new_hashes(self) -> ChunkHashes:
+        return ChunkHashes(min(self.chunk_size, left) for left in range(self.data_size, 0, -self.chunk_size))
+
+    def encoded(self, shard: memoryview, digests: Sequence[bytes] = ()) -> EncodedShard:
+        """Hashes a shard that has this layout, unless `digests` are given, and looks for NaN while it is at hand."""
         starts = range(len(self.header), self.size, self.chunk_size)
-        record = self.record(b"".join([digest(shard[start : start + self.chunk_size]) for start in starts]))
+        record = self.record(b"".join(digests or [digest(shard[start : start + self.chunk_size]) for start in starts]))
         return EncodedShard(record, shard, self._nan_sample.names_in(shard))
 
     @cached_property
