@@ -85,6 +85,10 @@ class RememberingScanner(Scanner):
                 self._remember(now[folder])
         return now
 
+    def note_changed(self, folders: Iterable[Folder]) -> None:
+        """So that `look_afresh` examines them again, even where this save has done so already."""
+        self._fresh.difference_update(folders)
+
     def forget(self, location: Location) -> None:
         if place := self._places.get(location.parent):
             place.folders.pop(location.name, None)

@@ -130,7 +130,9 @@ class RunView:
             mine = next((folder for folder in run.committed if folder.location == saved), None)
             if mine and label:
                 earlier = [folder for folder in run.committed if folder.location in self._had_the_label]
-                run.look_afresh(move_pin(earlier, label, mine))
+                unpinned = move_pin(earlier, label, mine)
+                self._history.scanner.note_changed(unpinned)
+                run.look_afresh(unpinned)
             if self._options.output and sum(folder.step == self._step for folder in run.committed) > 1:
                 self._delete_superseded(run)
                 run = self.scan(place)

@@ -10,6 +10,7 @@ from support.runs import steps
 from support.trees import assert_same, blank, tensors, training_state
 
 import shardckpt
+from shardckpt.api.session import reset_session
 
 
 def save_steps(run, numbers, **options):
@@ -94,6 +95,20 @@ def test_a_commit_that_a_crash_left_marked_stays_within_keep(run):
     assert steps(run) == [1, 2]
     save_steps(run, [3], keep=2)
     assert steps(run) == [2, 3]
+
+
+@pytest.mark.parametrize("is_marked", [False, True])
+@pytest.mark.parametrize("is_known", [False, True])
+def test_the_save_that_takes_a_checkpoints_label_prunes_it(run, is_marked, is_known):
+    (first,) = save_steps(run, [1], pin="best")
+    if is_marked:  # as after a crash just past the manifest
+        (first.path / "incomplete").touch()
+    if not is_known:
+        reset_session()
+    elif is_marked:
+        save_steps(run, [2], keep=1)
+    save_steps(run, [3], keep=1, pin="best")
+    assert [(each.step, each.pins) for each in shardckpt.checkpoints(run)] == [(3, ("best",))]
 
 
 def test_pruning_touches_only_our_own_files(run):
