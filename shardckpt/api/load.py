@@ -80,7 +80,10 @@ def _load(
         if keys is not None:
             target.named_tensors = list(target.named_tensors)  # found now, while all entries are there
             target.root = {key: entry for key, entry in target.root.items() if key in keys}
-        return Loader(team, target, read_options, session.workspace).run()
+        result = (loader := Loader(team, target, read_options, session.workspace)).run()
+        if loader.has_set_copies_apart:
+            session.plans.replicas[team.name].copies_have_differed = True
+        return result
 
 
 def _paths(given: Collection[str] | None) -> frozenset[str]:

@@ -22,7 +22,7 @@ MODULE = "module"
 OPTIMIZER = "optimizer"
 REPLICA = "replica"
 Metrics = Mapping[str, int | float]
-_OPTIONAL_FIELDS = ("metrics", "nan", "home", "unequal")
+_OPTIONAL_FIELDS = ("metrics", "nan", "home", "unequal", "own_copies")
 UNEQUAL_NAMES = 3
 _NAME_CHARACTERS = 300
 
@@ -42,7 +42,8 @@ class Manifest:
     metrics: Metrics = field(default_factory=dict)
     nan: bool = False  # a trainable tensor was seen to hold NaN
     home: str | None = None  # the run folder that it was meant for, where it went to the fallback
-    unequal: tuple[str, ...] = ()  # some DTensors whose copies differed between ranks, and were stored once
+    unequal: tuple[str, ...] = ()  # some DTensors whose copies differed between ranks
+    own_copies: bool = False  # the ranks whose copies were not the shared ones have stored theirs too
 
     def to_bytes(self) -> bytes:
         fields = {name: value for name, value in vars(self).items() if value or name not in _OPTIONAL_FIELDS}
@@ -87,6 +88,7 @@ class Manifest:
                 nan=typed(fields.get("nan", False), bool),
                 home=None if fields.get("home") is None else typed(fields["home"], str),
                 unequal=_parse_unequal(fields.get("unequal", ())),
+                own_copies=typed(fields.get("own_copies", False), bool),
             )
 
 
@@ -120,6 +122,7 @@ class Summary(NamedTuple):
     metrics: Metrics = {}
     nan: bool = False
     unequal: tuple[str, ...] = ()
+    own_copies: bool = False
     needs_upgrade: str | None = None  # why only the first five fields are known
 
 
@@ -147,6 +150,7 @@ def summarize(data: bytes, file: object) -> tuple[Summary, dict[str, int]]:
         metrics=manifest.metrics,
         nan=manifest.nan,
         unequal=manifest.unequal,
+        own_copies=manifest.own_copies,
     )
     return summary, manifest.files
 

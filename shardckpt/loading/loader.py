@@ -46,6 +46,7 @@ class Loader:
     def __init__(self, team: Team, target: Target, options: ReadOptions, workspace: Workspace) -> None:
         self._team, self._target, self._options, self._workspace = team, target, options, workspace
         self._overwritten: set[values.Path] = set()
+        self.has_set_copies_apart = False
 
     def run(self) -> LoadResult | None:
         """None where a resume finds that nothing was ever committed."""
@@ -54,6 +55,7 @@ class Loader:
             if not (order := follow(team, leader, self._prepare, self._read)):
                 return None
             self._plan.warnings += order.remarks
+            self.has_set_copies_apart = self._plan.own_copies.are_given_back
             self._restore()
             loaded = team.exchange(self._plan.report(), leader.conclude)
             team.end_exchanges()

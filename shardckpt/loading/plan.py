@@ -14,6 +14,7 @@ from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, Tree, leaves
 from shardckpt.loading.findings import Findings
 from shardckpt.loading.meta_device import Replacements
 from shardckpt.loading.options import ReadOptions
+from shardckpt.loading.own_copies import OwnCopies
 from shardckpt.loading.renaming import Renaming, is_within
 from shardckpt.loading.selection import with_one_replica
 from shardckpt.state import placement, wrappers
@@ -52,6 +53,7 @@ class LoadPlan(Findings):
         self.steps: list[Callable[[], object]] = []
         self.saved_rank = rank if checkpoint.ranks == ranks else None  # the writer whose own values are this rank's
         self.tree, self.warnings = with_one_replica(checkpoint, self.saved_rank)
+        self.own_copies = OwnCopies(checkpoint, self.saved_rank)
         self.overwritten: set[Path] = set()  # what the reads change
         self.group_order: dict[int, tuple[list[int], int]] = {}  # see optimizers.group_key
         self.adapted: set[int] = set()  # ids of tensors whose module decides which saved names they get
@@ -163,7 +165,8 @@ class LoadPlan(Findings):
         if not self.fits(saved, held.shape, path, may_resize):
             return
         if saved.shape == held.shape:
-            self.requests += map(Request, repeat(saved), held.form.boxes, held.data)
+            own = self.own_copies.request_for(held, saved)
+            self.requests += [own] if own else map(Request, repeat(saved), held.form.boxes, held.data)
             return
         for box, part in held.parts:
             if overlap := intersect(box, whole(saved.shape)):

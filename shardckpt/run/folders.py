@@ -134,9 +134,15 @@ class Committed(Folder):
         )
 
     def remark_on_unequal_copies(self) -> str:
+        tensors = f"DTensors that differed between the ranks, such as {some_of(self.summary.unequal)}"
+        if self.summary.own_copies:
+            return (
+                f"{self.location} has each rank's values of {tensors}. A rank gets its own back only in a load on as "
+                "many ranks, into DTensors that are split alike. Anything else gets the first rank's."
+            )
         return (
-            f"{self.location} has only one rank's values of DTensors that differed between the ranks, such as "
-            f"{some_of(self.summary.unequal)}. If those ranks were pipeline stages, the other stages' values are lost."
+            f"{self.location} has only one rank's values of {tensors}. If those ranks were pipeline stages, the other "
+            "stages' values are lost."
         )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from shardckpt.format.digests import digest
 from shardckpt.format.envelope import pack
-from shardckpt.format.manifest import OPTIMIZER, REPLICA, TRAINABLE_ONLY, UNEQUAL_NAMES, Role
+from shardckpt.format.manifest import OPTIMIZER, REPLICA, TRAINABLE_ONLY, Role
 from shardckpt.format.values import (
     ABSENT,
     CONTAINERS,
@@ -79,7 +79,7 @@ class Comparison:
             pack(list(zip(sampled, fingerprint.sampled_digests(list(sampled.values()), turn), strict=True))),
             pack(suspects),
             pack([entry for path, node in self._values.items() for entry in _value_digests(node, path)]),
-            pack(split_copies.chosen_digests(self._dtensors.items(), turn, self._known.unequal_copies)),
+            pack(split_copies.chosen_digests(self._dtensors.items(), turn)),
             pack(wrapped),
             digest(pack(sorted([*map(repr, self._dtensors), *wrapped]))),
             tuple(_dtensor_names_in_each(self._values)),
@@ -172,13 +172,14 @@ class Comparison:
 
     def conclude(self, agreement: Agreement, next_turn: int, unequal_copies: tuple[str, ...]) -> None:
         known, drifted = self._known, self._drifted(agreement)
-        if unequal_copies and not known.unequal_copies:
-            known.unequal_copies = unequal_copies[:UNEQUAL_NAMES]
+        if unequal_copies and not known.has_warned_of_copies:
+            known.copies_have_differed = known.has_warned_of_copies = True
             log.warning(
-                "%s: ranks have different values for the same part of a DTensor, and only one rank's are saved. With a "
-                "pipeline, pass modules and optimizers themselves, and give each stage's layers their own names. Mark "
-                "what may differ with shardckpt.per_rank().",
-                some_of(unequal_copies, UNEQUAL_NAMES),
+                "%s: ranks have different values for the same part of a DTensor. Saves are slower and larger for it, "
+                "and each rank gets its own back only where it is split alike. With a pipeline, pass modules and "
+                "optimizers themselves, and give each stage's layers their own names. Mark what may differ with "
+                "shardckpt.per_rank().",
+                some_of(unequal_copies),
             )
         if new := [path for path in drifted if path not in known.drifted and path not in self._marked]:
             log.warning(

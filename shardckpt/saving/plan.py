@@ -56,6 +56,7 @@ def bind(
     contents: bytes,
     binder: Binder,
     unequal: tuple[str, ...] = (),
+    own_copies: bool = False,
 ) -> Draft[LiveShard]:
     """Attaches today's tensors and values to a plan that fits them. Only the first rank has `contents`."""
     requires, partial_kind = (COMPRESSION,) if plan.compress else (), description.partial
@@ -63,7 +64,8 @@ def bind(
     def manifest(outcome: Outcome) -> bytes:
         (sequence, run), indexes, files, metrics, nan, home = outcome
         facts = (step, time.time(), partial_kind, requires, SHARD_BYTES)
-        return Manifest(run, sequence, *facts, indexes, files, contents, metrics, nan, home, unequal).to_bytes()
+        optional = (metrics, nan, home, unequal, own_copies)
+        return Manifest(run, sequence, *facts, indexes, files, contents, *optional).to_bytes()
 
     shards = binder.shards(plan.shards, description.tensors)
     return Draft(shards, partial(indexes_of, plan.shards, description.own_fields), manifest)

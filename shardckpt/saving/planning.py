@@ -21,6 +21,7 @@ from shardckpt.saving.description import Description, Holdings, RankState
 from shardckpt.saving.draft import Draft
 from shardckpt.saving.merging import Merged, merge
 from shardckpt.saving.messages import Order
+from shardckpt.saving.own_copies import with_own_copies
 from shardckpt.saving.plan import SavePlan, assigned_pieces, bind
 from shardckpt.saving.plan_cache import PlanCache
 from shardckpt.state.capture import Capture
@@ -50,6 +51,7 @@ class Verdict(Message):
     agreement: Agreement
     next_turn: int  # of the replicas' sample
     unequal_copies: tuple[str, ...] = ()
+    compare_copies: bool = False  # in full
     samples_differ: bool = False
     divided: dict[str, bool] | None = None  # where the ranks have to take their objects apart in another way
     plan_holds: bool = False
@@ -81,35 +83,44 @@ class Planning:
             description = Description(comparison.state_under(plan.agreement), team.rank)
             if plan.fits(description):
                 offer = Offer(plan.token, description.outline, plan.size)
-        verdict = team.exchange(Opening(comparison.digests, offer), partial(self._judge, plan, begin, next_turn))
+        judge = partial(self._judge, next_turn, bool(replicas and replicas.copies_have_differed))
+        verdict = team.exchange(Opening(comparison.digests, offer), partial(judge, plan, begin))
         # Where samples differ, others may have drifted where the sample did not look.
         if verdict.samples_differ or verdict.divided:
             comparison = Comparison(capture, base, replicas, in_full=True, divided=verdict.divided)
             description = None
-            verdict = team.exchange(Opening(comparison.digests, None), partial(self._judge, None, None, next_turn))
-        comparison.conclude(verdict.agreement, verdict.next_turn, verdict.unequal_copies)
-        if not (plan and description and plan.agreement == verdict.agreement):
+            verdict = team.exchange(Opening(comparison.digests, None), partial(judge, None, None))
+        kept: tuple[str, ...] = ()
+        if verdict.compare_copies:
+            state, kept = with_own_copies(comparison.state_under(verdict.agreement), team)
+            description = Description(state, team.rank)
+        elif not (plan and description and plan.agreement == verdict.agreement):
             description = Description(comparison.state_under(verdict.agreement), team.rank)
+        unequal = kept or verdict.unequal_copies[:UNEQUAL_NAMES]
+        comparison.conclude(verdict.agreement, verdict.next_turn, unequal)
         if not (plan and verdict.plan_holds):
             plan = self._plan(description, verdict.agreement)
         cache.keep(key, plan)
-        unequal = verdict.unequal_copies[:UNEQUAL_NAMES]
-        return bind(plan, description, self._step, self._contents, self._binder, unequal), verdict.order
+        return bind(plan, description, self._step, self._contents, self._binder, unequal, bool(kept)), verdict.order
 
     def draft_once(self, state: RankState) -> Draft[LiveShard]:
         """For state that is saved a single time, and has nothing to compare."""
         description = Description(state, self._team.rank)
         return bind(self._plan(description, Agreement()), description, self._step, self._contents, self._binder)
 
-    def _judge(self, plan: SavePlan | None, begin: Begin | None, next_turn: int, openings: list[Opening]) -> Verdict:
+    def _judge(
+        self, next_turn: int, have_differed: bool, plan: SavePlan | None, begin: Begin | None, openings: list[Opening]
+    ) -> Verdict:
         digests = [opening.digests for opening in openings]
         if divided := divided_otherwise(digests):
             return Verdict(Agreement(), next_turn, divided=divided)
         agreement = agree(digests)
-        verdict = partial(Verdict, agreement, next_turn, unequal_copies(digests, agreement))
+        unequal = unequal_copies(digests, agreement)
+        compare_copies = have_differed or bool(unequal)
+        verdict = partial(Verdict, agreement, next_turn, unequal, compare_copies)
         if samples_differ(digests):
             return verdict(samples_differ=True)
-        if not (plan and plan.tables and plan.agreement == agreement):
+        if compare_copies or not (plan and plan.tables and plan.agreement == agreement):
             return verdict()
         offers = [each.offer for each in openings if each.offer and each.offer.token == plan.token]
         if len(offers) < len(openings) or not plan.tables.fit(merged := merge([offer.outline for offer in offers])):

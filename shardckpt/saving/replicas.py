@@ -11,5 +11,6 @@ class Replicas:
 
     compared: set[Path] = field(default_factory=set)  # in full, at least once
     drifted: set[Path] = field(default_factory=set)  # differed at the last save
-    unequal_copies: tuple[str, ...] = ()  # the DTensors that the warning named, which are in every sample since
+    copies_have_differed: bool = False  # of DTensors' parts, in any save or load, so no sample is trusted since
+    has_warned_of_copies: bool = False
     turn: int = 0  # picks the sample of the others

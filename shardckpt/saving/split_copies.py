@@ -1,11 +1,11 @@
 """Parts of split tensors that several ranks hold, as under HSDP or where pipeline stages use the same names.
 
-Only one copy of such a part is written, so the copies are compared. A digest for each tensor of each rank would swamp
-the first rank, so that goes by groups of tensors or by a choice of them.
+One copy of such a part is written if all are equal, so the copies are compared. A digest for each tensor of each rank
+would swamp the first rank, so until a difference shows, that goes by groups of tensors or by a choice of them.
 """
 
 import heapq
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from shardckpt.format.digests import digest
 from shardckpt.format.values import Path, Tree, tensors_in
@@ -35,17 +35,10 @@ def group_digests(tensors: Iterable[tuple[Path, Held]]) -> Iterator[tuple[bytes,
         yield _key_of(group), digest(*(fingerprint.local_digest(held) for _, held in group))
 
 
-def chosen_digests(
-    dtensors: Iterable[tuple[Path, Held]], turn: int, suspects: Collection[str]
-) -> list[tuple[tuple[str, bytes], bytes]]:
+def chosen_digests(dtensors: Iterable[tuple[Path, Held]], turn: int) -> list[tuple[tuple[str, bytes], bytes]]:
     """Samples of a few tensors, by name. They are drawn by a hash, so that ranks draw alike among those they share."""
-
-    def lot(member: tuple[Path, Held]) -> bytes:
-        path = member[0]
-        return b"" if suspects and shown(path) in suspects else digest(repr((turn, path)).encode())
-
     copied = (member for group in _groups(dtensors) for member in group)
-    chosen = heapq.nsmallest(_CHOSEN_TENSORS, copied, key=lot)
+    chosen = heapq.nsmallest(_CHOSEN_TENSORS, copied, key=lambda member: digest(repr((turn, member[0])).encode()))
     samples = fingerprint.sampled_digests([held for _, held in chosen], turn)
     return [
         ((shown(path), _key_of([(path, held)], turn)), sample)

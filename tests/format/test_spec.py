@@ -182,6 +182,7 @@ BAD = {
     "R2 dtype": (UnsupportedError, lambda f: put(f.contents["tensors"][0], 0, "float3")),
     "L1 metrics": (UnsupportedError, lambda f: put(f.manifest, "metrics", dict.fromkeys(map(str, range(257)), 1))),
     "V4 unequal": (DamagedError, lambda f: put(f.manifest, "unequal", [1])),
+    "V5 own_copies": (DamagedError, lambda f: put(f.manifest, "own_copies", "yes")),
     "R4 path": (DamagedError, lambda f: put(f.manifest["files"], "../step-00000001/manifest", 1)),
     "R4 index": (DamagedError, lambda f: f.manifest["indexes"].append("0" * 32 + ".index")),
     "R5 gap": (DamagedError, lambda f: put(layout(f), 0, [3, 3])),

@@ -249,17 +249,31 @@ class Forwarding:
         self.state_dict, self.load_state_dict = model.state_dict, partial(model.load_state_dict, strict=False)
 
 
-def resume_colliding_stages(run, target):
+def assert_resumed(saved, loaded, target, run):
+    assert "has each rank's values" in warnings_of(shardckpt.load, target, run)
+    moments = [
+        [fields["exp_avg"].to_local() for fields in each.optimizers[0].state.values()] for each in (saved, loaded)
+    ]
+    assert_same(*moments)
+
+
+def resume_colliding_stages(run, target, is_new):
     saved, loaded = Stage(0, 0, False), Stage(7, 0, False)
-    train(saved.model, saved), train(loaded.model, loaded)
-    shardckpt.save(COLLIDING[target](saved), run)
-    return warnings_of(shardckpt.load, COLLIDING[target](loaded), run)
+    for _ in range(2):
+        train(saved.model, saved)
+        if not is_new:
+            train(loaded.model, loaded)
+        shardckpt.save(COLLIDING[target](saved), run)
+        assert_resumed(saved, loaded, COLLIDING[target](loaded), run)
+    loaded.model.load_state_dict(saved.model.state_dict())
+    assert train(loaded.model, loaded) == train(saved.model, saved)
 
 
-@pytest.mark.parametrize("target", COLLIDING)
-def test_a_load_warns_where_the_stages_state_has_collided(run, target):
-    for found in on_ranks(4, resume_colliding_stages, run, target):
-        assert "has only one rank's values" in found and "exp_avg" in found
+@pytest.mark.parametrize(
+    ("target", "is_new"), [*((target, False) for target in COLLIDING), *((target, True) for target in [*COLLIDING][:2])]
+)
+def test_stages_whose_state_collides_each_get_their_own(run, target, is_new):
+    on_ranks(4, resume_colliding_stages, run, target, is_new)
 
 
 def resume_stages_with_the_same_names(run):
@@ -273,12 +287,11 @@ def resume_stages_with_the_same_names(run):
         for parameter in stage.model.parameters():
             shardckpt.per_rank(parameter)
     shardckpt.save({"model": saved.model, "optimizer": saved}, run)
-    return warnings_of(shardckpt.load, {"model": loaded.model, "optimizer": loaded}, run)
+    assert_resumed(saved, loaded, {"model": loaded.model, "optimizer": loaded}, run)
 
 
-def test_so_it_does_where_stages_share_their_names_and_mark_their_parameters(run):
-    for found in on_ranks(4, resume_stages_with_the_same_names, run):
-        assert "has only one rank's values" in found and "exp_avg" in found
+def test_so_do_stages_that_share_their_names_and_mark_their_parameters(run):
+    on_ranks(4, resume_stages_with_the_same_names, run)
 
 
 def resume_beside_a_stage_without_state(run):
@@ -340,7 +353,7 @@ def test_replicas_are_not_taken_for_stages(run, caplog):
     assert several.calls == 1
     train(model, several)
     (warning,) = caplog.messages
-    assert "has only one rank's values" in warning and "optimizers.0.state.0.exp_avg" in warning
+    assert "has each rank's values" in warning and "optimizers.0.state.0.exp_avg" in warning
 
 
 class OnTheFirstRank:

@@ -237,3 +237,15 @@ def load_by_parts(run):
 
 def test_float8_weights_that_1_1_3_stored_per_rank_load(run):
     on_ranks(2, load_by_parts, shutil.copytree(DATA / "release-1.1.3" / "float8", run))
+
+
+def resume_unequal_replicas(run):
+    train(saved := build(dist.get_rank() // 2, replicas=2))
+    shardckpt.save(saved, run)
+    shardckpt.load(loaded := build(9, replicas=2), run)
+    float8.precompute_float8_dynamic_scale_for_fsdp(loaded["model"])
+    assert train(loaded) == train(saved)
+
+
+def test_replicas_whose_float8_weights_differ_each_get_their_own(run):
+    on_ranks(4, resume_unequal_replicas, run)

@@ -6,6 +6,7 @@ from itertools import accumulate, product
 from math import prod
 from typing import Any
 
+import numpy as np
 import torch
 
 from shardckpt.errors import UnsupportedError
@@ -64,6 +65,12 @@ def ranks_of_one_replica(tensor: Any) -> tuple[int, ...]:
     mesh = tensor.device_mesh
     axes = zip(tensor.placements, mesh.get_coordinate(), strict=True)
     return tuple(mesh.mesh[tuple(at if how.is_replicate() else slice(None) for how, at in axes)].flatten().tolist())
+
+
+def seat_of(tensor: Any) -> tuple[object, ...]:
+    """Equal where this rank has the same part, and makes up a copy with the same other ranks."""
+    ranks = np.array(ranks_of_one_replica(tensor), "<u4").tobytes()
+    return tuple(tensor.device_mesh.shape), ranks, tuple(map(tuple, boxes_of(tensor)))
 
 
 def mesh_and_placements(tensor: Any) -> Hashable:
