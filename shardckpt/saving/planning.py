@@ -77,13 +77,14 @@ class Planning:
         replicas = cache.replicas[team.name] if team.size > 1 else None
         comparison, next_turn = Comparison(capture, base, replicas), replicas.turn + 1 if replicas else 0
         key = (team.name, self._compress, bool(base), tuple(capture.tree))
-        plan, description, offer = cache.get(key), None, None
+        have_differed = bool(replicas and replicas.copies_have_differed)  # then every save is planned anew
+        plan, description, offer = None if have_differed else cache.get(key), None, None
         if plan:
             # On the guess that the same values differ between the ranks as last time, which the verdict checks.
             description = Description(comparison.state_under(plan.agreement), team.rank)
             if plan.fits(description):
                 offer = Offer(plan.token, description.outline, plan.size)
-        judge = partial(self._judge, next_turn, bool(replicas and replicas.copies_have_differed))
+        judge = partial(self._judge, next_turn, have_differed)
         verdict = team.exchange(Opening(comparison.digests, offer), partial(judge, plan, begin))
         # Where samples differ, others may have drifted where the sample did not look.
         if verdict.samples_differ or verdict.divided:
