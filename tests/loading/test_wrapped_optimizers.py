@@ -250,7 +250,8 @@ class Forwarding:
 
 
 def assert_resumed(saved, loaded, target, run):
-    assert "has each rank's values" in warnings_of(shardckpt.load, target, run)
+    found = warnings_of(shardckpt.load, target, run)
+    assert "has each rank's values" in found and "exp_avg" in found
     moments = [
         [fields["exp_avg"].to_local() for fields in each.optimizers[0].state.values()] for each in (saved, loaded)
     ]
