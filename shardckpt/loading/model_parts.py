@@ -1,7 +1,5 @@
 """Finds, for a rank's part of a parallel model, which saved names are its own."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from shardckpt.format.values import ABSENT, Path, Tree, lookup, replaced, without
@@ -10,35 +8,34 @@ from shardckpt.state.arrangement import Arrangement, arrangements
 from shardckpt.state.frameworks import questions
 from shardckpt.state.frameworks.splits import Place, Split, Spread
 from shardckpt.state.part_names import COPY, JOINED, SLICE, PartName
+from shardckpt.state.temporary import Changes
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import shown, some_of
 
 
-@contextmanager
-def arranged(plan: LoadPlan, saved: Tree) -> Iterator[Tree]:
+def arranged(plan: LoadPlan, saved: Tree, changes: Changes) -> Tree:
     """Shows the target under the names that the checkpoint has, and gives the tree without other parts' entries."""
     by_path = {each.path: each for each in arrangements(plan.target)}
     gone: list[Path] = []
     taken: set[tuple[str, Place]] = set()
-    with ExitStack() as stack:
-        for path in plan.target.modules:
-            entries = found if isinstance(found := lookup(saved, path), dict) else {}
-            places = {SLICE: Place(0, 1), COPY: Place(0, 1)}
-            if arrangement := by_path.get(path):
-                _undo_joins(plan, arrangement)
-                own = {name.name: str(name) for name in _top_copies(saved) if name.place == arrangement.part.place}
-                saved = {**saved, **{name: saved[copy] for name, copy in own.items()}}
-                names = {name: _saved_name(plan, arrangement, name, entries) for name in arrangement.view.keys}
-                stack.enter_context(arrangement.applied(names))
-                places = {SLICE: arrangement.part.slice, COPY: arrangement.part.place}
-                gone += [(*path, name) for name in _spare_ties(arrangement, entries, set(names.values()))]
-            gone += [(*path, name) for name in _of_other_parts(plan, path, entries, places)]
-            taken.update(places.items())
-        for path in plan.target.optimizers if gone else ():
-            state = found if isinstance(found := lookup(saved, (*path, "state")), dict) else {}
-            names_apart = filter(None, map(PartName.parse, state))
-            gone += [(*path, "state", str(name)) for name in names_apart if (name.kind, name.place) not in taken]
-        yield replaced(saved, dict.fromkeys(gone, ABSENT))
+    for path in plan.target.modules:
+        entries = found if isinstance(found := lookup(saved, path), dict) else {}
+        places = {SLICE: Place(0, 1), COPY: Place(0, 1)}
+        if arrangement := by_path.get(path):
+            _undo_joins(plan, arrangement)
+            own = {name.name: str(name) for name in _top_copies(saved) if name.place == arrangement.part.place}
+            saved = {**saved, **{name: saved[copy] for name, copy in own.items()}}
+            names = {name: _saved_name(plan, arrangement, name, entries) for name in arrangement.view.keys}
+            arrangement.apply(names, changes)
+            places = {SLICE: arrangement.part.slice, COPY: arrangement.part.place}
+            gone += [(*path, name) for name in _spare_ties(arrangement, entries, set(names.values()))]
+        gone += [(*path, name) for name in _of_other_parts(plan, path, entries, places)]
+        taken.update(places.items())
+    for path in plan.target.optimizers if gone else ():
+        state = found if isinstance(found := lookup(saved, (*path, "state")), dict) else {}
+        names_apart = filter(None, map(PartName.parse, state))
+        gone += [(*path, "state", str(name)) for name in names_apart if (name.kind, name.place) not in taken]
+    return replaced(saved, dict.fromkeys(gone, ABSENT))
 
 
 def without_layout(optimizer: dict[str, Any]) -> dict[str, Any]:

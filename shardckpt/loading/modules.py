@@ -102,7 +102,7 @@ class _ModuleLoad:
                 plan.real(live)
                 plan.steps += questions.steps_after_filling(live)
         if self._staged or self._adapting or any(pytorch.has_post_load_hooks(part) for _, part in view.parts):
-            plan.steps.append(view.units.unflattened()(self._call_load_state_dict))
+            plan.steps.append(lambda: view.units.while_unflattened(self._call_load_state_dict))
         plan.collectives.add(path, questions.collectives_after_loading(view.parts))
         plan.steps.append(lambda: _warn_of_meta_tensors(view, path))
 

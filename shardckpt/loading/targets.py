@@ -24,6 +24,7 @@ from shardckpt.state.frameworks.neutral import Engine, FlatOptimizer
 from shardckpt.state.part_names import PARTITIONS
 from shardckpt.state.saved_trees import is_optimizer_state, kind_of, unpickled_weights, weights_path
 from shardckpt.state.target import MODEL, is_container, plain_loader_problem, stateful
+from shardckpt.state.temporary import Changes, with_changes_undone
 from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import dotted, shown, some_of
 
@@ -34,13 +35,17 @@ def plan_load(plan: LoadPlan) -> None:
         plan.problems.append(f"the checkpoint holds a {kind_of(saved)}, not a dict; use read()")
         return
     walk = _Walk(plan)
-    with arranged(plan, _as_the_target_names_it(plan, saved)) as own:
+
+    def plan_entries(changes: Changes) -> None:
+        own = arranged(plan, _as_the_target_names_it(plan, saved), changes)
         walk.container(target.root, target.given, own, ())
         for optimizer in target.optimizers.values():
             if isinstance(optimizer, FlatOptimizer):
                 plan_masters(plan, optimizer)
         for plan_entry in walk.optimizers + walk.objects:
             plan_entry()
+
+    with_changes_undone(plan_entries)
     plan.steps += walk.assignments + [engine.refresh for engine in target.engines]
     if plan.left_in_parts:
         plan.warnings.append(

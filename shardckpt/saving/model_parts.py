@@ -1,7 +1,6 @@
 """Captures a target whose model is spread over the ranks, once they know what they have in common."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 from shardckpt.errors import RankError, UsageError
@@ -14,6 +13,7 @@ from shardckpt.state.arrangement import Arrangement, arrangements
 from shardckpt.state.capture import Capture
 from shardckpt.state.frameworks import questions
 from shardckpt.state.target import Target
+from shardckpt.state.temporary import Changes, with_changes_undone
 from shardckpt.stream.tensors import Held, Pace, Sharing
 from shardckpt.text import dotted, shown
 
@@ -61,10 +61,12 @@ def _refuse_slices_without_engine(target: Target) -> None:
 
 
 def _captured(target: Target, parts: list["_Part"]) -> Capture:
-    with ExitStack() as stack:
+    def capture(changes: Changes) -> Capture:
         for part in parts:
-            stack.enter_context(part.arrangement.applied(part.names))
+            part.arrangement.apply(part.names, changes)
         return Capture(target)
+
+    return with_changes_undone(capture)
 
 
 class _Part:

@@ -1,7 +1,6 @@
 """Shows one rank's part of a parallel model under the names and shapes that it has in the whole model."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 
 import torch
 
@@ -12,6 +11,7 @@ from shardckpt.state.frameworks.splits import ModelPart, Split, Spread
 from shardckpt.state.part_names import COPY, SLICE, PartName
 from shardckpt.state.placement import DECLARATION
 from shardckpt.state.target import Target
+from shardckpt.state.temporary import Changes
 
 
 def arrangements(target: Target) -> list["Arrangement"]:
@@ -65,26 +65,11 @@ class Arrangement:
         spread = self.spreads.get(name, Spread())
         return self.slice_name(name) if spread.is_slice and not spread.split else self.whole_name(name)
 
-    @contextmanager
-    def applied(self, names: Mapping[str, str]) -> Iterator[None]:
-        """Gives the target these names for good. Within the block, slices under plain names are parts of the whole."""
+    def apply(self, names: Mapping[str, str], changes: Changes) -> None:
+        """Gives the target these names for good. Until undone, slices under plain names are parts of the whole."""
         self._target.show(self.path, self.view.renamed(lambda name: names.get(name) or self.whole_name(name)))
-        marks = {}
         for name, tensor in self.view.tensors.items():
-            is_apart = PartName.parse(names.get(name)) is not None
-            if is_apart or self.spreads[name].split:
-                marks[id(tensor)] = (tensor, None if is_apart else self.spreads[name].split)
-        before = [(tensor, vars(tensor).get(DECLARATION)) for tensor, _ in marks.values()]
-        try:
-            for tensor, split in marks.values():
-                _declare(tensor, split)
-            yield
-        finally:
-            for tensor, declared in before:
-                _declare(tensor, declared)
-
-
-def _declare(tensor: torch.Tensor, declared: object) -> None:
-    vars(tensor).pop(DECLARATION, None)
-    if declared is not None:
-        setattr(tensor, DECLARATION, declared)
+            if PartName.parse(names.get(name)) is not None:
+                changes.remove(tensor, DECLARATION)
+            elif split := self.spreads[name].split:
+                changes.set(tensor, DECLARATION, split)

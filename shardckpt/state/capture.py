@@ -131,8 +131,8 @@ class Capture:
             if name not in tree and questions.is_placeholder(tensor):
                 _refuse_renamed_placeholder(view, (*path, name))
         versions = view.by_plain_names(pytorch.module_versions(view.state_dict) or {})
-        with view.units.unflattened():
-            self.roles[path] = Role(MODULE, {"versions": versions, **huggingface.details_of(view.parts)})
+        details = view.units.while_unflattened(lambda: huggingface.details_of(view.parts))
+        self.roles[path] = Role(MODULE, {"versions": versions, **details})
         return tree
 
     def _optimizer(self, optimizer: Any, path: Path) -> dict[str, Any] | None:

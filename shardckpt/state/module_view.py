@@ -24,12 +24,16 @@ class ModuleView:
         self.parts: list[tuple[str, nn.Module]] = []  # every submodule and wrapper, with the prefix of its names
         self._key_prefixes: dict[str, str] = {}
         self._has_wrappers = False
-        stock = getattr(module.state_dict, "__func__", None) is nn.Module.state_dict
-        with self.units.unflattened():
-            # First, because FSDP2 puts its sharded parameters back in a state_dict hook.
-            self.state_dict = module.state_dict(keep_vars=True) if stock else module.state_dict()
-            self._walk(module, "", "")
+        self.state_dict = self.units.while_unflattened(self._survey)
         self.keys = self.by_plain_names(dict(zip(self.state_dict, self.state_dict, strict=True)))
+
+    def _survey(self) -> dict[str, Any]:
+        module = self.module
+        stock = getattr(module.state_dict, "__func__", None) is nn.Module.state_dict
+        # First, because FSDP2 puts its sharded parameters back in a state_dict hook.
+        state_dict = module.state_dict(keep_vars=True) if stock else module.state_dict()
+        self._walk(module, "", "")
+        return state_dict
 
     def _walk(self, module: nn.Module, prefix: str, key_prefix: str) -> None:
         wrapped = pytorch.wrapped_child(module)

@@ -4,9 +4,8 @@ Nothing here is a collective: each rank describes the stretch of each parameter 
 """
 
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -17,8 +16,10 @@ from shardckpt.format.values import Path
 from shardckpt.state.axis_orders import order_of_strides
 from shardckpt.state.frameworks import pytorch
 from shardckpt.state.frameworks.neutral import FlatOptimizer, Master, Placement, Stretch
+from shardckpt.state.temporary import Changes, with_changes_undone
 from shardckpt.text import shown
 
+T = TypeVar("T")
 MARKS = ("_is_flat_param", "_fsdp_flattened")
 _HOOKS = ("_state_dict_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
@@ -87,31 +88,24 @@ class Units:
         for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
             self._places.setdefault(module, {})[name] = self._places[first_module][first_name]
 
-    @contextmanager
-    def unflattened(self) -> Iterator[None]:
+    def while_unflattened(self, work: Callable[[], T]) -> T:
         """Meanwhile the modules have stand-ins for parameters, and their state dicts gather nothing."""
-        with ExitStack() as stack:
+
+        def unflatten_and_work(changes: Changes) -> T:
             for wrapper in self._wrappers:
                 for name in _HOOKS:
                     others = (item for item in vars(wrapper)[name].items() if not _is_fsdps(item[1]))
-                    stack.enter_context(_replaced(wrapper, name, type(vars(wrapper)[name])(others)))
+                    changes.set(wrapper, name, type(vars(wrapper)[name])(others))
             for module in dict.fromkeys((*self._places, *(wrapper.module for wrapper in self._wrappers))):
                 kept = {name: each for name, each in module._parameters.items() if name != "_flat_param"}
-                stack.enter_context(_replaced(module, "_parameters", kept | self._places.get(module, {})))
-            yield
+                changes.set(module, "_parameters", kept | self._places.get(module, {}))
+            return work()
+
+        return with_changes_undone(unflatten_and_work)
 
 
 def _is_fsdps(hook: Any) -> bool:
     return pytorch.home_of(hook).startswith("torch.distributed.fsdp")
-
-
-@contextmanager
-def _replaced(module: nn.Module, name: str, value: Any) -> Iterator[None]:
-    before, vars(module)[name] = vars(module)[name], value
-    try:
-        yield
-    finally:
-        vars(module)[name] = before
 
 
 def _stand_in(flat: Any, number: int) -> _StandIn:

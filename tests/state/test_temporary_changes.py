@@ -1,0 +1,82 @@
+"""What a save or load changes in a model for a moment is put back, wherever Ctrl-C comes."""
+
+import contextlib
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.interrupts import is_interrupted
+from support.parallel_engines import Parallel
+from support.ranks import on_ranks
+from support.trees import assert_same
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+import shardckpt
+from shardckpt.ranks.team import Team
+from shardckpt.saving.model_parts import capture_of
+from shardckpt.state import arrangement, temporary
+from shardckpt.state.frameworks import fsdp1
+from shardckpt.state.placement import DECLARATION
+from shardckpt.state.target import Target
+
+pytestmark = pytest.mark.slow
+FILES = tuple(module.__file__ for module in (contextlib, temporary, fsdp1, arrangement))
+
+
+def points_without_a_trace(call, start, look):
+    """It also looks inside the `except`, where a program saves once more."""
+    before = look()
+
+    def check():
+        assert look() == before, point
+
+    for point in itertools.count(1):
+        was_interrupted = is_interrupted(call, point, start, FILES, handler=check)
+        check()
+        if not was_interrupted:
+            return point
+
+
+def interrupt_fsdp1(run, use_orig_params):
+    def look():
+        tables = ("_parameters", "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+        keys = [list(getattr(module, table)) for module in model.modules() for table in tables]
+        return keys, list(map(id, model.parameters()))
+
+    inner = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    inner.register_load_state_dict_post_hook(lambda *_: None)  # so that a load calls load_state_dict
+    model = FullyShardedDataParallel(inner, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    shardckpt.save(model, run)
+    calls = (lambda: capture_of(Target(model), Team()), lambda: shardckpt.load(model, run))
+    points = [points_without_a_trace(call, fsdp1.Units.__init__, look) for call in calls]
+    assert_same(dict(model.state_dict()), expected)
+    return min(points)
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_an_fsdp1_model_keeps_its_parameters_and_hooks(run, use_orig_params):
+    assert on_ranks(1, interrupt_fsdp1, run, use_orig_params)[0] > 40
+
+
+def interrupt_slices(run):
+    def look():
+        return [getattr(parameter, DECLARATION, None) for parameter in engine.module.parameters()]
+
+    def capture_alone():
+        with contextlib.suppress(shardckpt.RankError):  # it has captured by then, and then misses the other slice
+            capture_of(Target(engine), Team())
+
+    engine = Parallel("zero0+tp2", 0).engine
+    shardckpt.sharded(engine.module[3].row.weight, shape=(8, 12), offset=(0, 6 * dist.get_rank()))
+    shardckpt.per_rank(engine.module[3].row.bias)
+    shardckpt.save(engine, run)
+    calls = (capture_alone, lambda: shardckpt.load(engine, run, alone=True))
+    return min(points_without_a_trace(call, arrangement.Arrangement.apply, look) for call in calls)
+
+
+def test_tensor_parallel_slices_keep_their_marks(run):
+    pytest.importorskip("deepspeed")
+    assert min(on_ranks(2, interrupt_slices, run)) > 40
