@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from support.files import DATA
+from support.forgery import Forgery
 from support.rank_states import warnings_of
 from support.ranks import on_ranks
 from support.trees import assert_same
@@ -221,6 +222,21 @@ def test_what_1_1_18_saved_goes_back_only_to_the_same_partners(run, ranks, expec
     """Each rank saved its number on the first mesh. On the second, the last rank has the same box as then."""
     shutil.copytree(DATA / "release-1.1.18" / "unequal", run)
     assert on_ranks(4, load_on_mesh, run, ranks) == expected
+
+
+def load_past_a_malformed_copy(run):
+    tensor = DTensor.from_local(torch.full((2,), 9.0), DeviceMesh("cpu", [[0, 1], [2, 3]]), [Replicate(), Shard(0)])
+    with pytest.raises(shardckpt.DamagedError, match="a copy of t does not fit its boxes"):
+        shardckpt.load({"t": tensor}, run)
+    return tensor.to_local().unique().item()
+
+
+def test_a_malformed_own_copy_is_refused_on_every_rank_before_any_change(run):
+    shutil.copytree(DATA / "release-1.1.18" / "unequal", run)
+    forgery = Forgery(run / "save-00000001", rank=3)
+    forgery.index["own_values"][-1][-1] = None  # in the place of its part
+    forgery.write()
+    assert on_ranks(4, load_past_a_malformed_copy, run) == [9] * 4
 
 
 def save_beside_a_frozen_copy(run):

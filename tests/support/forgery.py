@@ -1,4 +1,4 @@
-"""Rewrites a one-rank checkpoint with every digest recomputed, so that only the parsers can object."""
+"""Rewrites a checkpoint's manifest and one index with every digest recomputed, so that only the parsers can object."""
 
 import msgpack
 import zstandard
@@ -12,11 +12,11 @@ def wrap(magic, fields, version=1):
 
 
 class Forgery:
-    def __init__(self, folder):
+    def __init__(self, folder, rank=0):
         self.folder = folder
         self.manifest = unwrap((folder / "manifest").read_bytes(), b"SHRDCKPM")
         self.contents = msgpack.unpackb(self.manifest.pop("contents"))
-        self._index_name = self.manifest["indexes"][0]
+        self._index_name = self.manifest["indexes"][rank]
         self.index = unwrap((folder / self._index_name).read_bytes(), b"SHRDCKPI")
 
     def change_shard(self, shard, change):
