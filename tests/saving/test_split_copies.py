@@ -211,8 +211,12 @@ def test_a_tie_does_not_carry_one_stage_s_values_to_another(run, names, values):
     assert on_ranks(3, resume_ties, run, names, values) == values
 
 
+def nines_on_mesh(ranks):
+    return DTensor.from_local(torch.full((2,), 9.0), DeviceMesh("cpu", ranks), [Replicate(), Shard(0)])
+
+
 def load_on_mesh(run, ranks):
-    tensor = DTensor.from_local(torch.full((2,), 9.0), DeviceMesh("cpu", ranks), [Replicate(), Shard(0)])
+    tensor = nines_on_mesh(ranks)
     shardckpt.load({"t": tensor}, run)
     return tensor.to_local().unique().item()
 
@@ -225,7 +229,7 @@ def test_what_1_1_18_saved_goes_back_only_to_the_same_partners(run, ranks, expec
 
 
 def load_past_a_malformed_copy(run):
-    tensor = DTensor.from_local(torch.full((2,), 9.0), DeviceMesh("cpu", [[0, 1], [2, 3]]), [Replicate(), Shard(0)])
+    tensor = nines_on_mesh([[0, 1], [2, 3]])
     with pytest.raises(shardckpt.DamagedError, match="a copy of t does not fit its boxes"):
         shardckpt.load({"t": tensor}, run)
     return tensor.to_local().unique().item()
