@@ -235,10 +235,14 @@ def load_past_a_malformed_copy(run):
     return tensor.to_local().unique().item()
 
 
-def test_a_malformed_own_copy_is_refused_on_every_rank_before_any_change(run):
+@pytest.mark.parametrize("fault", ["no tensor", "wrong shape"])
+def test_a_malformed_own_copy_is_refused_on_every_rank_before_any_change(run, fault):
     shutil.copytree(DATA / "release-1.1.18" / "unequal", run)
     forgery = Forgery(run / "save-00000001", rank=3)
-    forgery.index["own_values"][-1][-1] = None  # in the place of its part
+    if fault == "no tensor":
+        forgery.index["own_values"][-1][-1] = None  # in the place of its part
+    else:
+        forgery.index["own_tensors"], forgery.index["boxes"] = [["float32", [1, 2], "cpu"]], [[[0, 0], [1, 2]]]
     forgery.write()
     assert on_ranks(4, load_past_a_malformed_copy, run) == [9] * 4
 
