@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,12 +58,15 @@ class BatchMaker:
 
     def __getitem__(self, order: Order) -> Any:
         seed, epoch, indices = order
-        with _own_generators():
+
+        def make() -> Any:
             samples = []
             for index in indices:
                 _seed_generators(_mix(seed, epoch, index))
                 samples.append(self._dataset[index])
             return self._collate(samples)
+
+        return _with_own_generators(make)
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -92,13 +94,19 @@ def _seed_generators(seed: int) -> None:
     torch.default_generator.manual_seed(seed)  # not torch.manual_seed, which would seed the GPUs too
 
 
-@contextmanager
-def _own_generators() -> Iterator[None]:
+def _with_own_generators(work: Callable[[], Any]) -> Any:
     """Without workers, batches are made in the training loop's own process."""
     python, numpy, pytorch = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-    try:
-        yield
-    finally:
+
+    def put_back() -> None:
         random.setstate(python)
         np.random.set_state(numpy)
         torch.set_rng_state(pytorch)
+
+    try:
+        result = work()
+        put_back()  # not in a `finally`, which Ctrl-C could end half way
+    except BaseException:
+        put_back()
+        raise
+    return result

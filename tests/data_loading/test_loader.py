@@ -1,15 +1,18 @@
 """shardckpt.DataLoader."""
 
+import itertools
 import random
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from support.interrupts import is_interrupted
 from support.ranks import on_ranks
 from torch.utils import data
 
 import shardckpt
+from shardckpt.data.batches import BatchMaker
 
 
 class Augmented(data.Dataset):
@@ -62,14 +65,36 @@ def test_resuming_reads_no_skipped_sample(run):
     assert sorted(first.dataset.asked + second.dataset.asked) == list(range(29))
 
 
+def generator_states():
+    return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_training_loop_s_generators_are_left_alone(workers):
-    def states():
-        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
-
-    before = states()
+    before = generator_states()
     assert len(list(shardckpt.DataLoader(Augmented(), 8, shuffle=True, num_workers=workers))) == 4
-    assert states() == before
+    assert generator_states() == before
+
+
+def test_a_save_after_ctrl_c_would_find_the_training_loop_s_generators():
+    def look():
+        if generator_states() != before:
+            changed_at.append(point)
+
+    before, changed_at = generator_states(), []
+    for point in itertools.count(1):
+        batches = iter(shardckpt.DataLoader(Augmented(), 2))
+        if not is_interrupted(batches.__next__, point, BatchMaker.__getitem__, handler=look):
+            break
+        before = generator_states()
+    assert point > 40 and changed_at == []
+
+
+def test_a_sample_that_raises_leaves_the_generators_alone():
+    before = generator_states()
+    with pytest.raises(IndexError):
+        list(shardckpt.DataLoader(data.Subset([0], [0, 1]), 2))
+    assert generator_states() == before
 
 
 def one_epoch(length, drop_last, in_groups):
