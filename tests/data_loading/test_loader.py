@@ -76,7 +76,7 @@ def test_the_training_loop_s_generators_are_left_alone(workers):
     assert generator_states() == before
 
 
-def test_a_save_after_ctrl_c_would_find_the_training_loop_s_generators():
+def interrupt_batches():
     def look():
         if generator_states() != before:
             changed_at.append(point)
@@ -85,9 +85,13 @@ def test_a_save_after_ctrl_c_would_find_the_training_loop_s_generators():
     for point in itertools.count(1):
         batches = iter(shardckpt.DataLoader(Augmented(), 2))
         if not is_interrupted(batches.__next__, point, BatchMaker.__getitem__, handler=look):
-            break
+            return point, changed_at
         before = generator_states()
-    assert point > 40 and changed_at == []
+
+
+def test_a_save_after_ctrl_c_would_find_the_training_loop_s_generators():
+    [(points, changed_at)] = on_ranks(1, interrupt_batches)
+    assert points > 40 and changed_at == []
 
 
 def test_a_sample_that_raises_leaves_the_generators_alone():

@@ -10,6 +10,8 @@ def is_interrupted(call, point, start=threading.Thread.start, within=("",), hand
 
     They count from the first call of `start`, in the files whose paths begin as `within`. Returns False where there
     are fewer. `handler` runs in the `except`, where the traceback still holds all that was cut short.
+
+    Call it only under `on_ranks`: the process is ended 30 s after the last call, to catch hangs that come later.
     """
     passed = 0
 
