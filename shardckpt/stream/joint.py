@@ -11,6 +11,7 @@ from shardckpt.format.boxes import Box, whole
 from shardckpt.format.values import TensorLeaf, leaves
 from shardckpt.stream.lazy import Computed, fill
 from shardckpt.stream.tensors import DTYPE_NAMES, Request, allocate, copy_bits
+from shardckpt.stream.workers import run_shielded
 
 Weights = dict[str, TensorLeaf]
 Transform = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]]
@@ -31,6 +32,10 @@ class _Kinship(TorchFunctionMode):
         for tensor in tensors[1:]:
             self._parents[self.family(tensor)] = self.family(tensors[0])
         return result
+
+    def watch(self, transform: Transform, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        with self:
+            return transform(tensors)
 
     def family(self, tensor: torch.Tensor) -> int:
         key = id(tensor)
@@ -72,8 +77,8 @@ class Joint(Computed):
 def transformed(weights: Weights, transform: Transform) -> Weights:
     """Reads nothing: a run on the meta device shows which inputs belong together. One that is only renamed stays."""
     stand_ins = {name: allocate(leaf.dtype, leaf.shape, "meta") for name, leaf in weights.items()}
-    with _Kinship() as kinship:
-        results = transform(dict(stand_ins))
+    kinship = _Kinship()
+    results = run_shielded(lambda: kinship.watch(transform, dict(stand_ins)))
     originals = {id(stand_in): weights[name] for name, stand_in in stand_ins.items()}
     groups: dict[int, Weights] = {}
     for name, stand_in in stand_ins.items():

@@ -38,6 +38,13 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int, 
     crew.raise_failure()
 
 
+def run_shielded(work: Callable[[], T]) -> T:
+    """For work that enters torch's modes or changes global settings, which Ctrl-C on this thread could leave on."""
+    results: list[T] = []
+    run_parallel([work], lambda call: results.append(call()), threads=1, shielded=True)
+    return results[0]
+
+
 class Progress:
     """Calls back with (bytes done, bytes in all), from any thread but one call at a time."""
 

@@ -1,4 +1,4 @@
-"""What a save or load changes in a model for a moment is put back, wherever Ctrl-C comes."""
+"""What a save or load changes in a model or in torch for a moment is put back, wherever Ctrl-C comes."""
 
 import contextlib
 import itertools
@@ -7,9 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.interrupts import is_interrupted
+from support.language_models import tiny_mixtral
 from support.parallel_engines import Parallel
 from support.ranks import on_ranks
-from support.trees import assert_same
+from support.trees import assert_same, frozen
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -17,15 +18,16 @@ import shardckpt
 from shardckpt.ranks.team import Team
 from shardckpt.saving.model_parts import capture_of
 from shardckpt.state import arrangement, temporary
-from shardckpt.state.frameworks import fsdp1
+from shardckpt.state.frameworks import fsdp1, pretrained
 from shardckpt.state.placement import DECLARATION
 from shardckpt.state.target import Target
+from shardckpt.stream import joint
 
 pytestmark = pytest.mark.slow
 FILES = tuple(module.__file__ for module in (contextlib, temporary, fsdp1, arrangement))
 
 
-def points_without_a_trace(call, start, look):
+def points_without_a_trace(call, start, look, files=FILES):
     """It also looks inside the `except`, where a program saves once more."""
     before = look()
 
@@ -33,7 +35,7 @@ def points_without_a_trace(call, start, look):
         assert look() == before, point
 
     for point in itertools.count(1):
-        was_interrupted = is_interrupted(call, point, start, FILES, handler=check)
+        was_interrupted = is_interrupted(call, point, start, files, handler=check)
         check()
         if not was_interrupted:
             return point
@@ -80,3 +82,23 @@ def interrupt_slices(run):
 def test_tensor_parallel_slices_keep_their_marks(run):
     pytest.importorskip("deepspeed")
     assert min(on_ranks(2, interrupt_slices, run)) > 40
+
+
+def interrupt_pretrained(run):
+    def look():
+        return torch.overrides.has_torch_function((plain,)), torch.get_default_dtype(), torch.get_rng_state().tolist()
+
+    tiny_mixtral().save_pretrained(run / "folder")
+    shardckpt.convert(run / "folder", run / "converted")
+    model, plain = tiny_mixtral(1), torch.ones(1)
+    torch.set_default_dtype(torch.float64)  # transformers sets its own for the build
+    files = tuple(module.__file__ for module in (contextlib, torch.overrides, pretrained, joint))
+    points = points_without_a_trace(lambda: shardckpt.load(model, run / "converted"), pretrained._built, look, files)
+    torch.set_default_dtype(torch.float32)
+    assert_same(frozen(model), frozen(tiny_mixtral()))
+    return points
+
+
+def test_asking_transformers_for_a_models_names_leaves_torchs_settings(run):
+    pytest.importorskip("transformers")
+    assert on_ranks(1, interrupt_pretrained, run)[0] > 40

@@ -10,6 +10,7 @@ from torch.nn.modules import module as modules
 
 from shardckpt.format import limits
 from shardckpt.format.values import leaves
+from shardckpt.storage import cancellation
 
 # A config's own code makes a list of such a length, before any module is built.
 _COUNT = re.compile(r"layers?$|depths?$|blocks$|stages$|labels$")
@@ -33,6 +34,7 @@ def parts_in_proportion(tensors: int) -> Iterator[None]:
     def count(*_: Any) -> None:
         nonlocal made
         if threading.get_ident() == thread:
+            cancellation.check()  # a large model takes seconds
             made += 1
             if made > _SPARE_PARTS + _PARTS_FOR_A_TENSOR * tensors:
                 raise ValueError(f"the config describes a model far larger than the source's {tensors:,} tensors")

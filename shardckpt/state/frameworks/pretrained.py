@@ -13,6 +13,7 @@ from shardckpt.state.frameworks import build_limits, pretrained_v4, pretrained_v
 from shardckpt.state.frameworks.huggingface import shipped_class_and_config
 from shardckpt.stream.joint import Weights
 from shardckpt.stream.tensors import DTYPE_NAMES
+from shardckpt.stream.workers import run_shielded
 from shardckpt.text import printable
 
 # Settings that make transformers fetch code or weights, or that decide dtypes. None of them changes a name.
@@ -76,12 +77,16 @@ def _built(name: str, config: dict[str, Any], tensors: int, dtype: str) -> Any:
         config_class = getattr(library, shipped) if shipped else kind.config_class
         decoded = getattr(config_class, "_decode_special_floats", dict)  # JSON has no infinity
         settings = config_class.from_dict(decoded(_harmless(config)))
-        # In a job with ZeRO-3, transformers would otherwise split this model over the ranks too.
-        with torch.random.fork_rng(devices=[]), modeling.set_zero3_state(), torch.device("meta"):
-            with build_limits.parts_in_proportion(tensors):
-                model = kind._from_config(settings, dtype=getattr(torch, dtype), attn_implementation="eager")
-            model.tie_weights()  # which 5.0 leaves undone on the meta device
-        return model
+        return run_shielded(lambda: _on_the_meta_device(kind, settings, tensors, dtype))
+
+
+def _on_the_meta_device(kind: Any, settings: Any, tensors: int, dtype: str) -> Any:
+    # In a job with ZeRO-3, transformers would otherwise split this model over the ranks too.
+    with torch.random.fork_rng(devices=[]), _library(".modeling_utils").set_zero3_state(), torch.device("meta"):
+        with build_limits.parts_in_proportion(tensors):
+            model = kind._from_config(settings, dtype=getattr(torch, dtype), attn_implementation="eager")
+        model.tie_weights()  # which 5.0 leaves undone on the meta device
+    return model
 
 
 class Blueprint:
