@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -51,6 +51,11 @@ def tokens(step, data_rank):
 
 
 def whole(tensor):
+    if isinstance(tensor, DTensor) and tensor.is_cuda and dist.get_backend() == "gloo":
+        # full_tensor() crashes there: https://github.com/pytorch/pytorch/issues/152645
+        assert tensor.placements == (Shard(0),)
+        dist.all_gather_object(parts := [None] * dist.get_world_size(), tensor.detach().to_local().cpu())
+        return torch.cat(parts).to(tensor.device)
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
 
 
