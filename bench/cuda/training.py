@@ -9,7 +9,7 @@ from typing import Any
 
 import shardckpt
 from bench.cuda import device, llama
-from bench.measure import MIB, Settings, Timings, clear, interleaved, table, target
+from bench.measure import MIB, Settings, Timings, clear, table, target
 from bench.states import State, size_of
 
 STEPS_ALONE = 7
@@ -49,12 +49,12 @@ def main(settings: Settings) -> None:
         "device_budget=": partial(save, device_budget=enough),
     }
     _train_beside(save, state, timings, "first save_async")
-    for name in ("overlap=True", "device_budget="):  # each has kernels to load and memory to allocate
-        clear(folder)
-        saves[name]().result()
-    for name in interleaved(saves, settings.repeats):
-        clear(folder)
-        _train_beside(saves[name], state, timings, name)
+    # They do not alternate: a snapshot in GPU memory frees the pinned one, which the next save would pin again.
+    for name, repeated in saves.items():
+        for _ in range(1 + settings.repeats):
+            clear(folder)
+            _train_beside(repeated, state, timings, name)
+        del timings.samples[name, "blocked"][0], timings.samples[name, "lost"][0]  # the warm-up
     copy = device.pinned_copy_seconds(size, settings)
     rows = [(n, timings[n, "blocked"] * 1e3, timings[n, "lost"] * 1e3) for n in ("first save_async", *saves)]
     heading = f"{size / 1e9:.2f} GB beside a step of {timings['step'] * 1e3:.0f} ms"
