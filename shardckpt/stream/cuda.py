@@ -21,7 +21,14 @@ _PORTABLE = 1
 @cache
 def driver() -> Any:
     """None on ROCm. Unlike the runtime's errors, the driver's leave nothing behind for the user's next kernel."""
-    return None if torch.version.hip else ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    if torch.version.hip:
+        return None
+    file = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+    library, holding_the_gil = ctypes.CDLL(file), ctypes.PyDLL(file)
+    # These only set up the calling thread, which takes far less time than getting the GIL back from many others.
+    for name in ("cuThreadExchangeStreamCaptureMode", "cuCtxGetCurrent", "cuCtxSetCurrent"):
+        setattr(library, name, getattr(holding_the_gil, name))
+    return library
 
 
 def launch(work: Callable[[], object]) -> None:

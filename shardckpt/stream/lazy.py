@@ -66,10 +66,21 @@ class Scatter:
             start, stop = piece.start, piece.start + piece.length
         else:
             start, stop = (piece.start + at * ITEMSIZE[stored.dtype] for at in region.flat_range_in(piece.box))
-        if DTYPE_NAMES.get(out.dtype) == stored.dtype and stop - start == out.nbytes:
-            if is_on_host and is_plain_memory(out):
+        if DTYPE_NAMES.get(out.dtype) == stored.dtype and stop - start == out.nbytes and is_plain_memory(out):
+            if is_on_host:
                 return Span(start, stop, out.data_ptr())
+            if cuda.drives(out.device):
+                as_bytes = out.as_strided((out.numel(),), (1,)).view(torch.uint8)
+                return Span(start, stop, pair_up=partial(_pair_up_bytes, as_bytes, start))
         return Span(start, stop, pair_up=partial(_pair_up, stored.dtype, piece, region, out))
+
+
+def _pair_up_bytes(
+    out: torch.Tensor, first: int, data: memoryview, start: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """With the fewest views: making or dropping one gives up the GIL, for which the reading threads then queue."""
+    part = out if len(data) == out.nbytes else out[start - first : start - first + len(data)]
+    yield part, torch.frombuffer(data, dtype=torch.uint8)
 
 
 def _pair_up(

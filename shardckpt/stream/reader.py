@@ -25,6 +25,7 @@ from shardckpt.stream.workers import Progress, ProgressCallback, run_parallel
 from shardckpt.stream.workspace import Workspace
 
 _FEWEST_UNCACHED_THREADS = 8  # they mostly wait for the storage
+_MOST_CACHED_THREADS = 12  # more only queue for the GIL
 
 
 class Damage(NamedTuple):
@@ -88,7 +89,7 @@ class ShardReader:
             uncached += chain.from_iterable(by_shard)
         else:
             # Cached reads wait for nothing, so more threads than cores would only fight over the GIL.
-            count = threads or min(host.threads(), self._cores)
+            count = threads or min(host.threads(), self._cores, _MOST_CACHED_THREADS)
             run_parallel(in_batches(by_shard, count), partial(work, True), count)
         if uncached:
             count = threads or max(host.threads(), _FEWEST_UNCACHED_THREADS)

@@ -161,7 +161,9 @@ def is_plain_memory(tensor: torch.Tensor) -> bool:
 def as_bits(a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Two tensors of one dtype as integers, which have kernels for everything and keep every bit."""
     bits = SAME_SIZE_INTEGERS.get(a.element_size())
-    if bits is None or a.dtype != b.dtype or any(side.is_conj() or side.is_neg() or is_opaque(side) for side in (a, b)):
+    if bits in (None, a.dtype) or a.dtype != b.dtype:
+        return a, b
+    if any(side.is_conj() or side.is_neg() or is_opaque(side) for side in (a, b)):
         return a, b
     return a.view(bits), b.view(bits)
 

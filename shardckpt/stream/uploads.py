@@ -74,8 +74,8 @@ class Uploads:
         finally:
             lane.in_flight[window] = []
             for kept in self._gpus.values():
-                with kept.gpu.working(lane.number):
-                    lane.in_flight[window].append((kept.gpu, kept.gpu.record()))
+                with kept.gpu.working():
+                    lane.in_flight[window].append((kept.gpu, kept.gpu.record(lane.number)))
             self._idle.append(lane)
 
     def _new_lane(self) -> _Lane:

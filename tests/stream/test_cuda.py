@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from support.ranks import free_port
 from support.subclasses import wrapped
-from support.trees import assert_same, state_dicts, take_step, training_state
+from support.trees import assert_same, mixed, state_dicts, take_step, training_state
 from torch import nn
 
 import shardckpt
@@ -69,6 +69,16 @@ def test_training_with_dropout_resumes_bit_for_bit(run, how):
 def test_wrappers_are_saved_as_their_values(run, how):
     SAVES[how](model := wrapped(values := torch.randn(30, 40, device="cuda")), run)
     assert_holds(run, dict.fromkeys(model.state_dict(), values.cpu()))
+
+
+@pytest.mark.parametrize("how", SAVES)
+def test_any_tensors_are_saved_and_loaded_bit_for_bit(run, how):
+    def state(seed):
+        return {**mixed(seed, "cuda"), "across windows": torch.randn(3001, 3001, device="cuda")}
+
+    SAVES[how](saved := state(0), run)
+    shardckpt.load(target := state(1), run)
+    assert_same(target, saved)
 
 
 def test_no_full_size_temporary_is_made_on_the_gpu(run):

@@ -9,7 +9,7 @@ import torch
 from support.callbacks import Gate
 from support.late_gpu import late_gpu
 from support.subclasses import wrapped
-from support.trees import assert_same, blank, frozen, tensors
+from support.trees import assert_same, blank, frozen, mixed, tensors
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -92,21 +92,19 @@ def test_pieces_that_span_windows_arrive_whole(run, gpu, monkeypatch):
     assert_same(shardckpt.read(run), saved)
 
 
-def mixed():
-    patterns = torch.arange(-(2**15), 2**15, 7).short()  # with NaNs of many payloads
-    complex_values = torch.randn(5, 3, dtype=torch.cdouble)
-    state = {f"small{at}": torch.randn(at) for at in range(200)}
-    state.update(bf16=patterns.view(torch.bfloat16), fp16=patterns.clone().view(torch.float16), flags=patterns > 0)
-    state.update(strided=torch.randn(9, 7).T, conjugate=complex_values.conj(), negated=complex_values.conj().imag)
-    return {**state, "scalar": torch.tensor(3), "complex": complex_values}
-
-
 @pytest.mark.parametrize("options", [None, {}, {"device_budget": 1 << 30}], ids=str)
 def test_a_shard_of_any_tensors_leaves_in_one_transfer(run, gpu, options):
     saved_by(options, state := mixed(), run)
     shardckpt.wait()
     assert len(sent_to_host(gpu)) == 1
     assert_same(shardckpt.read(run), state)
+
+
+def test_any_tensors_are_loaded_bit_for_bit_across_windows(run, gpu, monkeypatch):
+    monkeypatch.setattr(ranges, "READ_BYTES", 64 << 10)
+    shardckpt.save(saved := mixed(0), run)
+    shardckpt.load(target := mixed(1), run)
+    assert_same(target, saved)
 
 
 @pytest.mark.parametrize("options", [None, {"overlap": True}, {"device_budget": 1 << 30}], ids=str)

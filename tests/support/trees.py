@@ -72,3 +72,15 @@ def training_state(seed=0, steps=2, device="cpu"):
 
 def state_dicts(state):
     return {name: frozen(item) for name, item in state.items()}
+
+
+def mixed(seed=0, device="cpu"):
+    """Tensors of many kinds, which fit a shard of 256 KiB together."""
+    torch.manual_seed(seed)
+    with torch.device(device):
+        patterns = torch.arange(-(2**15), 2**15, 7).short().roll(seed)  # with NaNs of many payloads
+        state = {f"small{at}": torch.randn(at) for at in range(200)}
+        state.update(bf16=patterns.view(torch.bfloat16), fp16=patterns.clone().view(torch.float16), flags=patterns > 0)
+        a, b, c = (torch.randn(5, 3, dtype=torch.cdouble) for _ in range(3))
+        state.update(complex=a, conjugate=b.conj(), negated=c.conj().imag, scalar=torch.tensor(3 + seed))
+        return {**state, "strided": torch.randn(9, 7).T, "one of a column": torch.randn(3, 5)[1:2, 2]}
