@@ -90,6 +90,10 @@ def test_pieces_that_span_windows_arrive_whole(run, gpu, monkeypatch):
     saved = {"t": torch.randn(7, 91, 101), "u": torch.randn(3)}
     shardckpt.save(saved, run)
     assert_same(shardckpt.read(run), saved)
+    # These cannot be filled as plain bytes.
+    for target in (torch.zeros(101, 91, 7).permute(2, 1, 0), torch.zeros(7, 91, 101, dtype=torch.float64)):
+        shardckpt.load({"t": target, "u": torch.zeros(3)}, run)
+        assert_same(target, saved["t"].to(target.dtype))
 
 
 @pytest.mark.parametrize("options", [None, {}, {"device_budget": 1 << 30}], ids=str)
