@@ -9,7 +9,7 @@ import torch
 import xxhash
 
 from bench.measure import MIB
-from shardckpt.stream import host
+from shardckpt.host import machine
 
 _PART_BYTES = 16 * MIB
 
@@ -29,7 +29,7 @@ def hashed_reads(folder: Path) -> Callable[[], None]:
         os.close(descriptor)
 
     def read_all() -> None:
-        with ThreadPoolExecutor(host.cores()) as pool:
+        with ThreadPoolExecutor(machine.cores()) as pool:
             list(pool.map(read, *zip(*parts, strict=True)))
 
     return read_all

@@ -9,7 +9,7 @@ import torch
 import shardckpt
 from bench.measure import Settings, Timings, clear, interleaved, table, target
 from bench.states import training_state
-from shardckpt.stream.nan import NanSample
+from shardckpt.shards.writing.nan import NanSample
 
 SIZES = (10, 1000)
 RETENTIONS: dict[str, dict[str, Any]] = {

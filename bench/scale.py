@@ -17,18 +17,18 @@ from shardckpt.format.boxes import Box, Shape, flat_boxes, whole
 from shardckpt.format.index import index_name
 from shardckpt.format.manifest import Manifest
 from shardckpt.format.values import tensors_in
+from shardckpt.host.tensors import Form, Held, Pace, Request, Sharing, torch_dtype
+from shardckpt.host.workers import paused_collection
+from shardckpt.host.workspace import Workspace
 from shardckpt.ranks.messages import from_wire, to_wire
 from shardckpt.run.listing import Run
 from shardckpt.saving.assignment import Assignment, assign
 from shardckpt.saving.description import Description, RankState
 from shardckpt.saving.merging import merge
 from shardckpt.saving.plan import assigned_pieces, indexes_of
+from shardckpt.shards.reading.scatter import Scatter
+from shardckpt.shards.writing.packing import pack
 from shardckpt.storage.location import locate
-from shardckpt.stream.lazy import Scatter
-from shardckpt.stream.packing import pack
-from shardckpt.stream.tensors import Form, Held, Pace, Request, Sharing, torch_dtype
-from shardckpt.stream.workers import paused_collection
-from shardckpt.stream.workspace import Workspace
 
 RANKS = (128, 256, 512, 1024)
 WIDTH, HIDDEN, VOCABULARY, LAYERS = 8192, 28672, 128256, 80

@@ -34,7 +34,7 @@ if _TYPE_CHECKING:
     from shardckpt.loading.loader import LoadResult
     from shardckpt.run.folders import Checkpoint
     from shardckpt.run.verify import Finding, VerifyResult
-    from shardckpt.saving.transaction import SaveResult
+    from shardckpt.saving.commit.transaction import SaveResult
     from shardckpt.state.leaves import ForeignObject
     from shardckpt.state.placement import per_rank, sharded
 
@@ -58,7 +58,7 @@ _HOMES = {
     "loading.loader": ("LoadResult",),
     "run.folders": ("Checkpoint",),
     "run.verify": ("Finding", "VerifyResult"),
-    "saving.transaction": ("SaveResult",),
+    "saving.commit.transaction": ("SaveResult",),
     "state.leaves": ("ForeignObject",),
     "state.placement": ("per_rank", "sharded"),
 }

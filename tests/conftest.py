@@ -26,7 +26,7 @@ settings.load_profile("seeded")
 
 
 SYSTEM_FIXTURES = {"s3_server", "gcs_server", "azure_server", "sftp_server", "disk", "mount"}
-EXPECTED_SKIPS = ("needs a GPU", "needs the git history")
+EXPECTED_SKIPS = ("needs a GPU",)
 
 
 def pytest_addoption(parser):
@@ -79,7 +79,7 @@ def short_backoff(monkeypatch):
 @pytest.fixture
 def small_shards(monkeypatch):
     """Shards of 256 KiB, so that small states have many."""
-    from shardckpt.stream import packing
+    from shardckpt.shards.writing import packing
 
     monkeypatch.setattr(packing, "SHARD_BYTES", 256 << 10)
 
@@ -87,7 +87,7 @@ def small_shards(monkeypatch):
 @pytest.fixture
 def one_writer(monkeypatch):
     """So that file operations come in one order."""
-    monkeypatch.setattr("shardckpt.stream.host.threads", lambda in_background=False: 1)
+    monkeypatch.setattr("shardckpt.host.machine.threads", lambda in_background=False: 1)
 
 
 def fixture_for(kind):

@@ -2,19 +2,20 @@
 
 from shardckpt.api.session import session_after_saves_to
 from shardckpt.errors import UsageError
+from shardckpt.host.workers import ProgressCallback
+from shardckpt.host.workspace import Workspace
 from shardckpt.run.folders import Committed
 from shardckpt.run.listing import Run
 from shardckpt.run.selectors import again_if_pruned, one_checkpoint, selector
 from shardckpt.run.trainer_output import run_at
 from shardckpt.run.verify import findings_in
+from shardckpt.saving.commit.transaction import SaveResult
 from shardckpt.saving.draft import Draft
 from shardckpt.saving.options import WriteOptions
-from shardckpt.saving.transaction import SaveResult
+from shardckpt.saving.places import Places
+from shardckpt.shards.writing.sources import FileShard, StoredShard
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
-from shardckpt.stream.sources import FileShard, StoredShard
-from shardckpt.stream.workers import ProgressCallback
-from shardckpt.stream.workspace import Workspace
 
 
 def copy(
@@ -39,7 +40,7 @@ def copy(
                     return SaveResult(existing.location.public, source.step, 0, existing.describe().size)
             elif existing.summary.run != source.summary.run or existing.sequence == source.summary.sequence:
                 raise UsageError(f"{destination} holds another run ({existing.location.name}). Copy to a new folder.")
-        options = WriteOptions(destination, verify=True, check_space=check_space, progress=progress)
+        options = WriteOptions(Places(destination), verify=True, check_space=check_space, progress=progress)
         with session.transaction_aside(source.step, options) as transaction:
             return transaction.run(_draft_of(source, session.workspace))
 

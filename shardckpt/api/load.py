@@ -8,13 +8,13 @@ from typing_extensions import Unpack
 
 from shardckpt.api.session import current_session
 from shardckpt.api.teams import team_for
+from shardckpt.host.workers import ProgressCallback, paused_collection
 from shardckpt.loading.loader import Loader, LoadResult
 from shardckpt.loading.options import ReadOptions
 from shardckpt.run.selectors import selector
 from shardckpt.state.target import Target
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate, locate_physically
-from shardckpt.stream.workers import ProgressCallback, paused_collection
 
 
 class LoadOptions(TypedDict, total=False):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardckpt.api.session import session_after_saves_to
+from shardckpt.host.workers import ProgressCallback, paused_collection
 from shardckpt.loading.choice import Choice
 from shardckpt.loading.selection import Key, keys_from, select, whole_tree
 from shardckpt.loading.whole import Placing, materialize
@@ -13,7 +14,6 @@ from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import selector
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
-from shardckpt.stream.workers import ProgressCallback, paused_collection
 from shardckpt.text import log
 
 

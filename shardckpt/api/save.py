@@ -12,24 +12,25 @@ from typing_extensions import Unpack
 from shardckpt.api.session import Session, current_session
 from shardckpt.api.teams import team_for
 from shardckpt.format import limits
+from shardckpt.host import machine
+from shardckpt.host.workers import ProgressCallback, paused_collection
 from shardckpt.run.numbers import check_whole_number, step_number
 from shardckpt.run.retention import KeepBest, Retention
 from shardckpt.run.trainer_output import OutputDir
-from shardckpt.saving import background
+from shardckpt.saving.background.start import SnapshotOptions, start
+from shardckpt.saving.commit.messages import Order
+from shardckpt.saving.commit.transaction import SaveResult, Transaction
 from shardckpt.saving.draft import Draft
-from shardckpt.saving.messages import Order
 from shardckpt.saving.model_parts import capture_of
 from shardckpt.saving.options import WriteOptions, checked_metrics
+from shardckpt.saving.places import Places
 from shardckpt.saving.planning import Planning
-from shardckpt.saving.transaction import SaveResult, Transaction
+from shardckpt.shards.writing.binding import Binder
+from shardckpt.shards.writing.live import LiveShard
 from shardckpt.state import base_model
 from shardckpt.state.target import Target
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
-from shardckpt.stream import host
-from shardckpt.stream.binding import Binder
-from shardckpt.stream.live import LiveShard
-from shardckpt.stream.workers import ProgressCallback, paused_collection
 from shardckpt.text import log
 
 
@@ -84,13 +85,13 @@ def save_async(
     check_whole_number("memory_budget", memory_budget, limits.STEPS)
     check_whole_number("device_budget", device_budget, limits.STEPS)
     session = current_session()
-    budget = host.snapshot_budget() if memory_budget is None else memory_budget
+    budget = machine.snapshot_budget() if memory_budget is None else memory_budget
     with session.one_at_a_time, paused_collection(), ExitStack() as stack:
         ready = _prepare(session, stack, target, dir, step, options, begin_at_once=False)
         overlap = overlap and not ready.changes_weights_early
-        snapshot = background.SnapshotOptions(budget, device_budget or 0, overlap, ready.is_capturable)
+        snapshot = SnapshotOptions(budget, device_budget or 0, overlap, ready.is_capturable)
         downloads = ready.binder.downloads.values()
-        future = background.start(session.one_at_a_time, stack, ready.transaction, ready.draft, downloads, snapshot)
+        future = start(session.one_at_a_time, stack, ready.transaction, ready.draft, downloads, snapshot)
         del ready  # or the collector, once it is back on, would walk all of it while training waits
     return future
 
@@ -138,11 +139,14 @@ def checked_options(session: Session, options: SaveOptions, dir: PathLike) -> Wr
     output = dir if isinstance(dir, OutputDir) else None
     if output:
         retention = replace(retention, favourite=output.best, former_favourite=output.former_best)
-    return WriteOptions(
+    places = Places(
         dir=locate(dir),
-        output=output,
         fallback=None if fallback is None else locate(fallback),
         reuse_from=None if reuse_from is None else locate(reuse_from),
+        output=output,
+    )
+    return WriteOptions(
+        places,
         reuse=options.get("reuse", True),
         retention=retention,
         metrics=checked_metrics(options.get("metrics")),

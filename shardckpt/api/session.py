@@ -4,15 +4,15 @@ import os
 import threading
 from contextlib import suppress
 
+from shardckpt.host.workspace import Workspace
 from shardckpt.ranks.clients import StoreClients
 from shardckpt.ranks.team import Team
+from shardckpt.saving.background.pending import OneAtATime
+from shardckpt.saving.commit.run_view import RunHistory
+from shardckpt.saving.commit.transaction import Transaction
 from shardckpt.saving.options import WriteOptions
-from shardckpt.saving.pending import OneAtATime
 from shardckpt.saving.plan_cache import PlanCache
-from shardckpt.saving.run_view import RunHistory
-from shardckpt.saving.transaction import Transaction
 from shardckpt.storage.location import Location
-from shardckpt.stream.workspace import Workspace
 
 
 class Session:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import Any
 
-from shardckpt.stream.workers import ProgressCallback
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.text import printable
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shardckpt.api.session import current_session
+from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.cli import display
 from shardckpt.conversion.verify import is_run
 from shardckpt.format.values import CONTAINERS, Path, Tagged, TensorLeaf, children, distinct_tensors, lookup
@@ -15,7 +16,6 @@ from shardckpt.run.stock import Stock
 from shardckpt.run.trainer_output import means_its_model, run_at
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location
-from shardckpt.stream.stored import OpenCheckpoint
 from shardckpt.text import byte_size, dotted
 
 

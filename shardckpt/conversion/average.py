@@ -10,12 +10,12 @@ from shardckpt.conversion.destination import ConvertResult, Destination
 from shardckpt.conversion.edits.mean import averaged
 from shardckpt.conversion.readers.detect import open_intact
 from shardckpt.errors import UsageError
+from shardckpt.host.tensors import float_name
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import again_if_pruned
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
-from shardckpt.stream.tensors import float_name
-from shardckpt.stream.workers import ProgressCallback
 
 
 def average(

@@ -15,14 +15,14 @@ from shardckpt.conversion.readers.hub import folder_or_download
 from shardckpt.conversion.readers.small_files import read_json
 from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source
 from shardckpt.errors import UsageError
+from shardckpt.host.tensors import float_name
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.loading.selection import Key, keys_from, select
 from shardckpt.run.folders import Committed
 from shardckpt.run.numbers import step_number
 from shardckpt.run.selectors import again_if_pruned, selector
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate
-from shardckpt.stream.tensors import float_name
-from shardckpt.stream.workers import ProgressCallback
 
 
 def convert(

@@ -36,15 +36,16 @@ from shardckpt.format.values import (
     tensors_in,
     without,
 )
+from shardckpt.host.tensors import Form, Held, Pace, Sharing
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.listing import Run
+from shardckpt.saving.commit.transaction import SaveResult
 from shardckpt.saving.description import RankState
 from shardckpt.saving.options import WriteOptions
+from shardckpt.saving.places import Places
 from shardckpt.saving.planning import Planning
-from shardckpt.saving.transaction import SaveResult
+from shardckpt.shards.writing.binding import Binder
 from shardckpt.storage.location import Location, PathLike, locate
-from shardckpt.stream.binding import Binder
-from shardckpt.stream.tensors import Form, Held, Pace, Sharing
-from shardckpt.stream.workers import ProgressCallback
 from shardckpt.text import dotted, log, some_of
 
 FORMATS = ("run", "pt", "state-dict", "safetensors", "hf", "peft", "dcp", "trainer")
@@ -126,7 +127,7 @@ class Destination:
         lost = _check(source, salvage, progress)
         if to == "run":
             options = WriteOptions(
-                self.location,
+                Places(self.location),
                 metrics=source.metrics,
                 compress=self.compress,
                 check_space=self.check_space,

@@ -3,12 +3,12 @@
 from shardckpt.api.session import session_after_saves_to
 from shardckpt.conversion.readers.arrays import arrays_as_tensors
 from shardckpt.conversion.readers.detect import open_intact
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.loading.differences import Difference, differences
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import again_if_pruned
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
-from shardckpt.stream.workers import ProgressCallback
 
 
 def diff(a: PathLike, b: PathLike, *, progress: ProgressCallback | None = None) -> list[Difference]:

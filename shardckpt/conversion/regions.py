@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from shardckpt.api.session import current_session
 from shardckpt.errors import DamagedError, NotFoundError
+from shardckpt.host.machine import cores
+from shardckpt.host.workers import Progress, ProgressCallback, run_parallel
 from shardckpt.storage.interface import File
 from shardckpt.storage.location import Location
-from shardckpt.stream.host import cores
-from shardckpt.stream.workers import Progress, ProgressCallback, run_parallel
 
 _CHECK_BYTES = 2 << 20
 

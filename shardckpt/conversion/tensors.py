@@ -9,9 +9,9 @@ from shardckpt.conversion.regions import Region
 from shardckpt.format.boxes import Box, checked_shape, cut, flat_boxes, intersect, row_major, tiles, whole
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.values import TensorLeaf
-from shardckpt.stream.joint import Joint
-from shardckpt.stream.lazy import Computed, read_box
-from shardckpt.stream.tensors import DTYPE_NAMES, allocate, as_bits, bytes_of
+from shardckpt.host.tensors import DTYPE_NAMES, allocate, as_bits, bytes_of
+from shardckpt.shards.joint import Joint
+from shardckpt.shards.lazy import Computed, read_box
 
 SCRATCH_BYTES = 8 << 20
 _MOST_EXPANSION = 1 << 30

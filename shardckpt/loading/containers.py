@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from shardckpt.format.values import ABSENT, Path, Tree, children, leaves, rebuilt
+from shardckpt.host.tensors import torch_dtype
 from shardckpt.loading.live_kinds import stage_like
 from shardckpt.loading.plan import LoadPlan, Value, is_saved_by_parts, overlaps_itself
 from shardckpt.loading.views import Views, has_values_of
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state import objects, placement
 from shardckpt.state.target import is_container
-from shardckpt.stream.stored import StoredTensor
-from shardckpt.stream.tensors import torch_dtype
 from shardckpt.text import log, shown
 
 

@@ -9,10 +9,10 @@ import torch
 
 from shardckpt.format.boxes import cut, whole
 from shardckpt.format.values import ABSENT, Path, Tagged, TensorLeaf, leaves
-from shardckpt.stream.buffers import SlotPool
-from shardckpt.stream.lazy import in_slabs, read_box
-from shardckpt.stream.tensors import Request
-from shardckpt.stream.workers import Progress, ProgressCallback
+from shardckpt.host.buffers import SlotPool
+from shardckpt.host.tensors import Request
+from shardckpt.host.workers import Progress, ProgressCallback
+from shardckpt.shards.lazy import in_slabs, read_box
 from shardckpt.text import dotted
 
 _SLAB_ELEMENTS = 1 << 20

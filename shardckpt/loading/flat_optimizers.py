@@ -6,15 +6,15 @@ import torch
 
 from shardckpt.format.boxes import whole
 from shardckpt.format.values import Path, lookup
+from shardckpt.host.tensors import Request, allocate
 from shardckpt.loading.pairing import Pairing, in_place_of
 from shardckpt.loading.plan import LoadPlan
 from shardckpt.loading.steps import step_for, with_steps_for
+from shardckpt.shards.lazy import fill
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state.flat_state import MASTER
 from shardckpt.state.frameworks.neutral import FlatOptimizer, Master, Stretch
 from shardckpt.state.placement import hold_stretch
-from shardckpt.stream.lazy import fill
-from shardckpt.stream.stored import StoredTensor
-from shardckpt.stream.tensors import Request, allocate
 from shardckpt.text import shown, some_of
 
 

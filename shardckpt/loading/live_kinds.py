@@ -26,6 +26,7 @@ from shardckpt.loading.low_bit_state import whole_low_bit_state
 from shardckpt.loading.plan import LoadPlan, Value, is_saved_by_parts
 from shardckpt.loading.wrapped_optimizers import Ask, WrappedOptimizers
 from shardckpt.ranks.job import is_distributed
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state import objects, placement, wrappers
 from shardckpt.state.frameworks import questions
 from shardckpt.state.leaves import flattened, holds_a_subclass, is_record, is_saved_subclass, torch_name
@@ -33,7 +34,6 @@ from shardckpt.state.nested_engines import REMEDY
 from shardckpt.state.reviving import present_state, template_for
 from shardckpt.state.saved_trees import is_optimizer_state
 from shardckpt.state.target import stateful
-from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import shown
 
 _STATE_DICT = methodcaller("state_dict")

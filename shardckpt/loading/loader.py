@@ -9,9 +9,12 @@ from typing import TypeVar
 
 import torch
 
+from shardckpt.checkpoint.opened import IncompleteFileError, OpenCheckpoint
 from shardckpt.errors import DamagedError, MismatchError, ShardckptError
 from shardckpt.format import names, values
 from shardckpt.format.manifest import Manifest
+from shardckpt.host.tensors import tell_autograd
+from shardckpt.host.workspace import Workspace
 from shardckpt.loading.leader import TOUCHED, Leader
 from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore, Unlike
 from shardckpt.loading.options import ReadOptions
@@ -19,14 +22,11 @@ from shardckpt.loading.plan import LoadPlan
 from shardckpt.loading.targets import plan_load
 from shardckpt.ranks.team import Team
 from shardckpt.run.search import warn_of_fallback
+from shardckpt.shards.joint import Joint, fill_by_group
+from shardckpt.shards.reading.scatter import Scatter
 from shardckpt.state import generators
 from shardckpt.state.leaves import untagged
 from shardckpt.state.target import Target
-from shardckpt.stream.joint import Joint, fill_by_group
-from shardckpt.stream.lazy import Scatter
-from shardckpt.stream.stored import IncompleteFileError, OpenCheckpoint
-from shardckpt.stream.tensors import tell_autograd
-from shardckpt.stream.workspace import Workspace
 from shardckpt.text import log, shown, some_of
 
 T = TypeVar("T")

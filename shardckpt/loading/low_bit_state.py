@@ -9,12 +9,12 @@ from shardckpt.format import names
 from shardckpt.format.boxes import Box, Shape, checked_shape, intersect, tiles, whole
 from shardckpt.format.envelope import parsing, typed
 from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, Tree, lookup
+from shardckpt.host.tensors import Request, allocate
 from shardckpt.loading.plan import LoadPlan, Planned, Value
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state import placement
 from shardckpt.state.frameworks import dtensor, pytorch, questions, torchao
 from shardckpt.state.leaves import BOXES, is_same_part, is_saved_subclass, local_part_of, untagged
-from shardckpt.stream.stored import StoredTensor
-from shardckpt.stream.tensors import Request, allocate
 from shardckpt.text import shown
 
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from shardckpt.format.values import ABSENT, Path, Tree, lookup, replaced, without
 from shardckpt.loading.plan import LoadPlan
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state.arrangement import Arrangement, arrangements
 from shardckpt.state.frameworks import questions
 from shardckpt.state.frameworks.splits import Place, Split, Spread
 from shardckpt.state.part_names import COPY, JOINED, SLICE, PartName
 from shardckpt.state.temporary import Changes
-from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import shown, some_of
 
 

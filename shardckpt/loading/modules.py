@@ -15,12 +15,12 @@ from shardckpt.format.values import ABSENT, OMITTED, Path, Tagged, Tree, lookup
 from shardckpt.loading.live_kinds import stage_like
 from shardckpt.loading.plan import LoadPlan, Saved, Value, is_saved_by_parts, only_other_ranks_saved, unset_growth
 from shardckpt.loading.pretrained import as_in_memory
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state import fingerprint, placement, wrappers
 from shardckpt.state.frameworks import pytorch, questions
 from shardckpt.state.leaves import torch_name, untagged
 from shardckpt.state.module_view import ModuleView
 from shardckpt.state.saved_trees import kind_of, unpickled_weights
-from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import dotted, log, shown, some_of
 
 

@@ -7,15 +7,15 @@ import torch
 
 from shardckpt.format.boxes import Shape
 from shardckpt.format.values import ABSENT, CONTAINERS, Path, Tagged, Tree, children, lookup, rebuilt
+from shardckpt.host.tensors import allocate, torch_dtype
 from shardckpt.loading.pairing import Pairing
 from shardckpt.loading.plan import LoadPlan, Planned, Value, overlaps_itself
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state import placement, wrappers
 from shardckpt.state.axis_orders import Order, order_of
 from shardckpt.state.frameworks import dtensor, pytorch, questions
 from shardckpt.state.leaves import is_record, is_same_part, is_saved_subclass, local_part_of, torch_name, type_name
 from shardckpt.state.state_places import MARKED, UNSPLIT
-from shardckpt.stream.stored import StoredTensor
-from shardckpt.stream.tensors import allocate, torch_dtype
 from shardckpt.text import shown
 
 

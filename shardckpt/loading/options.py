@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from shardckpt.errors import UsageError
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.selectors import Selector
 from shardckpt.storage.location import Location
-from shardckpt.stream.workers import ProgressCallback
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """A rank's own values of the DTensors whose copies differed between the ranks that saved them."""
 
+from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.errors import DamagedError
 from shardckpt.format.boxes import whole
 from shardckpt.format.values import Tree, lookup
+from shardckpt.host.tensors import Held, Request
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state.frameworks import dtensor, questions
-from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
-from shardckpt.stream.tensors import Held, Request
 from shardckpt.text import shown
 
 

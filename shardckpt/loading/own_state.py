@@ -5,10 +5,10 @@ from typing import Any
 from shardckpt.format.values import ABSENT, PER_RANK, Path, Tree, leaves, lookup, replaced
 from shardckpt.loading.differences import is_equal
 from shardckpt.loading.plan import LoadPlan, marks_in, only_other_ranks_saved
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state.frameworks import questions
 from shardckpt.state.leaves import local_part_of
 from shardckpt.state.state_places import MARKED, PLACES
-from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import shown
 
 

@@ -10,10 +10,10 @@ from shardckpt.format.boxes import Shape
 from shardckpt.format.values import Path, TensorLeaf, Tree, leaves, lookup, map_leaves
 from shardckpt.loading.own_state import OwnState
 from shardckpt.loading.plan import LoadPlan
+from shardckpt.shards.lazy import read_box
 from shardckpt.state.dcp_entries import names_by_path
 from shardckpt.state.flat_state import MASTER
 from shardckpt.state.frameworks import pytorch
-from shardckpt.stream.lazy import read_box
 from shardckpt.text import dotted, shown, some_of
 
 Key = str | int

@@ -8,16 +8,16 @@ import torch
 
 from shardckpt.format.boxes import whole
 from shardckpt.format.values import ABSENT, Path, Tree, lookup, without
+from shardckpt.host.tensors import Request
 from shardckpt.loading.plan import LoadPlan
 from shardckpt.loading.steps import step_for
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state.flat_state import MASTER, extent_of, own_partition_name
 from shardckpt.state.frameworks import questions
 from shardckpt.state.frameworks.neutral import FlatOptimizer, Master
 from shardckpt.state.objects import libraries_of
 from shardckpt.state.part_names import ORDERING, PARTITIONS
 from shardckpt.state.wrappers import elements_of
-from shardckpt.stream.stored import StoredTensor
-from shardckpt.stream.tensors import Request
 from shardckpt.text import dotted, shown, some_of
 
 _GROUPS = ("param_groups",)

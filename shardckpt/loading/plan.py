@@ -8,15 +8,20 @@ from typing import Any
 
 import torch
 
+from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.format.boxes import Shape, intersect, whole
 from shardckpt.format.manifest import Role
 from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, Tree, leaves, lookup, map_leaves, replaced
+from shardckpt.host.tensors import Held, Request, Sharing, allocate, is_opaque, require_memory, slabs
 from shardckpt.loading.findings import Findings
 from shardckpt.loading.meta_device import Replacements
 from shardckpt.loading.options import ReadOptions
 from shardckpt.loading.own_copies import OwnCopies
 from shardckpt.loading.renaming import Renaming, is_within
 from shardckpt.loading.selection import with_one_replica
+from shardckpt.shards.joint import Joint
+from shardckpt.shards.lazy import read_box
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state import placement, wrappers
 from shardckpt.state.axis_orders import Order
 from shardckpt.state.frameworks import questions
@@ -26,10 +31,6 @@ from shardckpt.state.reviving import Reviver
 from shardckpt.state.saved_trees import masters_by_weight
 from shardckpt.state.target import Target
 from shardckpt.state.wrappers import PLAIN_TYPES
-from shardckpt.stream.joint import Joint
-from shardckpt.stream.lazy import read_box
-from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
-from shardckpt.stream.tensors import Held, Request, Sharing, allocate, is_opaque, require_memory, slabs
 from shardckpt.text import dotted, shown
 
 Value = Callable[[], Any]  # to be called once the reads are done

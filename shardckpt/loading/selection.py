@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.errors import DamagedError, NotFoundError
 from shardckpt.format.manifest import REPLICA
 from shardckpt.format.values import (
@@ -18,7 +19,6 @@ from shardckpt.format.values import (
     rebuilt,
     replaced,
 )
-from shardckpt.stream.stored import OpenCheckpoint
 from shardckpt.text import dotted, log, shown, some_of
 
 Key = str | int | tuple[Any, ...]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from shardckpt.format.values import ABSENT, TensorLeaf, lookup
+from shardckpt.shards.lazy import read_box
 from shardckpt.state.frameworks import questions
-from shardckpt.stream.lazy import read_box
 
 
 def _homes_of(optimizer: torch.optim.Optimizer) -> list[str]:

@@ -18,6 +18,7 @@ from shardckpt.loading.partitions import plan_partition
 from shardckpt.loading.plan import LoadPlan, Value, marks_in, only_other_ranks_saved
 from shardckpt.loading.renaming import Renaming
 from shardckpt.loading.stateful import plan_stateful
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state import placement
 from shardckpt.state.frameworks import pytorch
 from shardckpt.state.frameworks.neutral import Engine, FlatOptimizer
@@ -25,7 +26,6 @@ from shardckpt.state.part_names import PARTITIONS
 from shardckpt.state.saved_trees import is_optimizer_state, kind_of, unpickled_weights, weights_path
 from shardckpt.state.target import MODEL, is_container, plain_loader_problem, stateful
 from shardckpt.state.temporary import Changes, with_changes_undone
-from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import dotted, shown, some_of
 
 

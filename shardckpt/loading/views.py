@@ -5,8 +5,8 @@ from collections import defaultdict
 
 import torch
 
+from shardckpt.host.tensors import extent_of
 from shardckpt.loading.plan import Value
-from shardckpt.stream.tensors import extent_of
 
 
 class Views:

@@ -4,18 +4,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.errors import UsageError
 from shardckpt.format.boxes import whole
 from shardckpt.format.values import ABSENT, Path, leaves, map_leaves, tensors_in, without
+from shardckpt.host.tensors import FLOATS, Request, allocate, float_name
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.verify import reasons_lost
+from shardckpt.shards.reading.reader import Damage
+from shardckpt.shards.reading.scatter import Scatter
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state.leaves import untagged
 from shardckpt.state.reviving import Reviver
 from shardckpt.state.saved_trees import attach_module_versions
-from shardckpt.stream.lazy import Scatter
-from shardckpt.stream.reader import Damage
-from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
-from shardckpt.stream.tensors import FLOATS, Request, allocate, float_name
-from shardckpt.stream.workers import ProgressCallback
 from shardckpt.text import log, shown, some_of
 
 

@@ -13,10 +13,10 @@ from shardckpt.format.values import ABSENT, CONTAINERS, SCALARS, Path, Tree, chi
 from shardckpt.loading.optimizer_state import StatePlanner
 from shardckpt.loading.pairing import Pairing
 from shardckpt.loading.plan import LoadPlan
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state.frameworks import pytorch, questions
 from shardckpt.state.leaves import is_record
 from shardckpt.state.saved_trees import is_optimizer_state
-from shardckpt.stream.stored import StoredTensor
 from shardckpt.text import shown
 
 Ask = Callable[[Any], Any]  # gets an object's present state

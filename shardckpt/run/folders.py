@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from pathlib import Path
 
+from shardckpt.checkpoint.opened import OpenCheckpoint, read_metadata
 from shardckpt.errors import DamagedError, UnsupportedError
 from shardckpt.format import names
 from shardckpt.format.digests import digest
 from shardckpt.format.manifest import Manifest, Metrics, Summary, summarize
+from shardckpt.host.workspace import Workspace
 from shardckpt.run import owners
+from shardckpt.shards.reading.reader import size_problem
 from shardckpt.storage.interface import Entry
 from shardckpt.storage.location import Location
-from shardckpt.stream.reader import size_problem
-from shardckpt.stream.stored import OpenCheckpoint, read_metadata
-from shardckpt.stream.workspace import Workspace
 from shardckpt.text import some_of
 
 

@@ -4,13 +4,13 @@ import random
 from collections.abc import Iterable
 
 from shardckpt.format import names
+from shardckpt.host.workspace import Workspace
 from shardckpt.run import claims
 from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
 from shardckpt.run.retention import Retention, heirs
 from shardckpt.run.verify import findings_in
 from shardckpt.storage.explain import detail_of
-from shardckpt.stream.workspace import Workspace
 from shardckpt.text import log
 
 _PINS_CHECKED = 16  # at each save, so that one which another process has removed is noticed in time

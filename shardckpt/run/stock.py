@@ -9,11 +9,11 @@ from typing import NoReturn
 from shardckpt.errors import UnsupportedError
 from shardckpt.format import names
 from shardckpt.format.manifest import Summary
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.folders import Checkpoint, Committed, Folder, examine, noted_damage
 from shardckpt.run.scanning import RESCANS
 from shardckpt.storage.interface import Entry
 from shardckpt.storage.location import Location
-from shardckpt.stream.workers import ProgressCallback
 
 STATE_KEY = "trainer_state"  # where our checkpoint has the text of that file
 STATE_FILE = "trainer_state.json"

@@ -4,22 +4,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.errors import DamagedError
 from shardckpt.format.boxes import whole
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.values import tensors_in
+from shardckpt.host.workers import ProgressCallback
+from shardckpt.host.workspace import Workspace
 from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
 from shardckpt.run.scanning import RESCANS
 from shardckpt.run.selectors import Selector, deleted_meanwhile, one_checkpoint, refuse_unreadable
 from shardckpt.run.stock import Stock, StockCheck
 from shardckpt.run.trainer_output import run_at
+from shardckpt.shards.reading.ranges import everything
+from shardckpt.shards.reading.reader import Damage, ShardReader, size_problem
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.storage.location import Location
-from shardckpt.stream.ranges import everything
-from shardckpt.stream.reader import Damage, ShardReader, size_problem
-from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
-from shardckpt.stream.workers import ProgressCallback
-from shardckpt.stream.workspace import Workspace
 from shardckpt.text import dotted
 
 
@@ -140,11 +141,11 @@ def _damage(
     """One message for each damaged shard, on every range of it that is lost."""
     damage: list[Damage] = []
     wanted = {shard: everything(shard) for shard in shards.values()}
-    ShardReader(checkpoint.folder, checkpoint.workspace, from_device=True, damage=damage).read(wanted, progress)
+    ShardReader(checkpoint.locator, checkpoint.workspace, from_device=True, damage=damage).read(wanted, progress)
     damage.sort(key=lambda lost: (lost.shard.name, lost.start, lost.stop))
     messages = {lost.shard.name: lost.message for lost in reversed(damage)}
     for name, shard in shards.items():
-        file = checkpoint.folder / name
+        file = checkpoint.locator.locate(name)
         if problem := size_problem(file, file.stat(), shard.size):
             messages[name] = problem
             damage.append(Damage(shard, 0, 0, problem))
@@ -153,7 +154,7 @@ def _damage(
 
 def reasons_lost(tensor: StoredTensor, damage: list[Damage]) -> set[str]:
     try:
-        pieces = tensor.checkpoint.pieces(tensor, whole(tensor.shape))
+        pieces = tensor.pieces(whole(tensor.shape))
     except DamagedError as error:
         return {str(error)}
     return {

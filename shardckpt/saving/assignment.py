@@ -13,11 +13,11 @@ from shardckpt.errors import RankError
 from shardckpt.format.boxes import Box, Shape, tiles, whole
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.envelope import pack, require_room
+from shardckpt.host.tensors import Sharing
 from shardckpt.ranks.messages import Message
 from shardckpt.saving.description import Holdings, Kind
 from shardckpt.saving.merging import Merged
-from shardckpt.stream.packing import SMALL_BYTES
-from shardckpt.stream.tensors import Sharing
+from shardckpt.shards.writing.packing import SMALL_BYTES
 from shardckpt.text import shown
 
 _Layout = tuple[Shape, list[tuple[int, Shape, Shape]]]  # a tensor's shape, and the writer, offset and size of each box

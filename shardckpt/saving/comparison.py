@@ -22,6 +22,7 @@ from shardckpt.format.values import (
     replaced,
     tensors_in,
 )
+from shardckpt.host.tensors import Held, Pace, Sharing
 from shardckpt.saving import split_copies
 from shardckpt.saving.agreement import Agreement, Digests, Division
 from shardckpt.saving.description import RankState
@@ -32,7 +33,6 @@ from shardckpt.state.frameworks import dtensor
 from shardckpt.state.frameworks.questions import is_facade
 from shardckpt.state.leaves import local_part_of
 from shardckpt.state.state_places import marked_state
-from shardckpt.stream.tensors import Held, Pace, Sharing
 from shardckpt.text import log, shown, some_of
 
 

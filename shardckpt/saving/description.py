@@ -12,8 +12,8 @@ from shardckpt.format.boxes import Box, Shape
 from shardckpt.format.envelope import pack, require_room
 from shardckpt.format.manifest import Role
 from shardckpt.format.values import Path, Tree, encode
+from shardckpt.host.tensors import Form, Held
 from shardckpt.ranks.messages import Message
-from shardckpt.stream.tensors import Form, Held
 from shardckpt.text import shown
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.manifest import Metrics
-from shardckpt.stream.sources import ShardSource
+from shardckpt.shards.writing.sources import ShardSource
 
 S = TypeVar("S", bound=ShardSource, covariant=True)
 

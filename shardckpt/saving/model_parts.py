@@ -6,6 +6,7 @@ from typing import Any
 from shardckpt.errors import RankError, UsageError
 from shardckpt.format.boxes import Box, Shape
 from shardckpt.format.values import lookup, tensors_in
+from shardckpt.host.tensors import Held, Pace, Sharing
 from shardckpt.ranks.messages import Message
 from shardckpt.ranks.team import Team
 from shardckpt.state import fingerprint
@@ -14,7 +15,6 @@ from shardckpt.state.capture import Capture
 from shardckpt.state.frameworks import questions
 from shardckpt.state.target import Target
 from shardckpt.state.temporary import Changes, with_changes_undone
-from shardckpt.stream.tensors import Held, Pace, Sharing
 from shardckpt.text import dotted, shown
 
 

@@ -6,22 +6,17 @@ from math import prod
 from numbers import Real
 
 from shardckpt.errors import UsageError
-from shardckpt.format import limits, names
+from shardckpt.format import limits
 from shardckpt.format.manifest import Metrics
-from shardckpt.run.folders import path_below
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.pins import DEFAULT_PIN, pin_file
 from shardckpt.run.retention import Retention
-from shardckpt.run.trainer_output import OutputDir
-from shardckpt.saving.messages import FolderRef
-from shardckpt.storage.location import Location
-from shardckpt.stream.workers import ProgressCallback
+from shardckpt.saving.places import Places
 
 
 @dataclass(frozen=True)
 class WriteOptions:
-    dir: Location
-    fallback: Location | None = None
-    reuse_from: Location | None = None
+    places: Places
     reuse: bool = True
     retention: Retention = field(default_factory=Retention)
     pin: bool | str = False
@@ -31,37 +26,16 @@ class WriteOptions:
     check_space: bool = True
     wait_for_space: float = 0
     progress: ProgressCallback | None = None
-    output: OutputDir | None = None  # where `dir` and `fallback` are a Trainer's output folders
 
     def __post_init__(self) -> None:
         if self.pin_label:
             pin_file(self.pin_label)
         if not isinstance(self.wait_for_space, int | float) or not self.wait_for_space >= 0:
             raise UsageError(f"wait_for_space is a number of seconds, not {self.wait_for_space!r}.")
-        if self.fallback == self.dir:
-            raise UsageError(f"fallback must be another folder than {self.dir}.")
 
     @property
     def pin_label(self) -> str | None:
         return DEFAULT_PIN if self.pin is True else self.pin or None
-
-    @property
-    def places(self) -> tuple[Location | None, ...]:
-        return self.dir, self.fallback, self.reuse_from
-
-    def home_in(self, place: Location, step: int | None) -> Location:
-        """Where the new checkpoint's folder is made."""
-        return place / names.trainer_folder(step) if self.output else place
-
-    def reference_to(self, folder: Location) -> FolderRef:
-        place = next(above for above in (folder.parent, folder, folder.parent.parent) if above in self.places)
-        return FolderRef(self.places.index(place), path_below(place, folder))
-
-    def located(self, reference: FolderRef) -> Location:
-        place = self.places[reference.place]
-        if place is None:
-            raise UsageError("The first rank has a fallback=, and this one has none. Pass it on every rank.")
-        return place / reference.name if reference.name else place
 
 
 def checked_metrics(given: object) -> Metrics:

@@ -10,12 +10,12 @@ from shardckpt.format.digests import digest
 from shardckpt.format.envelope import pack, unpack
 from shardckpt.format.manifest import UNEQUAL_NAMES
 from shardckpt.format.values import Path, Tree, leaves, replaced
+from shardckpt.host.tensors import Held, Sharing
 from shardckpt.ranks.messages import Message
 from shardckpt.ranks.team import Team
 from shardckpt.saving.description import RankState
 from shardckpt.state import fingerprint
 from shardckpt.state.frameworks import dtensor, questions
-from shardckpt.stream.tensors import Held, Sharing
 from shardckpt.text import shown
 
 _Places = dict[Held, list[Path]]  # a tied tensor has several

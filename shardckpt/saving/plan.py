@@ -11,9 +11,9 @@ from shardckpt.saving.agreement import Agreement
 from shardckpt.saving.assignment import Assignment, Tables
 from shardckpt.saving.description import Description, Structure
 from shardckpt.saving.draft import Draft, Outcome
-from shardckpt.stream.binding import Binder
-from shardckpt.stream.live import LiveShard
-from shardckpt.stream.packing import SHARD_BYTES, Origin, PlannedPiece, ShardLayout, pieces_of
+from shardckpt.shards.writing.binding import Binder
+from shardckpt.shards.writing.live import LiveShard
+from shardckpt.shards.writing.packing import SHARD_BYTES, Origin, PlannedPiece, ShardLayout, pieces_of
 from shardckpt.text import dotted
 
 

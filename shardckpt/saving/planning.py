@@ -5,6 +5,7 @@ from functools import partial
 
 from shardckpt.format.manifest import UNEQUAL_NAMES
 from shardckpt.format.values import Path
+from shardckpt.host.tensors import Held
 from shardckpt.ranks.messages import Message
 from shardckpt.ranks.team import Team
 from shardckpt.saving.agreement import (
@@ -16,19 +17,18 @@ from shardckpt.saving.agreement import (
     unequal_copies,
 )
 from shardckpt.saving.assignment import Assignment, Tables, assign
+from shardckpt.saving.commit.messages import Order
 from shardckpt.saving.comparison import Comparison
 from shardckpt.saving.description import Description, Holdings, RankState
 from shardckpt.saving.draft import Draft
 from shardckpt.saving.merging import Merged, merge
-from shardckpt.saving.messages import Order
 from shardckpt.saving.own_copies import with_own_copies
 from shardckpt.saving.plan import SavePlan, assigned_pieces, bind
 from shardckpt.saving.plan_cache import PlanCache
+from shardckpt.shards.writing.binding import Binder
+from shardckpt.shards.writing.live import LiveShard
+from shardckpt.shards.writing.packing import pack
 from shardckpt.state.capture import Capture
-from shardckpt.stream.binding import Binder
-from shardckpt.stream.live import LiveShard
-from shardckpt.stream.packing import pack
-from shardckpt.stream.tensors import Held
 
 Begin = Callable[[list[int]], Order]
 Arrange = Callable[[Merged], Merged]

@@ -9,10 +9,10 @@ from collections.abc import Hashable, Iterable, Iterator
 
 from shardckpt.format.digests import digest
 from shardckpt.format.values import Path, Tree, tensors_in
+from shardckpt.host.tensors import Held
 from shardckpt.state import fingerprint
 from shardckpt.state.frameworks import dtensor, questions
 from shardckpt.state.saved_trees import is_optimizer_state
-from shardckpt.stream.tensors import Held
 from shardckpt.text import shown
 
 _CHOSEN_TENSORS = 32

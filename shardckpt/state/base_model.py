@@ -1,9 +1,9 @@
 """Decides which tensors `trainable_only=True` leaves out."""
 
 from shardckpt.format.values import Path, lookup
+from shardckpt.host.tensors import Held, Pace, Sharing
 from shardckpt.state.capture import Capture
 from shardckpt.state.frameworks import huggingface
-from shardckpt.stream.tensors import Held, Pace, Sharing
 
 
 def frozen_base(capture: Capture) -> dict[Path, Held]:

@@ -10,6 +10,7 @@ from shardckpt.errors import UnsupportedError
 from shardckpt.format.boxes import Shape
 from shardckpt.format.manifest import MODULE, OPTIMIZER, Role
 from shardckpt.format.values import SCALARS, Path, Tagged, TensorLeaf, check_depth, children, rebuilt, tensors_in
+from shardckpt.host.tensors import Pace, Sharing
 from shardckpt.state import flat_state, generators, leaves, nested_engines, objects
 from shardckpt.state.axis_orders import AXIS_ORDERS, Noticing
 from shardckpt.state.flat_state import MASTER
@@ -20,7 +21,6 @@ from shardckpt.state.module_view import ModuleView
 from shardckpt.state.part_names import ORDERING, PARTITIONS
 from shardckpt.state.state_places import PLACES, may_have_places, places_in
 from shardckpt.state.target import Target, is_container, plain_loader_problem, stateful
-from shardckpt.stream.tensors import Pace, Sharing
 from shardckpt.text import log, shown, some_of
 
 

@@ -9,8 +9,8 @@ import torch
 
 from shardckpt.format.boxes import Box
 from shardckpt.format.digests import digest
+from shardckpt.host.tensors import SAME_SIZE_INTEGERS, Held, bytes_of, is_opaque, slabs
 from shardckpt.state.wrappers import plain_copy
-from shardckpt.stream.tensors import SAME_SIZE_INTEGERS, Held, bytes_of, is_opaque, slabs
 
 _SLAB_BYTES = 16 << 20
 _CPU_SLAB_BYTES = 512 << 10

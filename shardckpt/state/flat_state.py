@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from shardckpt.format.values import leaves
+from shardckpt.host.tensors import Held, Pace, Sharing
 from shardckpt.state.frameworks.neutral import Master
 from shardckpt.state.placement import hold_stretch, split_of
-from shardckpt.stream.tensors import Held, Pace, Sharing
 
 MASTER = "master"
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from shardckpt.stream import cuda
+from shardckpt.gpu import cuda
 
 
 class Stateful(NamedTuple):

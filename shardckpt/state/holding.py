@@ -9,11 +9,11 @@ from torch import nn
 
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.values import Path
+from shardckpt.host.tensors import Form, Held, Pace, Sharing, is_opaque, tensors_inside
 from shardckpt.state import placement
 from shardckpt.state.frameworks import fsdp1
 from shardckpt.state.placement import DECLARATION, MARKS
 from shardckpt.state.wrappers import PLAIN_TYPES
-from shardckpt.stream.tensors import Form, Held, Pace, Sharing, is_opaque, tensors_inside
 from shardckpt.text import shown
 
 _kind_of = attrgetter("__class__", "dtype", "shape", "device", "requires_grad")

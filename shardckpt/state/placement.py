@@ -9,11 +9,11 @@ from shardckpt.errors import UsageError
 from shardckpt.format import limits
 from shardckpt.format.boxes import Box, Shape, whole
 from shardckpt.format.values import Path
+from shardckpt.host.tensors import DTYPE_NAMES, Form, Held, Pace, Sharing, is_opaque, require_memory
 from shardckpt.state import wrappers
 from shardckpt.state.frameworks import dtensor, questions
 from shardckpt.state.frameworks.neutral import Placement, Stretch
 from shardckpt.state.frameworks.splits import Split
-from shardckpt.stream.tensors import DTYPE_NAMES, Form, Held, Pace, Sharing, is_opaque, require_memory
 from shardckpt.text import shown
 
 T = TypeVar("T", bound=torch.Tensor)

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from shardckpt.shards.joint import Weights
 from shardckpt.state.frameworks.pretrained import Blueprint
-from shardckpt.stream.joint import Weights
 
 AS_IN_FILES = "pretrained"  # the detail of a module whose weights are as save_pretrained wrote them
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import shardckpt
 from shardckpt.format.boxes import Box, cut, flat_boxes, intersect, tiles, whole
-from shardckpt.stream import packing
+from shardckpt.shards.writing import packing
 
 shapes = st.lists(st.integers(1, 5), max_size=4).map(tuple)
 

@@ -12,7 +12,7 @@ from support.language_models import tiny_gpt2
 from support.trees import assert_same
 
 import shardckpt
-from shardckpt.stream.reader import ShardReader
+from shardckpt.shards.reading.reader import ShardReader
 
 transformers = pytest.importorskip("transformers")
 from support.trainers import Trainer, TrainerMixin, build, damage, train, weights  # noqa: E402

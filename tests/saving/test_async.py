@@ -19,8 +19,8 @@ from support.trees import assert_same, frozen, take_step, tensors, training_stat
 
 import shardckpt
 from shardckpt.api.session import current_session
-from shardckpt.stream.live import LiveShard
-from shardckpt.stream.tensors import Pace
+from shardckpt.host.tensors import Pace
+from shardckpt.shards.writing.live import LiveShard
 
 
 def slow_down_copies(set_attribute, wait):
@@ -215,7 +215,7 @@ def test_a_change_to_a_dtensor_before_the_fence_fails_the_save(run):
 
 @pytest.mark.parametrize("variable", ["LOCAL_WORLD_SIZE", "LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"])
 def test_the_ranks_of_a_host_share_the_default_budget(run, session, monkeypatch, small_shards, variable):
-    monkeypatch.setattr("shardckpt.stream.host.host_memory", lambda: 8_000_000)
+    monkeypatch.setattr("shardckpt.host.machine.host_memory", lambda: 8_000_000)
     monkeypatch.setenv(variable, "4")
     shardckpt.save_async(tensors(0, count=10), run).result()
     assert 250_000 < sum(len(buffer.view) for buffer in session.workspace.snapshot) <= 500_000

@@ -92,7 +92,7 @@ def test_a_repeat_writes_only_the_missing_shards(run, tmp_path, small_shards, ca
 
 def ctrl_c(run, save):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit SIG_IGN
-    shardckpt.stream.packing.SHARD_BYTES = 256 << 10
+    shardckpt.shards.writing.packing.SHARD_BYTES = 256 << 10
     threads, written = threading.active_count(), []
 
     def slow_disk(*_):

@@ -13,7 +13,7 @@ from support.parallel_engines import Parallel, convert_stock
 from support.ranks import on_ranks
 
 import shardckpt
-from shardckpt.stream.snapshot import Snapshot
+from shardckpt.shards.writing.snapshot import Snapshot
 
 deepspeed = pytest.importorskip("deepspeed")
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("fused")]

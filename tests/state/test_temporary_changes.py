@@ -17,11 +17,11 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 import shardckpt
 from shardckpt.ranks.team import Team
 from shardckpt.saving.model_parts import capture_of
+from shardckpt.shards import joint
 from shardckpt.state import arrangement, temporary
 from shardckpt.state.frameworks import fsdp1, pretrained
 from shardckpt.state.placement import DECLARATION
 from shardckpt.state.target import Target
-from shardckpt.stream import joint
 
 pytestmark = pytest.mark.slow
 FILES = tuple(module.__file__ for module in (contextlib, temporary, fsdp1, arrangement))

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from shardckpt.host import machine
 from shardckpt.storage import cgroups
-from shardckpt.stream import host
 
 GIB = 1 << 30
 V1_UNLIMITED = 9223372036854771712
@@ -87,8 +87,8 @@ def test_budgets_and_threads_follow_the_smallest_limit(tmp_path, name):
     for path, content in files.items():
         (tmp_path / "c groups" / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "c groups" / path).write_text(f"{content}\n")
-    assert (host.snapshot_budget(), host.cores(), host.threads()) == (GIB // 2, 5, 5)
+    assert (machine.snapshot_budget(), machine.cores(), machine.threads()) == (GIB // 2, 5, 5)
 
 
 def test_without_groups_the_whole_machine_counts():
-    assert (host.cores(), host.host_memory()) == (96, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"))
+    assert (machine.cores(), machine.host_memory()) == (96, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"))

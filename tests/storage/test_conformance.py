@@ -10,8 +10,8 @@ from support.disk import Disk
 from support.trees import assert_same, blank, tensors
 
 import shardckpt
+from shardckpt.host.buffers import Buffer
 from shardckpt.storage.location import locate
-from shardckpt.stream.buffers import Buffer
 
 pytestmark = pytest.mark.xdist_group("servers")
 SERVED = [

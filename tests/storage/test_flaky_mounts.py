@@ -53,7 +53,7 @@ def test_a_mount_that_refuses_o_direct_takes_the_buffered_path(run, monkeypatch)
 
 def test_other_systems_take_the_buffered_path(run, monkeypatch):
     monkeypatch.setattr(linux, "IS_LINUX", False)
-    monkeypatch.setattr("shardckpt.stream.buffers.IS_LINUX", False)
+    monkeypatch.setattr("shardckpt.host.buffers.IS_LINUX", False)
     shardckpt.release_buffers()
     shardckpt.save(tensors(0), run, verify=True)
     assert_same(shardckpt.read(run), tensors(0))

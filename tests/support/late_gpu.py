@@ -12,7 +12,8 @@ from typing import NamedTuple
 import torch
 
 import shardckpt
-from shardckpt.stream import buffers, cuda
+from shardckpt.gpu import cuda
+from shardckpt.host import buffers
 
 RELAXED, CONTEXT = 2, 77
 

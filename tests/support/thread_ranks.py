@@ -19,7 +19,7 @@ def install(monkeypatch):
     monkeypatch.setattr("shardckpt.api.save.current_session", lambda: _current.rank.session)
     monkeypatch.setattr("shardckpt.api.save.team_for", lambda call, *_: _current.rank.team(call))
     clock = SimpleNamespace(monotonic=lambda: _current.rank.job.now, sleep=lambda _: _current.rank.pause())
-    for module in ("ranks.store_team", "saving.transaction"):
+    for module in ("ranks.store_team", "saving.commit.transaction"):
         monkeypatch.setattr(f"shardckpt.{module}.time", clock)
         monkeypatch.setattr(f"shardckpt.{module}.pause", clock.sleep)
 

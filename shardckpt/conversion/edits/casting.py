@@ -9,9 +9,9 @@ from shardckpt.conversion.source import Source
 from shardckpt.conversion.tensors import Derived
 from shardckpt.format.boxes import Box
 from shardckpt.format.values import CONTAINERS, Path, TensorLeaf, children, rebuilt
+from shardckpt.host.tensors import FLOATS, torch_dtype
+from shardckpt.shards.lazy import read_box
 from shardckpt.state.saved_trees import is_optimizer_state, masters_by_weight
-from shardckpt.stream.lazy import read_box
-from shardckpt.stream.tensors import FLOATS, torch_dtype
 from shardckpt.text import log, printable, shown
 
 

@@ -15,10 +15,10 @@ from shardckpt.errors import NotFoundError, UnsupportedError, UsageError
 from shardckpt.format.manifest import MODULE, SALVAGED, TRAINABLE_ONLY, Role
 from shardckpt.format.values import TensorLeaf, leaves, lookup, tensors_in
 from shardckpt.loading.selection import Key, select
+from shardckpt.shards.joint import Weights
 from shardckpt.state.frameworks.pytorch import WRAPPER_NAMES
 from shardckpt.state.pretrained_weights import AS_IN_FILES
 from shardckpt.state.target import MODEL
-from shardckpt.stream.joint import Weights
 from shardckpt.text import dotted, log, some_of
 
 _QUANTIZED_BASE = "The base model is quantized. Pass the unquantized model with --base."

@@ -12,12 +12,12 @@ from shardckpt.errors import MismatchError
 from shardckpt.format.boxes import cut, whole
 from shardckpt.format.envelope import parsing
 from shardckpt.format.values import TensorLeaf, lookup
+from shardckpt.host.tensors import Form, Held, Pace, Sharing
+from shardckpt.shards.joint import Weights
+from shardckpt.shards.lazy import read_box
 from shardckpt.state import fingerprint
 from shardckpt.state.frameworks.pretrained import Blueprint, NoAnswer, classes_for
 from shardckpt.state.pretrained_weights import AS_IN_FILES, fitted
-from shardckpt.stream.joint import Weights
-from shardckpt.stream.lazy import read_box
-from shardckpt.stream.tensors import Form, Held, Pace, Sharing
 from shardckpt.text import log, some_of
 
 # PEFT's tasks that put a new head on the base, with how the names of such classes end.

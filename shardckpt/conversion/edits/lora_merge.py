@@ -15,9 +15,9 @@ from shardckpt.errors import MismatchError, UnsupportedError
 from shardckpt.format.boxes import Box, whole
 from shardckpt.format.envelope import parsing
 from shardckpt.format.values import TensorLeaf
-from shardckpt.stream.joint import Weights
-from shardckpt.stream.lazy import read_box
-from shardckpt.stream.tensors import FLOATS
+from shardckpt.host.tensors import FLOATS
+from shardckpt.shards.joint import Weights
+from shardckpt.shards.lazy import read_box
 from shardckpt.text import some_of
 
 # Any other setting that is switched on may change what the adapter computes.

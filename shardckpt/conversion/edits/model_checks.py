@@ -6,9 +6,9 @@ from shardckpt.conversion.edits import model_config
 from shardckpt.conversion.tensors import Derived
 from shardckpt.errors import MismatchError
 from shardckpt.loading.differences import is_equal
+from shardckpt.shards.joint import Weights
 from shardckpt.state.frameworks.pretrained import Blueprint
 from shardckpt.state.pretrained_weights import Fitted
-from shardckpt.stream.joint import Weights
 from shardckpt.text import log, some_of
 
 

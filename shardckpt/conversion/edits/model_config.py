@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardckpt.format.values import TensorLeaf, leaves
+from shardckpt.host.tensors import FLOATS
+from shardckpt.shards.joint import Weights
 from shardckpt.state.pretrained_weights import Fitted
-from shardckpt.stream.joint import Weights
-from shardckpt.stream.tensors import FLOATS
 from shardckpt.text import log, printable, some_of
 
 

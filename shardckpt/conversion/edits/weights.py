@@ -7,8 +7,8 @@ from shardckpt.conversion.source import Source, beside
 from shardckpt.errors import UsageError
 from shardckpt.format.manifest import MODULE
 from shardckpt.format.values import Path, Tagged, TensorLeaf, children, leaves, lookup, replaced, tensors_in
+from shardckpt.shards.joint import Weights
 from shardckpt.state.saved_trees import is_optimizer_state, kind_of, unpickled_weights, weights_path
-from shardckpt.stream.joint import Weights
 from shardckpt.text import dotted, some_of
 
 

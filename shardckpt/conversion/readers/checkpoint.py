@@ -1,5 +1,6 @@
 """One of our own checkpoints as a source."""
 
+from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.conversion.source import Source
 from shardckpt.format import names
 from shardckpt.format.manifest import REPLICA
@@ -7,7 +8,6 @@ from shardckpt.format.values import ABSENT, OMITTED, PER_RANK, Tagged, leaves, l
 from shardckpt.loading.selection import whole_tree
 from shardckpt.run.stock import STATE_FILE, STATE_KEY, is_note
 from shardckpt.storage.location import Location
-from shardckpt.stream.stored import OpenCheckpoint
 from shardckpt.text import dotted
 
 CHECKPOINT = "shardckpt checkpoint"

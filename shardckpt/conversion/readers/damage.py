@@ -8,7 +8,7 @@ from shardckpt.conversion.readers.safetensors import is_safetensors
 from shardckpt.conversion.regions import check_all
 from shardckpt.conversion.tensors import file_tensors
 from shardckpt.format.values import Path, TensorLeaf
-from shardckpt.stream.workers import ProgressCallback
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.text import printable
 
 

@@ -16,11 +16,11 @@ from shardckpt.conversion.writers.pt import write_pt
 from shardckpt.format.boxes import Box
 from shardckpt.format.envelope import parsing
 from shardckpt.format.values import TensorLeaf, distinct_tensors
+from shardckpt.host.tensors import bytes_of
+from shardckpt.host.workers import Progress
+from shardckpt.shards.lazy import in_slabs, read_box
 from shardckpt.state.dcp_entries import Entry, OpaqueBytes, OpaqueTensor, entries_of
 from shardckpt.state.dcp_metadata import Outline, metadata_of
-from shardckpt.stream.lazy import in_slabs, read_box
-from shardckpt.stream.tensors import bytes_of
-from shardckpt.stream.workers import Progress
 
 _DATA = "__0_0.distcp"
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from shardckpt.errors import UsageError
+from shardckpt.host.workers import Progress, ProgressCallback
 from shardckpt.storage.location import Location
-from shardckpt.stream.workers import Progress, ProgressCallback
 
 _COPY_BYTES = 16 << 20
 _MODEL_WEIGHTS = re.compile(r"(diffusion_pytorch_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")

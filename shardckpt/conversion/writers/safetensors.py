@@ -12,9 +12,9 @@ from shardckpt.errors import UnsupportedError
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.shard import METADATA_KEY, HeaderStyle, header_bytes
 from shardckpt.format.values import TensorLeaf
-from shardckpt.stream.lazy import in_slabs
-from shardckpt.stream.tensors import bytes_of
-from shardckpt.stream.workers import Progress
+from shardckpt.host.tensors import bytes_of
+from shardckpt.host.workers import Progress
+from shardckpt.shards.lazy import in_slabs
 
 _LIBRARY_STYLE = HeaderStyle(SAFETENSORS_CODES, 8, (",", ":"))
 

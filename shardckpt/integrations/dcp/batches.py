@@ -6,9 +6,9 @@ from typing import TypeVar
 import torch
 
 from shardckpt.format.boxes import Box
-from shardckpt.stream.lazy import fill
-from shardckpt.stream.stored import StoredTensor
-from shardckpt.stream.tensors import Request, allocate, extent_of
+from shardckpt.host.tensors import Request, allocate, extent_of
+from shardckpt.shards.lazy import fill
+from shardckpt.shards.reading.stored import StoredTensor
 
 T = TypeVar("T")
 _BATCH_BYTES = 256 << 20

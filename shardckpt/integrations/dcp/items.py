@@ -15,6 +15,7 @@ from shardckpt.format import limits
 from shardckpt.format.boxes import Box, Shape
 from shardckpt.format.envelope import pack
 from shardckpt.format.values import Path, Tagged, Tree
+from shardckpt.host.tensors import Held, Pace, Sharing
 from shardckpt.integrations.dcp.nesting import PATHS
 from shardckpt.integrations.dcp.plain import PlainValues
 from shardckpt.ranks.team import Team
@@ -24,7 +25,6 @@ from shardckpt.state.dcp_entries import OpaqueBytes, OpaqueTensor
 from shardckpt.state.frameworks.neutral import Placement
 from shardckpt.state.leaves import torch_name
 from shardckpt.state.wrappers import elements_of
-from shardckpt.stream.tensors import Held, Pace, Sharing
 from shardckpt.text import dotted, shown
 
 

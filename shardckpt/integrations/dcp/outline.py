@@ -1,5 +1,6 @@
 """What a checkpoint offers to DCP: its entries, and their names, dtypes and shapes."""
 
+from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.format import names
 from shardckpt.format.boxes import whole
 from shardckpt.format.envelope import parsing
@@ -7,7 +8,6 @@ from shardckpt.format.values import TensorLeaf
 from shardckpt.loading.selection import whole_tree, with_one_replica
 from shardckpt.state.dcp_entries import Entry, OpaqueTensor, entries_of
 from shardckpt.state.dcp_metadata import Outline
-from shardckpt.stream.stored import OpenCheckpoint
 
 
 def stored_entries(checkpoint: OpenCheckpoint, rank: int, ranks: int) -> tuple[dict[str, Entry], list[str]]:

@@ -8,8 +8,8 @@ import torch
 from shardckpt.errors import UnsupportedError
 from shardckpt.format.envelope import pack
 from shardckpt.format.values import CONTAINERS, SCALARS, Path, Tagged, Tree, check_depth, children, encode, rebuilt
+from shardckpt.host.tensors import Sharing
 from shardckpt.state import leaves, placement
-from shardckpt.stream.tensors import Sharing
 
 _MANIFEST_BYTES = 16 << 20  # for the large values of all ranks together, which every rank will have to read
 _SMALL_BYTES = 256

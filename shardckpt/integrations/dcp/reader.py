@@ -11,6 +11,7 @@ from torch.futures import Future
 from shardckpt.api.session import current_session, session_after_saves_to
 from shardckpt.api.teams import seconds_of, team_for
 from shardckpt.errors import DamagedError
+from shardckpt.host.workers import ProgressCallback, paused_collection
 from shardckpt.integrations.dcp.outline import outline_of, stored_entries
 from shardckpt.integrations.dcp.reads import Reads
 from shardckpt.integrations.dcp.seats import seated, team_of
@@ -25,7 +26,6 @@ from shardckpt.run.selectors import selector
 from shardckpt.state.dcp_metadata import Outline, metadata_of
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate
-from shardckpt.stream.workers import ProgressCallback, paused_collection
 from shardckpt.text import log, some_of
 
 

@@ -8,17 +8,19 @@ import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.planner import LoadItemType
 
+from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.errors import MismatchError, UnsupportedError
 from shardckpt.format.boxes import Box, intersect, whole
 from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, Tree, leaves, map_leaves
+from shardckpt.host.tensors import Request, allocate, require_memory, tell_autograd
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.integrations.dcp.batches import in_batches, without_overlap
+from shardckpt.shards.lazy import read_box
+from shardckpt.shards.reading.scatter import Scatter
+from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state.dcp_entries import Entry, OpaqueBytes, OpaqueTensor
 from shardckpt.state.leaves import untagged
 from shardckpt.state.reviving import Reviver
-from shardckpt.stream.lazy import Scatter, read_box
-from shardckpt.stream.stored import OpenCheckpoint, StoredTensor
-from shardckpt.stream.tensors import Request, allocate, require_memory, tell_autograd
-from shardckpt.stream.workers import ProgressCallback
 from shardckpt.text import shown
 
 

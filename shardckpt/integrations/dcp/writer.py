@@ -15,17 +15,17 @@ from shardckpt.api.save import SaveOptions, checked_options
 from shardckpt.api.session import current_session
 from shardckpt.api.teams import seconds_of
 from shardckpt.errors import UnsupportedError, UsageError
+from shardckpt.host.workers import paused_collection
 from shardckpt.integrations.dcp.items import paths_in, state_of
 from shardckpt.integrations.dcp.nesting import nested
 from shardckpt.integrations.dcp.seats import seated, team_of
 from shardckpt.ranks.job import is_distributed
 from shardckpt.run.numbers import step_number
+from shardckpt.saving.commit.transaction import SaveResult
 from shardckpt.saving.planning import Planning
-from shardckpt.saving.transaction import SaveResult
+from shardckpt.shards.writing.binding import Binder
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike
-from shardckpt.stream.binding import Binder
-from shardckpt.stream.workers import paused_collection
 from shardckpt.text import log
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from shardckpt.host.tensors import DTYPE_NAMES
+from shardckpt.host.workers import run_shielded
+from shardckpt.shards.joint import Weights
 from shardckpt.state.frameworks import build_limits, pretrained_v4, pretrained_v5
 from shardckpt.state.frameworks.huggingface import shipped_class_and_config
-from shardckpt.stream.joint import Weights
-from shardckpt.stream.tensors import DTYPE_NAMES
-from shardckpt.stream.workers import run_shielded
 from shardckpt.text import printable
 
 # Settings that make transformers fetch code or weights, or that decide dtypes. None of them changes a name.

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shardckpt.stream.joint import Weights
+from shardckpt.shards.joint import Weights
 
 
 def pattern_for(modules: list[str]) -> re.Pattern[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardckpt.stream.joint import Weights, transformed
+from shardckpt.shards.joint import Weights, transformed
 
 Tensors = dict[str, torch.Tensor]
 

@@ -19,7 +19,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import shardckpt
 from shardckpt.integrations.dcp import Reader, Writer
-from shardckpt.stream.writer import ShardWriter
+from shardckpt.shards.writing.writer import ShardWriter
 
 pytestmark = pytest.mark.slow
 

@@ -9,10 +9,10 @@ import torch
 from shardckpt.conversion.tensors import Derived
 from shardckpt.format.boxes import Box, Shape, intersect
 from shardckpt.format.values import TensorLeaf
+from shardckpt.host.tensors import Request
+from shardckpt.shards.lazy import fill
 from shardckpt.state.frameworks.deepspeed import affine
 from shardckpt.state.frameworks.splits import Place, Split
-from shardckpt.stream.lazy import fill
-from shardckpt.stream.tensors import Request
 
 _MAP_VERSION = 1
 _LONGEST_NAME = 512

@@ -1,0 +1,73 @@
+"""Runs work on a few threads, none of which outlives the call."""
+
+import gc
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from shardckpt.host.threads import Crew
+from shardckpt.storage import cancellation
+
+T = TypeVar("T")
+ProgressCallback = Callable[[int, int], object]
+
+
+def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int, shielded: bool = False) -> None:
+    """Starts the items in order. The first failure, or Ctrl-C, stops the rest and is raised.
+
+    `shielded` keeps even a single item off this thread, where Ctrl-C could cut its work short at any line.
+    """
+    pending = iter(items)
+
+    def work_through() -> None:
+        for item in pending:
+            cancellation.check()
+            work(item)
+
+    crew = Crew("shardckpt-worker")
+    try:
+        if (count := min(threads, len(items))) > 1 or shielded:
+            with suppress(RuntimeError):  # Python 3.12 starts no threads during exit, when a save may still be pending
+                crew.start(work_through, count)
+        if crew.is_empty:
+            work_through()
+        crew.wait()
+    finally:
+        crew.call_off()
+    crew.raise_failure()
+
+
+def run_shielded(work: Callable[[], T]) -> T:
+    """For work that enters torch's modes or changes global settings, which Ctrl-C on this thread could leave on."""
+    results: list[T] = []
+    run_parallel([work], lambda call: results.append(call()), threads=1, shielded=True)
+    return results[0]
+
+
+class Progress:
+    """Calls back with (bytes done, bytes in all), from any thread but one call at a time."""
+
+    def __init__(self, callback: ProgressCallback | None, total: int) -> None:
+        self._callback = callback
+        self._total = total
+        self._done = 0
+        self._lock = threading.Lock()
+
+    def advance(self, count: int) -> None:
+        if self._callback:
+            with self._lock:
+                self._done += count
+                self._callback(self._done, self._total)
+
+
+@contextmanager
+def paused_collection() -> Iterator[None]:
+    """Planning makes many small objects and no cycles. Collections would walk the whole heap again and again."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,184 @@
+"""The run as one save sees it: its folders, the new checkpoint's place in it, and what is pruned afterwards."""
+
+import os
+from dataclasses import dataclass, field
+from shlex import quote
+
+from shardckpt.errors import NotFoundError, ShardckptError, UnsupportedError, UsageError
+from shardckpt.host.workspace import Workspace
+from shardckpt.run import space
+from shardckpt.run.folders import Committed, Folder
+from shardckpt.run.listing import Run
+from shardckpt.run.pins import move_pin
+from shardckpt.run.pruning import Pruning
+from shardckpt.run.retention import Retention
+from shardckpt.run.scanning import RememberingScanner
+from shardckpt.run.trainer_output import TrainerOutput
+from shardckpt.saving.draft import Identity
+from shardckpt.saving.options import WriteOptions
+from shardckpt.storage.location import Location
+from shardckpt.text import log
+
+_DEBRIS_TO_LINK_FROM = 2
+
+
+@dataclass(frozen=True)
+class RunHistory:
+    """What a process has learnt of the runs that it saves to."""
+
+    scanner: RememberingScanner = field(default_factory=RememberingScanner)
+    next_identities: dict[Location, Identity] = field(default_factory=dict)  # of each run that has a fallback
+    warnings: set[str] = field(default_factory=set)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.add(message)
+            log.warning("%s", message)
+
+
+class RunView:
+    def __init__(self, step: int | None, options: WriteOptions, workspace: Workspace, history: RunHistory) -> None:
+        self._step, self._options, self._workspace, self._history = step, options, workspace, history
+        self._places = options.places
+        self._visited: set[Location] = set()
+        self._had_the_label: set[Location] = set()  # just before the commit
+        self.last_good: Committed | None = None
+
+    def scan(self, place: Location) -> Run:
+        """Lists the run and its fallback. `place` is the one of the two that is being written to."""
+        identities = self._history.next_identities
+        try:
+            run = self._list(self._places.dir, self._places.fallback)
+        except NotFoundError as error:
+            raise UsageError(str(error)) from None
+        except OSError:
+            # Either folder can do without the other only while the order of the checkpoints is still known.
+            if not (self._places.fallback and self._places.dir in identities):
+                raise
+            run = self._list(place, run_id=identities[self._places.dir].run if place == self._places.fallback else None)
+        else:
+            if self._places.fallback:
+                identities[self._places.dir] = _next_identity(run)
+        self.last_good = run.last_good
+        if run.is_one_checkpoint:
+            raise UsageError(
+                f"{self._places.dir} is a checkpoint, which is never modified. Save to the run folder above it."
+            )
+        if run.unreadable:
+            raise UnsupportedError(
+                f"Cannot save to {self._places.dir}, since the order of its checkpoints is unknown. "
+                f"{run.unreadable[0].needs_upgrade}"
+            )
+        return run
+
+    def _list(self, location: Location, fallback: Location | None = None, run_id: str | None = None) -> Run:
+        if output := self._places.output:
+            return TrainerOutput(location, fallback, run_id, output.check_stock, self._step)
+        return self._list_run(location, fallback, run_id)
+
+    def _list_run(self, location: Location, fallback: Location | None = None, run_id: str | None = None) -> Run:
+        scanner = self._history.scanner
+        new_places = {location, fallback or location} - self._visited
+        for place in new_places:
+            scanner.arrive(place)
+        run = Run(location, fallback, scanner, run_id)
+        self._visited |= new_places
+        while new_places and run.look_afresh(_newest(run)):  # they give the sequence, and the shards to link
+            pass
+        return run
+
+    def leave(self) -> None:
+        while self._visited:
+            self._history.scanner.leave(self._visited.pop())
+
+    def take_identity(self, place: Location, own: Location) -> Identity:
+        with self._history.scanner.passing_over(own):
+            run = self.scan(place)
+        self._had_the_label = {folder.location for folder in run.committed if self._options.pin_label in folder.pins}
+        identity, identities = _next_identity(run), self._history.next_identities
+        if self._places.fallback:
+            identity = max(identity, identities[self._places.dir])
+            identities[self._places.dir] = identity._replace(sequence=identity.sequence + 1)
+        return identity
+
+    def folders_to_link_from(self, run: Run, own: Location) -> list[Folder]:
+        """The newest checkpoint and the newest full one, here and in reuse_from, and what unfinished saves left."""
+        debris = [folder for folder in run.debris if folder.location != own][-_DEBRIS_TO_LINK_FROM:]
+        return [*_newest(run), *self._reusable_elsewhere(), *debris]
+
+    def _reusable_elsewhere(self) -> list[Committed]:
+        if not (location := self._places.reuse_from):
+            return []
+        try:
+            if found := _newest(self._list_run(location)):
+                return found
+            log.warning("reuse_from=%s holds no checkpoint, so nothing is reused from it.", location)
+        except OSError as error:
+            log.warning("reuse_from=%s cannot be read, so nothing is reused from it: %s.", location, error.strerror)
+        return []
+
+    def make_room(self, place: Location, last_resort: bool = False) -> bool:
+        return space.make_room(self._pruning(self.scan(place)), place, last_resort)
+
+    def _pruning(self, run: Run) -> Pruning:
+        return Pruning(run, self._options.retention, self._workspace, self._step)
+
+    def tidy(self, place: Location, saved: Location, written: int) -> None:
+        """Moves the pin and prunes. The checkpoint is safe by now, so nothing here may fail the save."""
+        label = self._options.pin_label
+        try:
+            run = self.scan(place)
+            mine = next((folder for folder in run.committed if folder.location == saved), None)
+            if mine and label:
+                earlier = [folder for folder in run.committed if folder.location in self._had_the_label]
+                unpinned = move_pin(earlier, label, mine)
+                self._history.scanner.note_changed(unpinned)
+                run.look_afresh(unpinned)
+            if self._places.output and sum(folder.step == self._step for folder in run.committed) > 1:
+                self._delete_superseded(run)
+                run = self.scan(place)
+            pruning = self._pruning(run)
+            # Another job may have committed since, which makes this one look old.
+            surplus = [folder for folder in pruning.surplus() if folder.location != saved]
+            pruning.delete_debris(pruning.debris())
+            pruning.delete_surplus(surplus)
+            self._warn_of(run, pruning.spared)
+            if self._options.check_space:
+                space.warn_if_next_will_not_fit(run, place, written, self._options.retention)
+        except (OSError, ShardckptError) as error:
+            log.warning("The checkpoint is saved, but pruning %s failed: %s", self._places.dir, error)
+
+    def warn_that_nothing_is_pruned(self, place: Location) -> None:
+        self._history.warn_once(
+            f"Checkpoints are saved in {place}, but nothing is pruned there, since these credentials may not delete. "
+            "Allow that (s3:DeleteObject on S3), or run `shardckpt prune` with credentials that may."
+        )
+
+    def _delete_superseded(self, output: Run) -> None:
+        """A Trainer has one checkpoint for each step, whatever its limit."""
+        output.leave_out(folder for folder in output.folders if folder.step != self._step)
+        pruning = Pruning(output, Retention(keep=1), self._workspace)
+        pruning.delete_surplus(pruning.surplus())
+
+    def _warn_of(self, run: Run, spared: Committed | None) -> None:
+        options = self._options
+        if spared:
+            fallback = f" --fallback {quote(self._places.fallback.path)}" if self._places.fallback else ""
+            self._history.warn_once(
+                f"{spared.location} is kept, since its step is above those being saved. Was the job started again "
+                f"without resuming? To remove it: shardckpt prune {quote(str(self._places.dir))} "
+                f"{options.retention.flags()}{fallback}"
+            )
+        for best, _ in options.retention.keep_best:
+            if options.metrics and not any(best.metric in folder.summary.metrics for folder in run.committed):
+                self._history.warn_once(f"keep_best keeps nothing so far. {best.not_found(run)}")
+
+
+def _newest(run: Run) -> list[Committed]:
+    """The newest checkpoint, and the newest full one."""
+    full = next((folder for folder in run.committed if not folder.summary.partial), None)
+    return list(dict.fromkeys(filter(None, (*run.committed[:1], full))))
+
+
+def _next_identity(run: Run) -> Identity:
+    return Identity(run.next_sequence, run.run_id or os.urandom(16).hex())

@@ -1,0 +1,72 @@
+"""The steps that turn a claimed folder, whose shards and indexes are written, into a checkpoint."""
+
+import errno
+import time
+
+from shardckpt.format import names
+from shardckpt.host.buffers import SlotPool
+from shardckpt.ranks.team import Team
+from shardckpt.run.claims import Claim
+from shardckpt.run.folders import Committed, examine
+from shardckpt.run.pins import pin_file
+from shardckpt.saving.options import WriteOptions
+from shardckpt.shards.reading.reader import size_problem
+from shardckpt.shards.writing.writer import write_checked
+from shardckpt.storage.cancellation import pause
+from shardckpt.storage.clouds import Forbidden
+from shardckpt.storage.explain import OUT_OF_SPACE, detail_of
+from shardckpt.storage.interface import Entry
+from shardckpt.text import log
+
+
+class Commit:
+    def __init__(self, team: Team, options: WriteOptions, slots: SlotPool) -> None:
+        self._team, self._options, self._slots = team, options, slots
+        self.may_have_happened = False  # from then on, a failure must not delete or move the checkpoint
+        self.is_forbidden_to_delete = False
+        self._listed: dict[str, Entry] = {}
+
+    def see(self, claim: Claim, files: dict[str, int]) -> None:
+        """Waits until every file shows at its full size: on a network mount, another rank's may take a while."""
+        claim.check()
+        deadline = time.monotonic() + self._team.patience
+        self._listed = claim.folder.list()
+        for name, size in files.items():
+            entry = self._listed.get(name)
+            while problem := size_problem(claim.folder / name, entry, size):
+                if time.monotonic() > deadline:
+                    raise OSError(errno.EIO, f"A file that was written cannot be seen: {problem}")
+                pause(0.1)
+                entry = (claim.folder / name).stat_afresh()
+
+    def complete(self, claim: Claim, manifest: bytes, files: dict[str, int]) -> None:
+        if self._options.pin_label:
+            (claim.folder / pin_file(self._options.pin_label)).touch()
+        claim.folder.sync()
+        self._team.commit_or_fail()
+        self._write_manifest(claim, manifest)
+        try:
+            claim.remove_content(but=files, listed=self._listed)
+            claim.unmark()
+        except Forbidden:
+            self.is_forbidden_to_delete = True
+        except OSError as error:
+            log.warning("%s is committed, but could not be tidied: %s.", claim.folder, detail_of(error))
+
+    def _write_manifest(self, claim: Claim, data: bytes) -> None:
+        file = claim.folder / names.MANIFEST
+        self.may_have_happened = True
+        try:
+            write_checked(file, data, self._options.verify, self._slots)
+        except OSError as error:
+            if error.errno in OUT_OF_SPACE and not isinstance(examine(claim.folder), Committed):
+                file.remove()
+                self.may_have_happened = False
+            raise
+        claim.folder.sync()
+        try:
+            claim.check()
+        except OSError as error:
+            if error.errno == errno.ECANCELED:  # its shards are being deleted
+                file.remove()
+            raise

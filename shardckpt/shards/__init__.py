@@ -1,0 +1,5 @@
+"""Moves bytes between tensors and shards.
+
+`writing` packs boxes into shards and stores them, and `reading` fills tensors from ranges of them. A `locator` says
+where each shard is. No read returns before every byte of it has matched its digest.
+"""

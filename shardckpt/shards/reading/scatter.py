@@ -1,0 +1,80 @@
+"""Plans the reads that fill tensors from one checkpoint."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+
+from shardckpt.errors import UnsupportedError
+from shardckpt.format.boxes import Box, flat_boxes, intersect
+from shardckpt.format.dtypes import ITEMSIZE
+from shardckpt.format.index import Piece, ShardRecord
+from shardckpt.gpu import cuda
+from shardckpt.gpu.uploads import Uploads
+from shardckpt.host.tensors import DTYPE_NAMES, Request, is_opaque, is_plain_memory, tensor_in
+from shardckpt.host.workers import ProgressCallback
+from shardckpt.shards.reading.ranges import Span
+from shardckpt.shards.reading.reader import Damage, ShardReader
+from shardckpt.shards.reading.stored import PieceSource
+
+
+class Scatter:
+    """The reads that fill some tensors from one checkpoint. Planning them reads indexes and changes nothing."""
+
+    def __init__(self, checkpoint: PieceSource, requests: Sequence[Request]) -> None:
+        self.checkpoint = checkpoint
+        self.wanted: dict[ShardRecord, list[Span]] = {}
+        self._requests = requests  # keeps alive the memory that the spans point to
+        devices = [request.out.device for request in requests]
+        self._devices = set(devices)
+        hosts = {device for device in self._devices if device.type == "cpu" and not cuda.drives(device)}
+        for request, device in zip(requests, devices, strict=True):
+            for piece, region in request.tensor.pieces(request.box):
+                self.wanted.setdefault(piece.shard, []).append(self._span(request, piece, region, device in hosts))
+
+    def run(self, progress: ProgressCallback | None = None, damage: list[Damage] | None = None) -> None:
+        workspace = self.checkpoint.workspace
+        uploads = Uploads(self._devices, workspace)
+        reader = ShardReader(self.checkpoint.locator, workspace, damage=damage, receiver=uploads)
+        uploads.run(partial(reader.read, self.wanted, progress))
+
+    def _span(self, request: Request, piece: Piece, region: Box, is_on_host: bool) -> Span:
+        stored, box, out = request
+        if is_opaque(out):
+            raise UnsupportedError(f"A {type(out).__name__} has no memory of its own to load into.")
+        if region != box:
+            out = out[region.slices_in(box)]
+        if region == piece.box:
+            start, stop = piece.start, piece.start + piece.length
+        else:
+            start, stop = (piece.start + at * ITEMSIZE[stored.dtype] for at in region.flat_range_in(piece.box))
+        if DTYPE_NAMES.get(out.dtype) == stored.dtype and stop - start == out.nbytes and is_plain_memory(out):
+            if is_on_host:
+                return Span(start, stop, out.data_ptr())
+            if cuda.drives(out.device):
+                as_bytes = out.as_strided((out.numel(),), (1,)).view(torch.uint8)
+                return Span(start, stop, pair_up=partial(_pair_up_bytes, as_bytes, start))
+        return Span(start, stop, pair_up=partial(_pair_up, stored.dtype, piece, region, out))
+
+
+def _pair_up_bytes(
+    out: torch.Tensor, first: int, data: memoryview, start: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """With the fewest views: making or dropping one gives up the GIL, for which the reading threads then queue."""
+    part = out if len(data) == out.nbytes else out[start - first : start - first + len(data)]
+    yield part, torch.frombuffer(data, dtype=torch.uint8)
+
+
+def _pair_up(
+    dtype: str, piece: Piece, region: Box, out: torch.Tensor, data: memoryview, start: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """The parts of `out`, which is to hold `region`, with their values in `data`: the shard's, from `start` on."""
+    if len(data) == piece.length and region == piece.box:
+        yield out, tensor_in(data, 0, dtype, region.size)
+        return
+    itemsize, offset = ITEMSIZE[dtype], 0
+    first = (start - piece.start) // itemsize
+    for part in flat_boxes(piece.box, first, first + len(data) // itemsize):
+        if overlap := intersect(part, region):
+            yield out[overlap.slices_in(region)], tensor_in(data, offset, dtype, part.size)[overlap.slices_in(part)]
+        offset += part.volume * itemsize

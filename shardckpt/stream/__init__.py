@@ -1,1 +1,0 @@
-"""Moves bytes between tensors and shards."""
