@@ -115,7 +115,7 @@ def _bytes_read() -> int:
 
 
 def _three_ranks(kind: str, settings: Settings) -> tuple[Timings, float]:
-    from shardckpt.format.values import tensors_in
+    from shardckpt.format.trees import tensors_in
     from shardckpt.state.capture import Capture
     from shardckpt.state.target import Target
 

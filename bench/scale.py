@@ -10,22 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from shardckpt.saving.description import Description, RankState
 
 from bench.measure import Settings, clear, extra_memory, in_fresh_processes, table, target
 from shardckpt.format import names
 from shardckpt.format.boxes import Box, Shape, flat_boxes, whole
 from shardckpt.format.index import index_name
 from shardckpt.format.manifest import Manifest
-from shardckpt.format.values import tensors_in
+from shardckpt.format.trees import tensors_in
 from shardckpt.host.tensors import Form, Held, Pace, Request, Sharing, torch_dtype
 from shardckpt.host.workers import paused_collection
 from shardckpt.host.workspace import Workspace
 from shardckpt.ranks.messages import from_wire, to_wire
 from shardckpt.run.listing import Run
-from shardckpt.saving.assignment import Assignment, assign
-from shardckpt.saving.description import Description, RankState
-from shardckpt.saving.merging import merge
-from shardckpt.saving.plan import assigned_pieces, indexes_of
+from shardckpt.saving.plan.assignment import Assignment, assign
+from shardckpt.saving.plan.merging import merge
+from shardckpt.saving.plan.plan import assigned_pieces, indexes_of
 from shardckpt.shards.reading.scatter import Scatter
 from shardckpt.shards.writing.packing import pack
 from shardckpt.storage.location import locate

@@ -27,16 +27,16 @@ if _TYPE_CHECKING:
     from shardckpt.conversion.convert import convert
     from shardckpt.conversion.destination import ConvertResult
     from shardckpt.conversion.diff import diff
+    from shardckpt.conversion.differences import Difference
     from shardckpt.conversion.prune import prune
     from shardckpt.conversion.verify import verify
     from shardckpt.data.loader import DataLoader
-    from shardckpt.loading.differences import Difference
     from shardckpt.loading.loader import LoadResult
     from shardckpt.run.folders import Checkpoint
     from shardckpt.run.verify import Finding, VerifyResult
     from shardckpt.saving.commit.transaction import SaveResult
-    from shardckpt.state.leaves import ForeignObject
-    from shardckpt.state.placement import per_rank, sharded
+    from shardckpt.state.tensors.marks import per_rank, sharded
+    from shardckpt.state.values.leaves import ForeignObject
 
 # Imported on first use, so that the commands which need no torch start without it.
 _HOMES = {
@@ -54,13 +54,13 @@ _HOMES = {
     "conversion.diff": ("diff",),
     "conversion.verify": ("verify",),
     "data.loader": ("DataLoader",),
-    "loading.differences": ("Difference",),
+    "conversion.differences": ("Difference",),
     "loading.loader": ("LoadResult",),
     "run.folders": ("Checkpoint",),
     "run.verify": ("Finding", "VerifyResult"),
     "saving.commit.transaction": ("SaveResult",),
-    "state.leaves": ("ForeignObject",),
-    "state.placement": ("per_rank", "sharded"),
+    "state.values.leaves": ("ForeignObject",),
+    "state.tensors.marks": ("per_rank", "sharded"),
 }
 
 __all__ = [

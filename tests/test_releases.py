@@ -1,28 +1,26 @@
-"""What 1.1 added to format 1: its frozen checkpoints keep opening, and 1.0.0 reads what today's code writes."""
+"""The frozen checkpoints of the 1.1 releases keep opening, whole."""
 
 import decimal
-import io
-import os
 import shutil
-import subprocess
-import sys
-import tarfile
 from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-from support.features import ENGINES, SETTINGS, Settings, tensors_by_name, write_all
+from support.features import ENGINES, SETTINGS, Settings, tensors_by_name
 from support.files import DATA, names
+from support.forgery import Forgery
+from support.forms_of_1_1_21 import JOBS, expected_file, numbers_in, stepped
 from support.parallel_engines import Parallel
 from support.ranks import on_ranks
 from support.trees import assert_same, training_state
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import shardckpt
 from shardckpt.integrations.dcp import Reader
 
-RELEASE_1_0 = "6c8ba85"
 FROZEN = DATA / "release-1.1"
 
 
@@ -66,19 +64,94 @@ def test_frozen_engines_and_the_trainer_resume(frozen):
     assert len(train(frozen / "trainer", True)[1]) == 8 and len(shardckpt.checkpoints(frozen / "trainer")) == 4
 
 
+@pytest.fixture
+def last_release(tmp_path):
+    return Path(shutil.copytree(DATA / "release-1.1.21", tmp_path / "runs"))
+
+
+def resume_job(root, job):
+    """Also from what today's code has saved of that, and from a conversion."""
+    for run in (root / job.__name__ / "run", root / "again", root / "converted"):
+        target, shown = job(5)
+        assert shardckpt.resume(target, run) == 2
+        shardckpt.save(target, root / "again", step=2)
+        expected = safetensors.torch.load_file(expected_file(root, job))
+        # An engine shows the losses of its next steps, which another CPU rounds differently.
+        tolerance = 0 if isinstance(target, dict) else 1e-5
+        torch.testing.assert_close(numbers_in(shown()), expected, rtol=tolerance, atol=0)
+
+
 @pytest.mark.slow
-def test_release_1_0_reads_what_is_written_today(tmp_path):
-    archive = subprocess.run(["git", "archive", RELEASE_1_0, "shardckpt"], cwd=DATA.parents[1], capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the git history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tmp_path / "old", filter="data")
-    write_all(root := tmp_path / "runs")
-    assert names(root) == names(FROZEN / "saved")
-    runs = [str(root / name).replace("runs/trainer", "runs/trainer/checkpoint-2") for name in names(root)]
-    command = [sys.executable, DATA.parent / "support/read_with_1_0.py", tmp_path / "found.pt", *runs]
-    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(tmp_path / "old")}, check=True)
-    found = torch.load(tmp_path / "found.pt")
-    assert Path(found["package"]).is_relative_to(tmp_path / "old")
-    for run in runs:
-        assert_same(found[run], (["committed"], [], tensors_by_name(shardckpt.read(run, rank=0))), run)
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: job.__name__)
+def test_each_rank_resumes_what_it_saved_with_1_1_21(last_release, job):
+    assert shardckpt.verify(last_release / job.__name__ / "run").ok
+    shardckpt.convert(last_release / job.__name__ / "run", last_release / "converted")
+    on_ranks(JOBS[job], resume_job, last_release, job)
+
+
+@pytest.mark.slow
+def test_a_trainer_s_folder_of_1_1_21_resumes(last_release, tmp_path):
+    from support.trainers import train
+
+    weights, losses = on_ranks(2, train, last_release / "trainer", True)[0]
+    unbroken_weights, unbroken_losses = on_ranks(2, train, tmp_path / "unbroken")[0]
+    assert losses == pytest.approx(unbroken_losses, rel=1e-4)
+    torch.testing.assert_close(weights, unbroken_weights, rtol=1e-3, atol=1e-3)
+
+
+def test_what_1_1_21_saved_follows_the_rule_at_another_world_size(last_release):
+    def weight_from(name, **options):
+        model, optimizer = stepped(torch.nn.Linear(4, 4), 5)
+        shardckpt.load({"model": model, "optimizer": optimizer}, last_release / name / "run", **options)
+        return model.weight.detach()
+
+    def weight_of(name, *ranks):
+        files = (last_release / name / f"rank{rank}.safetensors" for rank in ranks)
+        return torch.cat([safetensors.torch.load_file(file)["[0]['weight']"] for file in files])
+
+    assert_same(weight_from("drifted"), weight_of("drifted", 0))
+    assert_same(weight_from("drifted", rank=1), weight_of("drifted", 1))
+    assert_same(weight_from("drifted_hsdp"), weight_of("drifted_hsdp", 0, 1))
+    with pytest.raises(shardckpt.MismatchError, match="model.weight: it differs between ranks.*rank="):
+        weight_from("stages")
+    assert_same(weight_from("stages", rank=1), weight_of("stages", 0, 1))
+    assert_same(weight_from("stages", rank=2), weight_of("stages", 2, 3))
+    assert shardckpt.read(last_release / "values/run", keys=["position"]) == {"position": {0: 0, 1: 1}}
+
+
+def nines_on_mesh(ranks):
+    return DTensor.from_local(torch.full((2,), 9.0), DeviceMesh("cpu", ranks), [Replicate(), Shard(0)])
+
+
+def load_on_mesh(run, ranks):
+    tensor = nines_on_mesh(ranks)
+    shardckpt.load({"t": tensor}, run)
+    return tensor.to_local().unique().item()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "expected"), [([[0, 1], [2, 3]], [0, 1, 2, 3]), ([[0, 2], [1, 3]], [0, 0, 1, 1])])
+def test_what_1_1_18_saved_goes_back_only_to_the_same_partners(run, ranks, expected):
+    """Each rank saved its number on the first mesh. On the second, the last rank has the same box as then."""
+    shutil.copytree(DATA / "release-1.1.18" / "unequal", run)
+    assert on_ranks(4, load_on_mesh, run, ranks) == expected
+
+
+def load_past_a_malformed_copy(run):
+    tensor = nines_on_mesh([[0, 1], [2, 3]])
+    with pytest.raises(shardckpt.DamagedError, match="a copy of t does not fit its boxes"):
+        shardckpt.load({"t": tensor}, run)
+    return tensor.to_local().unique().item()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["no tensor", "wrong shape"])
+def test_a_malformed_own_copy_is_refused_on_every_rank_before_any_change(run, fault):
+    shutil.copytree(DATA / "release-1.1.18" / "unequal", run)
+    forgery = Forgery(run / "save-00000001", rank=3)
+    if fault == "no tensor":
+        forgery.index["own_values"][-1][-1] = None  # in the place of its part
+    else:
+        forgery.index["own_tensors"], forgery.index["boxes"] = [["float32", [1, 2], "cpu"]], [[[0, 0], [1, 2]]]
+    forgery.write()
+    assert on_ranks(4, load_past_a_malformed_copy, run) == [9] * 4

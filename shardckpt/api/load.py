@@ -24,6 +24,7 @@ class LoadOptions(TypedDict, total=False):
     skip: Collection[str]
     rename: Mapping[str, str] | None
     resize: Collection[str] | None
+    rank: int | None
     fallback: PathLike | None
     progress: ProgressCallback | None
     group: Any
@@ -73,17 +74,14 @@ def _load(
             skip=_paths(options.get("skip")),
             rename=options.get("rename") or {},
             resize=_paths(options.get("resize")),
+            rank=options.get("rank"),
             progress=session.one_at_a_time.as_callback(options.get("progress")),
             resuming=resuming,
         )
-        target = Target(given)
+        target = Target(given, session.frameworks)
         if keys is not None:
-            target.named_tensors = list(target.named_tensors)  # found now, while all entries are there
-            target.root = {key: entry for key, entry in target.root.items() if key in keys}
-        result = (loader := Loader(team, target, read_options, session.workspace)).run()
-        if loader.has_set_copies_apart:
-            session.plans.replicas[team.name].copies_have_differed = True
-        return result
+            target.keep_only(keys)
+        return Loader(team, target, read_options, session.workspace).run()
 
 
 def _paths(given: Collection[str] | None) -> frozenset[str]:

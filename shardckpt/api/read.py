@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from shardckpt.api.session import session_after_saves_to
+from shardckpt.checkpoint.selection import Key, keys_from, refuse_withheld, select, whole_tree
+from shardckpt.checkpoint.view import Reader, View
+from shardckpt.format.copies import MARKED, VALUES
 from shardckpt.host.workers import ProgressCallback, paused_collection
 from shardckpt.loading.choice import Choice
-from shardckpt.loading.selection import Key, keys_from, select, whole_tree
 from shardckpt.loading.whole import Placing, materialize
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import selector
@@ -32,6 +34,7 @@ def read(
     """The newest intact checkpoint's tree, with whole tensors on `device`, and the floating ones as `dtype`.
 
     `keys` picks subtrees. A value that was saved per rank comes as {rank: value}, unless `rank` picks one.
+    Weights that differ between ranks which are no replicas need `rank`.
     With `skip_damaged`, it reads the newest checkpoint even if that is damaged, and leaves out the lost tensors.
     """
     location, placing = locate(dir), Placing.checked(dtype, device)
@@ -39,14 +42,16 @@ def read(
     spare = locate(fallback) if fallback else None
 
     def read_one(folder: Committed) -> Any:
-        checkpoint = folder.open(workspace)
-        tree = select(whole_tree(checkpoint, rank, wanted, skip_damaged), wanted, folder.location)
-        tree = materialize(checkpoint, tree, placing, skip_damaged, progress)
-        for remark in choice.remarks_on(folder):
+        view = View(folder.open(session.workspace), Reader(chosen=rank), skip_damaged)
+        tree = whole_tree(view, (VALUES, MARKED), wanted)
+        refuse_withheld(view, tree, wanted)
+        tree = select(tree, wanted, folder.location)
+        tree = materialize(view.checkpoint, tree, placing, skip_damaged, progress, session.frameworks)
+        for remark in (*view.remarks, *choice.remarks_on(folder)):
             log.warning("%s", remark)
         return tree
 
-    workspace = session_after_saves_to(location, spare).workspace
+    session = session_after_saves_to(location, spare)
     with explaining(f"read {location}"), paused_collection():
         choice = Choice(location, spare, selector(step))
         return choice.first_intact(read_one)

@@ -5,33 +5,28 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, TypedDict
 
 from typing_extensions import Unpack
 
+from shardckpt.api.saving import Policy, run_save
 from shardckpt.api.session import Session, current_session
 from shardckpt.api.teams import team_for
 from shardckpt.format import limits
 from shardckpt.host import machine
 from shardckpt.host.workers import ProgressCallback, paused_collection
+from shardckpt.ranks.team import Team
 from shardckpt.run.numbers import check_whole_number, step_number
 from shardckpt.run.retention import KeepBest, Retention
 from shardckpt.run.trainer_output import OutputDir
-from shardckpt.saving.background.start import SnapshotOptions, start
-from shardckpt.saving.commit.messages import Order
-from shardckpt.saving.commit.transaction import SaveResult, Transaction
-from shardckpt.saving.draft import Draft
-from shardckpt.saving.model_parts import capture_of
+from shardckpt.saving.background.start import SnapshotOptions
+from shardckpt.saving.commit.transaction import SaveResult
 from shardckpt.saving.options import WriteOptions, checked_metrics
 from shardckpt.saving.places import Places
-from shardckpt.saving.planning import Planning
-from shardckpt.shards.writing.binding import Binder
-from shardckpt.shards.writing.live import LiveShard
-from shardckpt.state import base_model
+from shardckpt.saving.rank_state import state_of
 from shardckpt.state.target import Target
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
-from shardckpt.text import log
 
 
 class SaveOptions(TypedDict, total=False):
@@ -58,12 +53,7 @@ class SaveOptions(TypedDict, total=False):
 
 def save(target: Any, dir: PathLike, *, step: int | None = None, **options: Unpack[SaveOptions]) -> SaveResult:
     """Commits a new checkpoint of `target` in the run folder `dir`, and returns once it is durable."""
-    session = current_session()
-    with session.one_at_a_time, paused_collection(), ExitStack() as stack:
-        ready = _prepare(session, stack, target, dir, step, options, begin_at_once=True)
-        result = ready.transaction.run(ready.draft, ready.order)
-    log.info("Saved %s.", result.path)
-    return result
+    return _save(target, dir, step, options, None).result()
 
 
 def save_async(
@@ -84,53 +74,38 @@ def save_async(
     """
     check_whole_number("memory_budget", memory_budget, limits.STEPS)
     check_whole_number("device_budget", device_budget, limits.STEPS)
-    session = current_session()
     budget = machine.snapshot_budget() if memory_budget is None else memory_budget
-    with session.one_at_a_time, paused_collection(), ExitStack() as stack:
-        ready = _prepare(session, stack, target, dir, step, options, begin_at_once=False)
-        overlap = overlap and not ready.changes_weights_early
-        snapshot = SnapshotOptions(budget, device_budget or 0, overlap, ready.is_capturable)
-        downloads = ready.binder.downloads.values()
-        future = start(session.one_at_a_time, stack, ready.transaction, ready.draft, downloads, snapshot)
-        del ready  # or the collector, once it is back on, would walk all of it while training waits
-    return future
+    return _save(target, dir, step, options, SnapshotOptions(budget, device_budget or 0, overlap, may_replay=False))
 
 
-class _Ready(NamedTuple):
-    transaction: Transaction
-    draft: Draft[LiveShard]
-    order: Order | None
-    binder: Binder
-    is_capturable: bool
-    changes_weights_early: bool
-
-
-def _prepare(
-    session: Session,
-    stack: ExitStack,
-    given: Any,
-    dir: PathLike,
-    step: int | None,
-    options: SaveOptions,
-    begin_at_once: bool,
-) -> _Ready:
-    """Everything before the first byte is copied. A background save begins later, since that waits for the disk."""
+def _save(
+    given: Any, dir: PathLike, step: int | None, options: SaveOptions, snapshot: SnapshotOptions | None
+) -> Future[SaveResult]:
     if unknown := options.keys() - SaveOptions.__annotations__.keys():
         raise TypeError(f"save() got an unexpected keyword argument {min(unknown)!r}")
-    team = stack.enter_context(team_for("save", session.store_clients, options))
-    stack.enter_context(explaining("save"))
-    session.one_at_a_time.raise_unobserved_failure()
-    write_options, target = checked_options(session, options, dir), Target(given)
-    step, compress = step_number(target.step if step is None else step), bool(write_options.compress)
-    team.call = f"save(step={step}, compress={compress})"
-    capture = capture_of(target, team)
-    base = base_model.frozen_base(capture) if options.get("trainable_only") else {}
-    transaction = stack.enter_context(session.transaction(team, step, write_options))
-    begin = transaction.coordinator.begin if begin_at_once else None
-    binder = Binder(session.workspace, may_skip=write_options.reuse and not write_options.verify)
-    stack.callback(binder.drain)
-    draft, order = Planning(team, step, compress, binder).draft(capture, base, session.plans, begin)
-    return _Ready(transaction, draft, order, binder, target.is_capturable, target.changes_weights_early)
+    session = current_session()
+    with session.one_at_a_time, paused_collection(), ExitStack() as stack:
+        team = stack.enter_context(team_for("save", session.store_clients, options))
+        stack.enter_context(explaining("save"))
+        session.one_at_a_time.raise_unobserved_failure()
+        # In a call of its own, so that what it makes is freed before the collector is back on and would walk it.
+        return _save_target(
+            session, stack, team, given, Policy(step, checked_options(session, options, dir), snapshot), options
+        )
+
+
+def _save_target(
+    session: Session, stack: ExitStack, team: Team, given: Any, policy: Policy, options: SaveOptions
+) -> Future[SaveResult]:
+    target = Target(given, session.frameworks)
+    step, snapshot = step_number(target.step if policy.step is None else policy.step), policy.snapshot
+    if snapshot:
+        overlap = snapshot.overlap and not target.changes_weights_early
+        snapshot = snapshot._replace(overlap=overlap, may_replay=target.is_capturable)
+    trainable_only = bool(options.get("trainable_only"))
+    team.call = f"save(step={step}, compress={bool(policy.options.compress)}, {trainable_only=})"
+    state = state_of(target, team, trainable_only)
+    return run_save(session, stack, team, policy._replace(step=step, snapshot=snapshot), state)
 
 
 def checked_options(session: Session, options: SaveOptions, dir: PathLike) -> WriteOptions:

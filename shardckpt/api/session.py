@@ -3,6 +3,8 @@
 import os
 import threading
 from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from shardckpt.host.workspace import Workspace
 from shardckpt.ranks.clients import StoreClients
@@ -11,8 +13,11 @@ from shardckpt.saving.background.pending import OneAtATime
 from shardckpt.saving.commit.run_view import RunHistory
 from shardckpt.saving.commit.transaction import Transaction
 from shardckpt.saving.options import WriteOptions
-from shardckpt.saving.plan_cache import PlanCache
+from shardckpt.saving.plan.cache import PlanCache
 from shardckpt.storage.location import Location
+
+if TYPE_CHECKING:
+    from shardckpt.state.framework import Frameworks
 
 
 class Session:
@@ -22,6 +27,12 @@ class Session:
         self.store_clients = StoreClients()
         self.plans = PlanCache()
         self.runs = RunHistory()
+
+    @cached_property
+    def frameworks(self) -> "Frameworks":
+        from shardckpt.frameworks.built_in import built_in  # which imports torch, and a listing does without that
+
+        return built_in()
 
     def transaction(self, team: Team, step: int | None, options: WriteOptions) -> Transaction:
         return Transaction(team, step, options, self.workspace, self.runs)

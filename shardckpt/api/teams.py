@@ -11,7 +11,7 @@ from shardckpt.ranks.clients import StoreClients
 from shardckpt.ranks.job import is_distributed
 from shardckpt.ranks.store_team import StoreTeam
 from shardckpt.ranks.team import DEFAULT_TIMEOUT, Team
-from shardckpt.state.frameworks.pytorch import default_store
+from shardckpt.state.pytorch import default_store
 
 
 def seconds_of(timeout: float | timedelta | None) -> float:

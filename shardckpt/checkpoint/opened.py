@@ -3,16 +3,18 @@
 import threading
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardckpt.errors import DamagedError
+from shardckpt.checkpoint.older import OlderCopies, unrecorded_part
+from shardckpt.errors import DamagedError, MismatchError
 from shardckpt.format import envelope, limits, names
 from shardckpt.format.boxes import Box, checked_shape, intersect, tiles, whole
+from shardckpt.format.copies import Copies, parse_boxes, parse_copies
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.envelope import natural, parsing, typed
 from shardckpt.format.index import Index, Piece, ShardRecord, index_name
 from shardckpt.format.manifest import Layout, Manifest, Role, TensorRecord, parse_dtype, parse_roles, parse_tensors
-from shardckpt.format.values import Path, decode
+from shardckpt.format.values import Path, Tree, decode
 from shardckpt.host.workspace import Workspace
 from shardckpt.shards.locator import InFolder, ShardLocator
 from shardckpt.shards.reading.reader import size_problem
@@ -29,6 +31,13 @@ def read_metadata(file: Location, size: int) -> bytes:
     return file.read(size)
 
 
+class _Contents(NamedTuple):
+    tree: Tree
+    roles: dict[Path, Role]
+    tensors: list[StoredTensor]
+    copies: dict[Path, Copies] | None  # None in a checkpoint of 1.0 or 1.1
+
+
 class OpenCheckpoint:
     def __init__(
         self, folder: Location, manifest: Manifest, workspace: Workspace, locator: ShardLocator | None = None
@@ -39,12 +48,12 @@ class OpenCheckpoint:
         self.manifest = manifest
         self.ranks = len(manifest.indexes)
         self._indexes: dict[int, Index] = {}
-        self._own: dict[int, list[StoredTensor]] = {}
-        self._writers: dict[tuple[int, Box], list[int]] = {}
+        self._own_values: dict[int, dict[Path, Tree]] = {}
+        self._writers: dict[tuple[int, Box], tuple[Layout, list[int]]] = {}  # by its id, which it keeps taken
         self._lock = threading.Lock()
 
     @cached_property
-    def _contents(self) -> tuple[Any, dict[Path, Role], list[StoredTensor]]:
+    def _contents(self) -> "_Contents":
         with parsing(self.folder / names.MANIFEST):
             contents = typed(envelope.unpack(self.manifest.contents), dict)
             records = parse_tensors(contents, self.ranks)
@@ -53,20 +62,34 @@ class OpenCheckpoint:
             def tensor_at(number: int) -> StoredTensor:
                 return tensors[natural(number)]
 
-            return decode(contents["tree"], tensor_at), parse_roles(contents["roles"], tensor_at), tensors
+            tree, roles = decode(contents["tree"], tensor_at), parse_roles(contents["roles"], tensor_at)
+            copies = parse_copies(contents["copies"], self.ranks) if "copies" in contents else None
+            return _Contents(tree, roles, tensors, copies)
 
     @property
-    def tree(self) -> Any:
-        """With PER_RANK in the place of each value that differs between ranks."""
-        return self._contents[0]
+    def tree(self) -> Tree:
+        """What the ranks share. A reader wants a `View` of it."""
+        return self._contents.tree
 
     @property
     def roles(self) -> dict[Path, Role]:
-        return self._contents[1]
+        return self._contents.roles
 
     @property
     def tensors(self) -> list[StoredTensor]:
-        return self._contents[2]
+        return self._contents.tensors
+
+    @cached_property
+    def copies(self) -> dict[Path, Copies]:
+        """Where the ranks did not all have the same."""
+        if self._contents.copies is not None:
+            return self._contents.copies
+        with parsing(self.folder / names.MANIFEST):
+            return self._older.copies()
+
+    @cached_property
+    def _older(self) -> OlderCopies:
+        return OlderCopies(self.manifest, self.tree, self.roles, self.stored_own_values)
 
     @cached_property
     def has_only_whole_tensors(self) -> bool:
@@ -74,9 +97,9 @@ class OpenCheckpoint:
 
     def forget_contents(self) -> None:
         """Its tensors refer back to it, so only a garbage collection would free them."""
-        vars(self).pop("_contents", None)
-        self._own.clear()
-        self._writers.clear()  # which goes by the ids of their layouts
+        for derived in ("_contents", "_older"):
+            vars(self).pop(derived, None)
+        self._own_values.clear()
 
     def index_bytes(self, rank: int) -> bytes:
         file = self.locator.locate(self.manifest.indexes[rank])
@@ -110,26 +133,33 @@ class OpenCheckpoint:
             if size_problem(file, file.stat(), size) and (problem := size_problem(file, file.stat_afresh(), size)):
                 raise IncompleteFileError(problem)
 
-    def own_tensors(self, rank: int) -> list[StoredTensor]:
-        if rank not in self._own:
-            tensors = []
-            index = self.index(rank)
-            with parsing(self.folder / self.manifest.indexes[rank]):
-                for position, (dtype, shape, device) in enumerate(index.own_tensors):
-                    box = whole(checked_shape(shape))
-                    layout = Layout(box.size, ((rank, box),) if box.volume else ())
-                    # Up to 1.1.6, a split tensor in an ordinary object was stored so. It loads where it is split alike.
-                    is_part = sum(piece.box.volume for piece in index.pieces.get(-1 - position, ())) < box.volume
-                    record = TensorRecord(parse_dtype(dtype), layout, typed(device, str), is_part)
-                    tensors.append(StoredTensor(self, -1 - position, record))
-            self._own[rank] = tensors
-        return self._own[rank]
+    def own_values(self, rank: int) -> dict[Path, Tree]:
+        """What that rank stored for itself, by the paths of `copies`."""
+        if rank not in self._own_values:
+            is_older = self._contents.copies is None
+            self._own_values[rank] = self._older.own_values(rank) if is_older else self.stored_own_values(rank)
+        return self._own_values[rank]
 
-    def own_values(self, rank: int) -> dict[Path, Any]:
-        tensors, index = self.own_tensors(rank), self.index(rank)
+    def stored_own_values(self, rank: int) -> dict[Path, Tree]:
+        """They need only that rank's index."""
+        index = self.index(rank)
         with parsing(self.folder / self.manifest.indexes[rank]):
+            tensors = [self._own_tensor(rank, -1 - at, *fields) for at, fields in enumerate(index.own_tensors)]
             values = typed(decode(index.own_values, lambda number: tensors[natural(-1 - number)]), dict)
             return {typed(path, tuple): value for path, value in values.items()}
+
+    def _own_tensor(
+        self, rank: int, number: int, dtype: Any, shape: Any, device: Any, boxes: Any = None
+    ) -> StoredTensor:
+        outer = whole(checked_shape(shape))
+        held = unrecorded_part(self.index(rank), number, outer) if boxes is None else parse_boxes(boxes)
+        is_split = held is not None
+        if held is None:
+            held = (outer,) if outer.volume else ()
+        if any(len(box.size) != len(outer.size) or intersect(box, outer) != box for box in held):
+            raise ValueError("a box does not lie in its tensor")
+        layout = Layout(outer.size, tuple((rank, box) for box in held))
+        return StoredTensor(self, number, TensorRecord(parse_dtype(dtype), layout, typed(device, str), is_split))
 
     def generators(self, rank: int) -> dict[str, Any] | None:
         index = self.index(rank)
@@ -141,12 +171,11 @@ class OpenCheckpoint:
         if 0 in box.size:
             return []
         key = (id(tensor.layout), box)
-        ranks = self._writers.get(key)
-        if ranks is None:
-            ranks = self._writers[key] = sorted({rank for rank, part in tensor.layout.boxes if intersect(part, box)})
+        if key not in self._writers:
+            self._writers[key] = tensor.layout, self._writers_of(tensor, box)
         itemsize = ITEMSIZE[tensor.dtype]
         found = []
-        for rank in ranks:
+        for rank in self._writers[key][1]:
             for piece in (self._indexes.get(rank) or self.index(rank)).pieces.get(tensor.number, ()):
                 sound = len(piece.box.size) == len(piece.box.offset) == len(box.size)
                 if not sound or piece.length != piece.box.volume * itemsize or piece.start % itemsize:
@@ -156,3 +185,12 @@ class OpenCheckpoint:
         if not tiles([region for _, region in found], box):
             raise DamagedError(f"{self.folder} is malformed: its pieces do not cover tensor {tensor.number} exactly.")
         return found
+
+    def _writers_of(self, tensor: StoredTensor, box: Box) -> list[int]:
+        overlaps = [(rank, overlap) for rank, part in tensor.layout.boxes if (overlap := intersect(part, box))]
+        if sum(overlap.volume for _, overlap in overlaps) < box.volume:
+            raise MismatchError(
+                f"{self.folder} has only one rank's part of a tensor of shape {tensor.shape}, since the ranks differed "
+                "in what surrounds it. It loads where it is split as it was saved."
+            )
+        return sorted({rank for rank, _ in overlaps})

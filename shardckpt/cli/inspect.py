@@ -9,7 +9,8 @@ from shardckpt.api.session import current_session
 from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.cli import display
 from shardckpt.conversion.verify import is_run
-from shardckpt.format.values import CONTAINERS, Path, Tagged, TensorLeaf, children, distinct_tensors, lookup
+from shardckpt.format.trees import CONTAINERS, children, distinct_tensors, lookup
+from shardckpt.format.values import Path, Tagged, TensorLeaf
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import Selector, again_if_pruned, one_checkpoint
 from shardckpt.run.stock import Stock

@@ -96,6 +96,7 @@ def convert(
     dst: Output,
     to: Format = None,
     step: Annotated[str | None, typer.Option(help=f"From a run: {_SELECTORS}. For a foreign source, its step.")] = None,
+    rank: Annotated[int | None, typer.Option(help="Whose copy to take where the ranks that saved differ.")] = None,
     only: Annotated[
         list[str] | None, typer.Option(help="A dotted key to keep, with wildcards. Can be repeated.")
     ] = None,
@@ -117,6 +118,7 @@ def convert(
             dst,
             to=to,
             step=step,
+            rank=rank,
             only=only or None,
             dtype=dtype,
             merge_lora=merge_lora,

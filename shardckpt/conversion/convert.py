@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from shardckpt.api.session import session_after_saves_to
+from shardckpt.checkpoint.selection import Key, keys_from, select
 from shardckpt.conversion import peft_adapter
 from shardckpt.conversion.destination import ConvertResult, Destination
 from shardckpt.conversion.edits.casting import take_masters
@@ -13,11 +14,11 @@ from shardckpt.conversion.edits.weights import model_path, open_pickled_modules
 from shardckpt.conversion.readers.detect import open_source
 from shardckpt.conversion.readers.hub import folder_or_download
 from shardckpt.conversion.readers.small_files import read_json
-from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source
+from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source, WantedCopies
 from shardckpt.errors import UsageError
+from shardckpt.format.copies import KINDS, MARKED, VALUES
 from shardckpt.host.tensors import float_name
 from shardckpt.host.workers import ProgressCallback
-from shardckpt.loading.selection import Key, keys_from, select
 from shardckpt.run.folders import Committed
 from shardckpt.run.numbers import step_number
 from shardckpt.run.selectors import again_if_pruned, selector
@@ -31,6 +32,7 @@ def convert(
     *,
     to: str | None = None,
     step: int | str | None = None,
+    rank: int | None = None,
     only: Iterable[Key] | None = None,
     dtype: Any = None,
     merge_lora: bool = False,
@@ -52,7 +54,9 @@ def convert(
 
     def convert_one(picked: list[Committed]) -> ConvertResult:
         destination.check_is_free(origin)
-        source = open_source(origin, step, picked)
+        source = open_source(origin, step, picked, _wanted_copies(destination, rank, merge_lora))
+        if not picked and rank is not None:
+            raise UsageError(f"--rank chooses among the ranks of one of shardckpt's checkpoints, and {origin} is none.")
         if not picked and step is not None:
             source.step = step_number(step)
         if merge_lora or not destination.holds_any_tree:
@@ -78,6 +82,15 @@ def convert(
 
 def _pick(source: Source, keys: list[Key], origin: Location) -> None:
     source.tree, source.generators, source.own_to_ranks = select(source.tree, keys, origin), None, []
+    source.generators_by_rank = list
+
+
+def _wanted_copies(destination: Destination, rank: int | None, merge_lora: bool) -> WantedCopies:
+    if merge_lora or not destination.holds_any_tree:
+        return WantedCopies((), rank)
+    if destination.format == "run":
+        return WantedCopies(KINDS, rank, is_for_a_run=True)
+    return WantedCopies((VALUES, MARKED), rank)
 
 
 def _check_options(to: str, merge_lora: bool, base: object, adapter: object) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path as FilePath
 from typing import Any
 
-from shardckpt.api.session import current_session
+from shardckpt.checkpoint.view import Withheld
 from shardckpt.conversion.edits.casting import cast_weights
 from shardckpt.conversion.edits.lora import keep_adapted_model
 from shardckpt.conversion.edits.model_parts import keep_whole_tensors
@@ -18,33 +18,17 @@ from shardckpt.conversion.writers.huggingface import model_files
 from shardckpt.conversion.writers.output import Files, Output, publish
 from shardckpt.conversion.writers.peft import adapter_files, not_exported
 from shardckpt.conversion.writers.pt import refuse_module_hyperparameters, write_pt
+from shardckpt.conversion.writers.run import write_run
 from shardckpt.conversion.writers.safetensors import safetensors_file
 from shardckpt.conversion.writers.trainer import trainer_files
 from shardckpt.errors import DamagedError, UsageError
-from shardckpt.format.boxes import whole
-from shardckpt.format.manifest import REPLICA, SALVAGED
-from shardckpt.format.values import (
-    ABSENT,
-    OMITTED,
-    Path,
-    Tagged,
-    TensorLeaf,
-    distinct_tensors,
-    leaves,
-    lookup,
-    map_leaves,
-    tensors_in,
-    without,
-)
-from shardckpt.host.tensors import Form, Held, Pace, Sharing
+from shardckpt.format.manifest import SALVAGED
+from shardckpt.format.trees import distinct_tensors, leaves, lookup, tensors_in, without
+from shardckpt.format.values import Tagged
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.listing import Run
-from shardckpt.saving.commit.transaction import SaveResult
-from shardckpt.saving.description import RankState
 from shardckpt.saving.options import WriteOptions
 from shardckpt.saving.places import Places
-from shardckpt.saving.planning import Planning
-from shardckpt.shards.writing.binding import Binder
 from shardckpt.storage.location import Location, PathLike, locate
 from shardckpt.text import dotted, log, some_of
 
@@ -133,7 +117,7 @@ class Destination:
                 check_space=self.check_space,
                 progress=progress,
             )
-            result = _write_run(source, options)
+            result = write_run(source, options)
             path, written, reused = result.path, result.bytes_written, result.bytes_reused
         else:
             folder, files = _files(source, self.location, to, adapter)
@@ -167,6 +151,9 @@ def _fit_to_format(source: Source, to: str, is_selection: bool, adapter: str | N
 def _check(source: Source, salvage: bool, progress: ProgressCallback | None) -> list[str]:
     """Damaged data must never get a fresh digest. Returns the names of what a salvage had to drop."""
     tensors = list(tensors_in(source.tree))
+    for _, tensor in tensors:
+        if type(tensor) is Withheld:
+            raise tensor.refusal()
     damage = damage_in(tensors, progress)
     lost = list(dict.fromkeys(path for paths in damage.values() for path in paths))
     if not damage and not source.problem:
@@ -180,34 +167,6 @@ def _check(source: Source, salvage: bool, progress: ProgressCallback | None) -> 
     source.tree, source.partial = without(source.tree, lost), SALVAGED
     log.warning("%s Salvaged all but %d of its %d tensors.", problem, len(lost), len(tensors))
     return list(map(dotted, lost))
-
-
-def _write_run(source: Source, options: WriteOptions) -> SaveResult:
-    held: dict[int, Held] = {}
-
-    def hold(leaf: Any, _: Path) -> Any:
-        if isinstance(leaf, TensorLeaf) and id(leaf) not in held:
-            boxes = (whole(leaf.shape),) if leaf.nbytes else ()
-            held[id(leaf)] = Held(
-                Form(leaf.dtype, leaf.shape, boxes, Sharing.REPLICATED, Pace.ANY_TIME), (leaf,) * len(boxes)
-            )
-        return held.get(id(leaf), leaf)
-
-    roles = {
-        path: role
-        for path, role in source.roles.items()
-        if role.kind != REPLICA and lookup(source.tree, path) is not ABSENT
-    }
-    tree = map_leaves(source.tree, hold)
-    for path, digest in source.base_digests.items():
-        if isinstance(module := lookup(tree, path[:-1]), dict):
-            module[path[-1]] = Tagged(OMITTED, digest)
-    state = RankState(tree, roles, source.partial, {}, source.generators)
-    with current_session().transaction_aside(source.step, options) as transaction:
-        planning = Planning(
-            transaction.team, source.step, options.compress, Binder(transaction.workspace, may_skip=False)
-        )
-        return transaction.run(planning.draft_once(state))
 
 
 def _files(source: Source, destination: Location, to: str, adapter: str | None) -> tuple[Location, Files]:

@@ -1,19 +1,29 @@
 """What every reader gives, and every writer takes."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardckpt.errors import DamagedError
 from shardckpt.format import limits
-from shardckpt.format.manifest import MODULE, REPLICA, Metrics, Role
-from shardckpt.format.values import ABSENT, Path, children, lookup
+from shardckpt.format.copies import Copies
+from shardckpt.format.manifest import MODULE, Metrics, Role
+from shardckpt.format.trees import ABSENT, branches, lookup
+from shardckpt.format.values import Path
 from shardckpt.storage.location import Location
 from shardckpt.text import dotted
 
 METADATA = "metadata"  # the detail that has a safetensors header's own entries
 CONFIG_IS_GIVEN = "config_given"  # the detail of a module whose config was not saved with it
+
+
+class WantedCopies(NamedTuple):
+    """What to make of copies that differ between the ranks that saved a checkpoint."""
+
+    side_by_side: Collection[str] = ()  # the kinds that come as {rank: value}. The others follow the rule for copies.
+    rank: int | None = None  # whose to take
+    is_for_a_run: bool = False  # which keeps them as they are
 
 
 @dataclass
@@ -34,14 +44,19 @@ class Source:
     generators_by_rank: Callable[[], list[Any]] = list
     small_files: dict[str, Location] = field(default_factory=dict)  # that a Trainer wrote beside our checkpoint
     own_to_ranks: list[str] = field(default_factory=list)  # what only the ranks that saved it can resume from
+    drifted: list[Path] = field(default_factory=list)  # replicas of which the tree has only the first holder's
+    # For a conversion from run to run:
+    ranks: int = 1
+    copies: dict[Path, Copies] = field(default_factory=dict)
+    by_rank: set[Path] = field(default_factory=set)  # those of its paths at which the tree has {rank: value}
 
     def details(self, path: Path) -> dict[str, Any]:
         """What is known of the module at `path`, such as its config."""
         return self.roles.setdefault(path, Role(MODULE, {})).details
 
     def other_ranks_copies(self) -> list[str]:
-        """Of a tensor that had drifted apart between the ranks, every format gets only the first rank's."""
-        paths = [at for at, role in self.roles.items() if role.kind == REPLICA and lookup(self.tree, at) is not ABSENT]
+        """Of a tensor that had drifted apart between the ranks, the tree has only the first rank's."""
+        paths = [at for at in self.drifted if lookup(self.tree, at) is not ABSENT]
         return [f"the other ranks' copies of {name}" for name in sorted(map(dotted, paths))]
 
 
@@ -53,7 +68,7 @@ def beside(tree: Any, kept: Iterable[Path]) -> list[str]:
     def visit(node: Any, path: Path) -> list[str]:
         if path not in above:
             return [] if path in kept else [dotted(path)]
-        return [name for key, child in children(node) for name in visit(child, (*path, key))]
+        return [name for key, child in branches(node) for name in visit(child, (*path, key))]
 
     return visit(tree, ())
 

@@ -2,7 +2,7 @@
 
 from shardckpt.api.session import session_after_saves_to
 from shardckpt.errors import DamagedError, NotFoundError, UnsupportedError
-from shardckpt.format.values import tensors_in
+from shardckpt.format.trees import tensors_in
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.selectors import selector
 from shardckpt.run.trainer_output import means_its_model, run_at

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from shardckpt.state.frameworks.pytorch import WORKER_LOOP, WORKER_LOOP_HOMES
+from shardckpt.state.pytorch import WORKER_LOOP, WORKER_LOOP_HOMES
 
 
 @contextmanager

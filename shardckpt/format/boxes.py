@@ -112,6 +112,15 @@ def tiles(boxes: Sequence[Box], outer: Box) -> bool:
     return sum(box.volume for box in boxes) == outer.volume and sum(map(_weight, boxes)) % _PRIME == _weight(outer)
 
 
+def cover_the_same(these: Sequence[Box], those: Sequence[Box]) -> bool:
+    """Whether two lists of boxes, each without overlap, hold the same elements."""
+    if set(these) == set(those):
+        return True
+    if len({len(box.size) for box in (*these, *those)}) > 1:
+        return False
+    return (sum(map(_weight, these)) - sum(map(_weight, those))) % _PRIME == 0
+
+
 def _weight(box: Box) -> int:
     spans = enumerate(zip(box.offset, box.size, strict=True))
     return prod(_point(axis, start + size) - _point(axis, start) for axis, (start, size) in spans) % _PRIME

@@ -9,6 +9,11 @@ DIGEST_BYTES = 16
 
 
 def digest(*parts: bytes | bytearray | memoryview) -> bytes:
+    return digest_of_each(parts)
+
+
+def digest_of_each(parts: Iterable[bytes | bytearray | memoryview]) -> bytes:
+    """Of the parts one after another."""
     # update() releases the GIL in every xxhash version; the one-shot functions do not.
     state = xxhash.xxh3_128()
     for part in parts:

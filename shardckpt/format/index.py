@@ -102,7 +102,7 @@ class Piece(NamedTuple):
 class Index:
     shards: list[ShardRecord]
     pieces: dict[int, list[Piece]]  # by tensor number
-    own_tensors: Any  # (dtype, shape, device) of tensors -1, -2, ...
+    own_tensors: Any  # (dtype, shape, device) of tensors -1, -2, ..., and the boxes of one that is split
     own_values: Any  # encoded: path -> this rank's value
     generators: Any  # encoded, or None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from shardckpt.errors import DamagedError, UnsupportedError
-from shardckpt.format import envelope, limits, names
+from shardckpt.format import copies, envelope, limits, names
 from shardckpt.format.boxes import Box, Shape, checked_shape, tiles, whole
 from shardckpt.format.digests import ALGORITHM, digest
 from shardckpt.format.dtypes import DTYPES
@@ -15,12 +15,11 @@ from shardckpt.format.values import Path, decode
 from shardckpt.text import some_of
 
 COMPRESSION = "zstd-planes"
-FEATURES = frozenset((COMPRESSION,))
+FEATURES = frozenset((COMPRESSION, copies.FEATURE))
 TRAINABLE_ONLY = "trainable-only"
 SALVAGED = "salvaged"
 MODULE = "module"
 OPTIMIZER = "optimizer"
-REPLICA = "replica"
 Metrics = Mapping[str, int | float]
 _OPTIONAL_FIELDS = ("metrics", "nan", "home", "unequal", "own_copies")
 UNEQUAL_NAMES = 3
@@ -42,8 +41,8 @@ class Manifest:
     metrics: Metrics = field(default_factory=dict)
     nan: bool = False  # a trainable tensor was seen to hold NaN
     home: str | None = None  # the run folder that it was meant for, where it went to the fallback
-    unequal: tuple[str, ...] = ()  # some DTensors whose copies differed between ranks
-    own_copies: bool = False  # the ranks whose copies were not the shared ones have stored theirs too
+    unequal: tuple[str, ...] = ()  # a few of the weights whose copies differed between ranks
+    own_copies: bool = False  # only 1.1 wrote this
 
     def to_bytes(self) -> bytes:
         fields = {name: value for name, value in vars(self).items() if value or name not in _OPTIONAL_FIELDS}
@@ -122,7 +121,6 @@ class Summary(NamedTuple):
     metrics: Metrics = {}
     nan: bool = False
     unequal: tuple[str, ...] = ()
-    own_copies: bool = False
     needs_upgrade: str | None = None  # why only the first five fields are known
 
 
@@ -150,7 +148,6 @@ def summarize(data: bytes, file: object) -> tuple[Summary, dict[str, int]]:
         metrics=manifest.metrics,
         nan=manifest.nan,
         unequal=manifest.unequal,
-        own_copies=manifest.own_copies,
     )
     return summary, manifest.files
 
@@ -174,6 +171,13 @@ class Role(NamedTuple):
 
     kind: str
     details: dict[str, Any]
+
+
+def packed_contents(fields: dict[str, bytes]) -> bytes:
+    """That field of the manifest: a small msgpack map, put together from values that are packed already."""
+    contents = bytes([0x80 + len(fields)]) + b"".join(envelope.pack(name) + value for name, value in fields.items())
+    envelope.require_room(contents)
+    return contents
 
 
 def parse_dtype(name: object) -> str:

@@ -1,7 +1,7 @@
 """The closed, tagged codec for a checkpoint's tree."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -37,7 +37,7 @@ class Tagged:
     value: Any
 
 
-PER_RANK = Tagged("per-rank", None)
+PER_RANK = Tagged("per-rank", None)  # in the place of a value that no rank shares
 OMITTED = "omitted"
 KINDS = frozenset(
     ("per-rank", OMITTED, "dtype", "device", "size", "ndarray", "npscalar", "path", "namespace")
@@ -140,114 +140,3 @@ def decode(data: Any, tensor_at: Callable[[int], Any], depth: int = 0) -> Any:
 
 def _pairs(items: list[Any]) -> dict[Any, Any]:
     return dict(zip(items[::2], items[1::2], strict=True))
-
-
-def children(node: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(node, dict):
-        return iter(node.items())
-    if isinstance(node, list | tuple | deque):
-        return enumerate(node)
-    return iter(())
-
-
-def rebuilt(node: Any, items: list[tuple[Any, Any]]) -> Any:
-    """A container like `node` that holds these (key, child) pairs."""
-    kind = type(node)
-    if kind is defaultdict:
-        return defaultdict(node.default_factory, items)
-    if isinstance(node, dict):
-        return dict(items) if kind is dict else kind(dict(items))
-    values = [item for _, item in items]
-    return deque(values, node.maxlen) if kind is deque else kind(values)
-
-
-CONTAINERS = frozenset((*MAPPINGS, defaultdict, list, tuple, deque))
-
-
-def map_leaves(node: Any, change: Callable[[Any, Path], Any], path: Path = (), keys: bool = False) -> Any:
-    """A copy of the tree with every leaf changed; with `keys`, also every key and member of a set.
-
-    What is inside a Tagged is changed before the Tagged itself.
-    """
-    kind = type(node)
-    if kind in CONTAINERS or (keys and kind in (set, frozenset)):
-        items = [(key, map_leaves(item, change, (*path, key), keys)) for key, item in _members(node)]
-        if keys and isinstance(node, dict):
-            items = [
-                (key if type(key) in SCALARS else map_leaves(key, change, path, keys), item) for key, item in items
-            ]
-        return rebuilt(node, items)
-    if kind is Tagged:
-        node = Tagged(node.kind, map_leaves(node.value, change, path, keys))
-    return change(node, path)
-
-
-def _members(node: Any) -> Iterator[tuple[Any, Any]]:
-    return enumerate(node) if isinstance(node, set | frozenset) else children(node)
-
-
-def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Every leaf with its path. A Tagged is one leaf."""
-    if type(node) in CONTAINERS:
-        for key, item in children(node):
-            yield from leaves(item, (*path, key))
-    else:
-        yield path, node
-
-
-def tensors_in(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    for at, leaf in leaves(node, path):
-        if isinstance(leaf, TensorLeaf):
-            yield at, leaf
-        elif type(leaf) is Tagged:
-            yield from tensors_in(leaf.value, at)
-
-
-def distinct_tensors(tree: Any) -> list[TensorLeaf]:
-    """Tied ones count once."""
-    return list({id(tensor): tensor for _, tensor in tensors_in(tree)}.values())
-
-
-class _Absent:
-    def __repr__(self) -> str:
-        return "ABSENT"
-
-
-ABSENT: Any = _Absent()
-
-
-def lookup(node: Any, path: Path) -> Any:
-    """The node at `path`, or ABSENT."""
-    for key in path:
-        if isinstance(node, dict):
-            node = node.get(key, ABSENT)
-        elif isinstance(node, list | tuple | deque) and type(key) is int and 0 <= key < len(node):
-            node = node[key]
-        else:
-            return ABSENT
-    return node
-
-
-def replaced(node: Any, changes: dict[Path, Any]) -> Any:
-    """The tree with other nodes at these paths; ABSENT drops a mapping's entry. Untouched subtrees are shared."""
-    if () in changes:
-        return changes[()]
-    below: dict[Any, dict[Path, Any]] = {}
-    for path, value in changes.items():
-        below.setdefault(path[0], {})[path[1:]] = value
-    if not below or type(node) not in CONTAINERS:
-        return node
-    items = [(key, replaced(item, below[key]) if key in below else item) for key, item in children(node)]
-    if isinstance(node, dict):
-        return rebuilt(node, [(key, item) for key, item in items if item is not ABSENT])
-    return rebuilt(node, [(key, None if item is ABSENT else item) for key, item in items])
-
-
-def without(tree: Any, paths: list[Path]) -> Any:
-    """A path may lead into a Tagged leaf, which then goes as a whole."""
-    gone = {}
-    for path in paths:
-        while lookup(tree, path) is ABSENT:
-            path = path[:-1]
-        gone[path] = ABSENT
-    return None if () in gone else replaced(tree, gone)

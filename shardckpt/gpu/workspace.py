@@ -31,9 +31,7 @@ class GpuWorkspace:
 
     @cached_property
     def weights(self) -> torch.Tensor:
-        words = BLOCK_BYTES // 4
-        weights = torch.randint(-(2**63), 2**63 - 1, (words,), generator=torch.Generator().manual_seed(0), device="cpu")
-        return (weights | 1).to(self.gpu.device)
+        return _weights().to(self.gpu.device)
 
     def make_room(self, size: int) -> None:
         """For a shard and for its fingerprint's products, so that nothing large is allocated in mid-save."""
@@ -76,6 +74,16 @@ class GpuWorkspace:
 
         cuda.launch(work)
         return sums
+
+
+def _weights() -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(-(2**63), 2**63 - 1, (BLOCK_BYTES // 4,), generator=generator, device="cpu") | 1
+
+
+def block_sums(blocks: torch.Tensor) -> torch.Tensor:
+    """`GpuWorkspace.fingerprint`, of bytes on the host."""
+    return (blocks.view(torch.int32).view(-1, BLOCK_BYTES // 4) * _weights()).sum(1)
 
 
 def _unpin(gpu: cuda.Gpu, address: int, pid: int) -> None:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from shardckpt.storage.linux import IS_LINUX, address_of
 
-SLOT_BYTES = 68 << 20  # a shard's data and its header
+SHARD_BYTES = 64 << 20  # of data
+SLOT_BYTES = SHARD_BYTES + (4 << 20)  # with its header
 WINDOW_BYTES = SLOT_BYTES // 4
 _HUGE_PAGE = 2 << 20
 _MADV_WIPEONFORK = 18

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
 
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.boxes import Box, Shape, cut, whole
+from shardckpt.format.copies import MARKED, VALUES
 from shardckpt.format.dtypes import DTYPES, ITEMSIZE
 from shardckpt.format.values import Path, TensorLeaf
 from shardckpt.host.buffers import memory_at
@@ -21,13 +21,16 @@ TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in D
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 
 
-class Sharing(IntEnum):
-    """How a tensor is spread over the ranks."""
+class Holders(NamedTuple):
+    """What is known of the other ranks that hold a tensor under the same path."""
 
-    REPLICATED = 0  # the same on every rank that has it, which a process's first save checks
-    SHARDED = 1
-    LOWEST_RANK = 2  # a buffer, which may differ
-    PER_RANK = 3
+    kind: str = VALUES  # what their copies are, should they differ
+    replica_group: int | None = None  # ranks with the same number are replicas, as a framework has declared
+    copy: int = 0  # ranks with the same number make up one whole tensor, where a framework says which
+    are_unrelated: bool = False  # so that nothing is compared
+
+
+UNRELATED = Holders(MARKED, are_unrelated=True)
 
 
 class Pace(IntEnum):
@@ -44,8 +47,9 @@ class Form(NamedTuple):
     dtype: str
     shape: Shape
     boxes: tuple[Box, ...]  # those that this process has
-    sharing: Sharing
-    pace: Pace
+    is_split: bool = False
+    holders: Holders = Holders()
+    pace: Pace = Pace.ANY_TIME
     device: torch.device = CPU
     is_trainable: bool = False
 
@@ -61,10 +65,6 @@ class Held(TensorLeaf):
         self.form = form
         self.data = data  # for each box, a torch.Tensor of its size, or a lazy tensor of the whole shape
         self.wrapper: torch.Tensor | None = None  # it counts its changes apart from the tensor that it wraps
-
-    @property
-    def is_whole(self) -> bool:
-        return sum(box.volume for box in self.form.boxes) == prod(self.shape)
 
     @property
     def parts(self) -> Iterator[tuple[Box, Any]]:

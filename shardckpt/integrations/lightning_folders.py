@@ -6,7 +6,7 @@ from typing import Any
 
 from shardckpt.errors import UsageError
 from shardckpt.format.digests import digest
-from shardckpt.state.frameworks import omegaconf
+from shardckpt.frameworks import omegaconf
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 

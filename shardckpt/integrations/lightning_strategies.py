@@ -17,9 +17,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 import shardckpt
 from shardckpt.api.runs import delete_run
 from shardckpt.integrations import lightning_folders
-from shardckpt.integrations.dcp import Reader, Writer
+from shardckpt.integrations.dcp import Reader
 from shardckpt.integrations.dcp.reader import holds_a_run
 from shardckpt.integrations.dcp.whole_values import WithWholeValues, load_whole_values
+from shardckpt.integrations.dcp.writer import FrameworkWriter
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 
@@ -92,7 +93,7 @@ class _Storing(strategies.Strategy):
     def _write(self, checkpoint: dict[str, Any], rest: dict[str, Any], path: PathLike, options: dict[str, Any]) -> None:
         optimizers = {f"optimizer_{at}": state for at, state in enumerate(checkpoint.get(_OPTIMIZERS, ()))}
         state = {_MODEL: checkpoint[_MODEL], **optimizers}
-        dcp.save(state, storage_writer=Writer(path, **options), planner=WithWholeValues(rest))
+        dcp.save(state, storage_writer=FrameworkWriter(path, **options), planner=WithWholeValues(rest))
 
     def _read(self, path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
         reader = Reader(path)

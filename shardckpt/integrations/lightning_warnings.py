@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardckpt.integrations.lightning_folders import with_plain_hyperparameters
-from shardckpt.state.frameworks.pytorch import is_instance
+from shardckpt.state.pytorch import is_instance
 from shardckpt.text import log, some_of
 
 _UPLOAD_SWITCHES = ("_log_model", "_log_model_checkpoints")  # of the loggers for W&B and MLflow, and for Neptune

@@ -10,8 +10,9 @@ from torchtitan.components.checkpointer import MODEL, AsyncMode
 from torchtitan.tools.garbage_collector import GarbageCollector
 
 from shardckpt.api.runs import checkpoints
-from shardckpt.integrations.dcp import Reader, Writer
+from shardckpt.integrations.dcp import Reader
 from shardckpt.integrations.dcp.reader import holds_a_run
+from shardckpt.integrations.dcp.writer import FrameworkWriter
 from shardckpt.storage.location import locate
 
 __all__ = ["CheckpointManager"]
@@ -29,7 +30,7 @@ class CheckpointManager(checkpointer.CheckpointManager):
         super().__init__(config, **arguments)
         self._options = {"keep": config.keep_latest_k or None, **config.save_options}
         self._fallback = self._options.get("fallback")
-        Writer(self.folder, **self._options)  # refuses a wrong option now, and not after hours of training
+        FrameworkWriter(self.folder, **self._options)  # refuses a wrong option now, and not after hours of training
         self._saving_step = 0
         self._asked_step: int | None = None
         self._our_steps: list[int] = []  # during a load, from the oldest to the newest
@@ -49,7 +50,7 @@ class CheckpointManager(checkpointer.CheckpointManager):
         if to_hf:
             return super().dcp_save(state_dict, checkpoint_id, async_mode, enable_garbage_collection, to_hf)
         options: dict[str, Any] = {"pin": self._is_purge_exempt(self._saving_step), **self._options}
-        writer, outcome = Writer(self.folder, step=self._saving_step, **options), None
+        writer, outcome = FrameworkWriter(self.folder, step=self._saving_step, **options), None
         if async_mode == AsyncMode.DISABLED:
             dcp.save(state_dict, storage_writer=writer)
         else:

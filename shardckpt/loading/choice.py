@@ -55,8 +55,6 @@ class Choice(Search[Committed]):
             good = next(older, None)
             advice = f"The last good one is of step {good.step}: {good.location}." if good else ""
             remarks.append(f"{chosen.location} was saved with NaN in its weights. {advice}".strip())
-        if chosen.summary.unequal:
-            remarks.append(chosen.remark_on_unequal_copies())
         return remarks
 
     def nothing_left(self) -> ShardckptError:

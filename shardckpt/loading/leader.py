@@ -7,13 +7,13 @@ from typing import Any
 
 from shardckpt.errors import DamagedError, MismatchError, StorageError, UsageError
 from shardckpt.loading.choice import Choice
-from shardckpt.loading.collectives import agreed_on
-from shardckpt.loading.findings import LISTED_PROBLEMS
 from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore, Unlike
 from shardckpt.loading.options import ReadOptions
+from shardckpt.loading.plan.collectives import agreed_on
+from shardckpt.loading.plan.findings import LISTED_PROBLEMS
 from shardckpt.run.folders import Committed, path_below
 from shardckpt.run.fresh import is_fresh
-from shardckpt.state import fingerprint
+from shardckpt.state.tensors import sums
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.location import Location
 
@@ -24,6 +24,7 @@ class Leader:
     def __init__(self, options: ReadOptions, patience: float) -> None:
         self._options, self._patience = options, patience
         self._touched = False
+        self._order = Prepare(False, "", b"")
 
     def choose(self, _: object) -> Prepare | None:
         """None where a resume finds that nothing was ever committed."""
@@ -41,6 +42,11 @@ class Leader:
             self._choice.pass_over(self._folder, unlike[0].problem)
             return self._offer()
         prepared = [report for report in reports if isinstance(report, Prepared)]
+        if found := {position for report in prepared for position in report.split_otherwise}:
+            # All ranks have to take another layout's answer, or own values would set the new replicas apart.
+            known = sorted(found.union(self._order.split_otherwise))
+            self._order = Prepare(self._order.in_fallback, self._order.name, self._order.manifest, known)
+            return self._order
         _judge(self._folder.location, prepared, self._options.strict, self._touched)
         self._touched = True
         return Read()
@@ -66,9 +72,12 @@ class Leader:
         except DamagedError as error:
             self._choice.reject(folder, str(error))
             return self._offer()
-        if self._choice.run.is_one_checkpoint:
-            return Prepare(False, "", manifest)
-        return Prepare(folder.place != self._options.dir, path_below(folder.place, folder.location), manifest)
+        self._order = Prepare(False, "", manifest)
+        if not self._choice.run.is_one_checkpoint:
+            self._order = Prepare(
+                folder.place != self._options.dir, path_below(folder.place, folder.location), manifest
+            )
+        return self._order
 
     def _after_damage(self, reports: Sequence[object]) -> Prepare | None:
         """Where a rank has met damage: the checkpoint to try next, which is the same one if that rank merely lags."""
@@ -104,13 +113,13 @@ def _judge(folder: Location, reports: list[Prepared], strict: bool, touched: boo
     for report in reports:
         for entry, found in report.unexpected.items():
             unclaimed[entry] = {name: None for name in found if entry not in unclaimed or name in unclaimed[entry]}
-        for name, (digest, sums) in report.base_sums.items():
-            shares.setdefault((name, digest), []).extend(sums)
+        for name, (digest, part_sums) in report.base_sums.items():
+            shares.setdefault((name, digest), []).extend(part_sums)
     unfit += [f"{name}: not in the target" for found in unclaimed.values() for name in found]
     unfit += [
         f"{name}: wrong base model: its values are not those that the checkpoint was trained on"
-        for (name, digest), sums in shares.items()
-        if fingerprint.combined(sums) != digest
+        for (name, digest), part_sums in shares.items()
+        if sums.combined(part_sums) != digest
     ]
     if all(report.unmatched for report in reports):
         problems.append(f"nothing matches. {reports[0].unmatched}")

@@ -5,28 +5,27 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from shardckpt.checkpoint.opened import IncompleteFileError, OpenCheckpoint
+from shardckpt.checkpoint.view import Reader, View
 from shardckpt.errors import DamagedError, MismatchError, ShardckptError
 from shardckpt.format import names, values
 from shardckpt.format.manifest import Manifest
 from shardckpt.host.tensors import tell_autograd
 from shardckpt.host.workspace import Workspace
+from shardckpt.loading.fill.target import plan_load
 from shardckpt.loading.leader import TOUCHED, Leader
 from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore, Unlike
 from shardckpt.loading.options import ReadOptions
-from shardckpt.loading.plan import LoadPlan
-from shardckpt.loading.targets import plan_load
+from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.ranks.team import Team
 from shardckpt.run.search import warn_of_fallback
-from shardckpt.shards.joint import Joint, fill_by_group
-from shardckpt.shards.reading.scatter import Scatter
 from shardckpt.state import generators
-from shardckpt.state.leaves import untagged
 from shardckpt.state.target import Target
+from shardckpt.state.values.leaves import untagged
 from shardckpt.text import log, shown, some_of
 
 T = TypeVar("T")
@@ -46,7 +45,6 @@ class Loader:
     def __init__(self, team: Team, target: Target, options: ReadOptions, workspace: Workspace) -> None:
         self._team, self._target, self._options, self._workspace = team, target, options, workspace
         self._overwritten: set[values.Path] = set()
-        self.has_set_copies_apart = False
 
     def run(self) -> LoadResult | None:
         """None where a resume finds that nothing was ever committed."""
@@ -54,8 +52,7 @@ class Loader:
         try:
             if not (order := follow(team, leader, self._prepare, self._read)):
                 return None
-            self._plan.warnings += order.remarks
-            self.has_set_copies_apart = self._plan.own_copies.are_given_back
+            self._plan.findings.warnings += (*self._plan.view.remarks, *order.remarks)
             self._restore()
             loaded = team.exchange(self._plan.report(), leader.conclude)
             team.end_exchanges()
@@ -66,51 +63,42 @@ class Loader:
             self._discard_plan()
 
     def _discard_plan(self) -> None:
-        vars(self).pop("_scatter", None)
         if plan := vars(self).pop("_plan", None):
             plan.discard()
 
     def _prepare(self, order: Prepare) -> Prepared:
         options, team = self._options, self._team
         self._discard_plan()  # that of a damaged checkpoint, whose new tensors would be held beside this one's
-        checkpoint = opened(order, options, self._workspace)
-        self._plan = plan = LoadPlan(self._target, checkpoint, team.rank, team.size, options)
-        plan_load(plan)
-        self._generators = None
-        if options.resuming and plan.saved_rank is not None:
-            self._generators = checkpoint.generators(plan.saved_rank)
-        if stale := self._overwritten - plan.overwritten:
-            plan.problems.append(
+        view = viewed(order, options, Reader(team.rank, team.size), self._workspace)
+        self._plan = plan = LoadPlan(self._target, view, options)
+        plan_load(plan, is_one_of_several=team.size > 1)
+        self._generators = _generators_for(team, view.checkpoint) if options.resuming else None
+        if stale := self._overwritten - plan.tensors.overwritten:
+            plan.findings.problems.append(
                 f"{some_of(map(shown, stale), 3)}: read from a damaged checkpoint, and not in this one"
             )
-        if not plan.problems:
-            self._scatter = Scatter(checkpoint, [r for r in plan.requests if type(r.tensor) is not Joint])
-            checkpoint.require(shard.name for shard in self._scatter.wanted)
+        if not plan.findings.problems and not view.split_otherwise:
+            plan.reads.locate()
         return plan.report()
 
     def _read(self) -> None:
-        self._overwritten |= self._plan.overwritten
-        with torch.no_grad():
-            for part in self._plan.to_clear:
-                part.zero_()
-        self._scatter.run(self._options.progress)
-        fill_by_group(r for r in self._plan.requests if type(r.tensor) is Joint)
+        self._overwritten |= self._plan.tensors.overwritten
+        self._plan.reads.run(self._options.progress)
 
     def _restore(self) -> None:
         plan = self._plan
         with self._restoring():
-            tell_autograd(plan.requests)
+            tell_autograd(plan.reads.requests)
             for step in plan.steps:
                 step()
-            if self._generators is not None:
+            if isinstance(self._generators, dict):
                 generators.restore_globals(untagged(self._generators))
-        if self._options.resuming and self._generators is None:
-            why = "the number of ranks has changed" if plan.saved_rank is None else "none were saved"
-            plan.skipped.append(f"random generators: left as they are, because {why}")
+        if isinstance(self._generators, str):
+            plan.findings.skipped.append(f"random generators: left as they are, because {self._generators}")
 
     @contextmanager
     def _restoring(self) -> Iterator[None]:
-        folder = self._plan.checkpoint.folder
+        folder = self._plan.view.checkpoint.folder
         try:
             with torch.no_grad():
                 yield
@@ -122,10 +110,13 @@ class Loader:
             ) from error
 
     def _result(self, loaded: Loaded, damage: Sequence[str]) -> LoadResult:
-        checkpoint, skipped = self._plan.checkpoint, tuple(dict.fromkeys((*self._plan.skipped, *loaded.skipped)))
+        checkpoint, skipped = (
+            self._plan.view.checkpoint,
+            tuple(dict.fromkeys((*self._plan.findings.skipped, *loaded.skipped))),
+        )
         warn_of_fallback(checkpoint.folder, damage)
         self._plan.reviver.warn_of_inert_objects()
-        for warning in self._plan.warnings:
+        for warning in self._plan.findings.warnings:
             log.warning("%s", warning)
         if loaded.unused_skips:
             log.warning("skip= names %s, which is not in the target or the checkpoint.", some_of(loaded.unused_skips))
@@ -147,11 +138,26 @@ def follow(
     return order if isinstance(order, Restore) else None
 
 
-def opened(order: Prepare, options: ReadOptions, workspace: Workspace) -> OpenCheckpoint:
+def viewed(order: Prepare, options: ReadOptions, reader: Reader, workspace: Workspace) -> View:
     place = options.fallback if order.in_fallback else options.dir
     assert place
     folder = place / order.name if order.name else place
-    return OpenCheckpoint(folder, Manifest.parse(order.manifest, folder / names.MANIFEST), workspace)
+    checkpoint = OpenCheckpoint(folder, Manifest.parse(order.manifest, folder / names.MANIFEST), workspace)
+    return View(checkpoint, reader._replace(chosen=options.rank, split_otherwise=frozenset(order.split_otherwise)))
+
+
+def _generators_for(team: Team, checkpoint: OpenCheckpoint) -> dict[str, Any] | str:
+    """This rank's saved generators, or why it gets none. Two ranks must never get the same."""
+    has_same_size = checkpoint.ranks == team.size
+    saved = checkpoint.generators(team.rank if has_same_size else 0) if has_same_size or checkpoint.ranks == 1 else None
+    here, there = generators.place_in_job(), saved.get("job") if saved else None
+    if saved and checkpoint.ranks == 1 and there == here:  # it was this rank that saved alone
+        return saved
+    if not has_same_size:
+        return "the number of ranks has changed"
+    if saved and team.size == 1 < here[1] and isinstance(there, tuple) and there[:1] != here[:1]:
+        return "another rank saved them"
+    return saved or "none were saved"
 
 
 def _unless_damaged(step: Callable[[], T]) -> T | Damaged:

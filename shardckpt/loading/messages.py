@@ -12,6 +12,7 @@ class Prepare(Message):
     in_fallback: bool
     name: str  # of its folder; empty where the caller named the checkpoint itself
     manifest: bytes
+    split_otherwise: Sequence[int] = ()  # what all ranks have reported of that so far
 
 
 class Read(Message):
@@ -43,6 +44,7 @@ class Prepared(Message):
     base_sums: Mapping[str, tuple[int, Sequence[tuple[Box, int]]]]
     unused_skips: Sequence[str]
     collectives: Sequence[tuple[bytes, int]] = ()
+    split_otherwise: Sequence[int] = ()  # the unequal copies of which this rank now has other boxes than it saved
 
 
 class Unlike(Message):

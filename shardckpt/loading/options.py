@@ -19,6 +19,7 @@ class ReadOptions:
     skip: frozenset[str] = frozenset()
     rename: Mapping[str, str] = field(default_factory=dict)
     resize: frozenset[str] = frozenset()
+    rank: int | None = None
     progress: ProgressCallback | None = None
     resuming: bool = False
 

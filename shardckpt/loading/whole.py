@@ -1,5 +1,6 @@
 """Reads a saved tree into new, whole tensors."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -7,16 +8,19 @@ import torch
 from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.errors import UsageError
 from shardckpt.format.boxes import whole
-from shardckpt.format.values import ABSENT, Path, leaves, map_leaves, tensors_in, without
+from shardckpt.format.trees import ABSENT, leaves_through_records, map_leaves, tensors_in, without
+from shardckpt.format.values import Path, Tagged
 from shardckpt.host.tensors import FLOATS, Request, allocate, float_name
 from shardckpt.host.workers import ProgressCallback
+from shardckpt.loading.match.reviving import Reviver
+from shardckpt.loading.match.walk import revived
 from shardckpt.run.verify import reasons_lost
 from shardckpt.shards.reading.reader import Damage
 from shardckpt.shards.reading.scatter import Scatter
 from shardckpt.shards.reading.stored import StoredTensor
-from shardckpt.state.leaves import untagged
-from shardckpt.state.reviving import Reviver
+from shardckpt.state.framework import Frameworks
 from shardckpt.state.saved_trees import attach_module_versions
+from shardckpt.state.values.leaves import untag
 from shardckpt.text import log, shown, some_of
 
 
@@ -41,12 +45,17 @@ class Placing(NamedTuple):
 
 
 def materialize(
-    checkpoint: OpenCheckpoint, tree: Any, placing: Placing, skip_damaged: bool, progress: ProgressCallback | None
+    checkpoint: OpenCheckpoint,
+    tree: Any,
+    placing: Placing,
+    skip_damaged: bool,
+    progress: ProgressCallback | None,
+    frameworks: Frameworks,
 ) -> Any:
     named = list(tensors_in(tree))
     stored = {id(tensor): tensor for _, tensor in named if not (skip_damaged and reasons_lost(tensor, []))}
     # Those inside a sparse tensor or an array are its parts, and stay as they are.
-    places = {id(leaf): path for path, leaf in leaves(tree)}
+    places = {id(leaf): path for path, leaf in leaves_through_records(tree)}
     requests = {}
     for key, tensor in stored.items():
         out = placing.new_tensor(tensor, places[key]) if key in places else allocate(tensor.dtype, tensor.shape)
@@ -59,13 +68,18 @@ def materialize(
     if skip_damaged and (lost := [path for path, tensor in named if reasons_lost(tensor, damage)]):
         log.warning("Left out of %s as damaged: %s.", checkpoint.folder, some_of(map(shown, lost), 100))
         tree = without(tree, lost)
-    tree = untagged(
-        map_leaves(tree, lambda leaf, _: requests[id(leaf)].out if isinstance(leaf, StoredTensor) else leaf)
-    )
+    tree = map_leaves(tree, lambda leaf, _: requests[id(leaf)].out if isinstance(leaf, StoredTensor) else leaf)
     if placing.device.type != "cpu":
-        tree = map_leaves(tree, lambda leaf, _: leaf.to(placing.device) if isinstance(leaf, torch.Tensor) else leaf)
-    reviver = Reviver()
-    tree = reviver.revived(tree, ABSENT, ())
+        tree = map_leaves(tree, partial(_on_device, placing.device))
+    reviver = Reviver(frameworks)
+    tree = revived(tree, ABSENT, (), reviver)
     reviver.warn_of_inert_objects()
     attach_module_versions(tree, checkpoint.roles)
     return tree
+
+
+def _on_device(device: torch.device, leaf: Any, path: Path) -> Any:
+    """A sparse or quantized tensor is put together on the host."""
+    if type(leaf) is Tagged and leaf.kind in ("sparse", "quantized"):
+        return untag(leaf, path).to(device)
+    return leaf

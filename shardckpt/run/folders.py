@@ -16,7 +16,6 @@ from shardckpt.run import owners
 from shardckpt.shards.reading.reader import size_problem
 from shardckpt.storage.interface import Entry
 from shardckpt.storage.location import Location
-from shardckpt.text import some_of
 
 
 @dataclass(frozen=True)
@@ -131,18 +130,6 @@ class Committed(Folder):
             metrics=dict(summary.metrics),
             nan=summary.nan,
             unequal=summary.unequal,
-        )
-
-    def remark_on_unequal_copies(self) -> str:
-        tensors = f"DTensors that differed between the ranks, such as {some_of(self.summary.unequal)}"
-        if self.summary.own_copies:
-            return (
-                f"{self.location} has each rank's values of {tensors}. A rank gets its own back only in a load on as "
-                "many ranks, into DTensors that are split alike. Anything else gets the first rank's."
-            )
-        return (
-            f"{self.location} has only one rank's values of {tensors}. If those ranks were pipeline stages, the other "
-            "stages' values are lost."
         )
 
 

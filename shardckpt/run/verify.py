@@ -8,7 +8,7 @@ from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.errors import DamagedError
 from shardckpt.format.boxes import whole
 from shardckpt.format.index import ShardRecord
-from shardckpt.format.values import tensors_in
+from shardckpt.format.trees import tensors_in
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.host.workspace import Workspace
 from shardckpt.run.folders import Committed, Folder
@@ -131,7 +131,7 @@ def _problems(checkpoint: OpenCheckpoint, progress: ProgressCallback | None) -> 
 
 
 def _own_tensors(checkpoint: OpenCheckpoint, rank: int) -> Iterator[tuple[str, StoredTensor]]:
-    for path, value in checkpoint.own_values(rank).items():
+    for path, value in checkpoint.stored_own_values(rank).items():
         yield from ((f"{dotted(at)} (rank {rank})", tensor) for at, tensor in tensors_in(value, path))
 
 
@@ -154,7 +154,8 @@ def _damage(
 
 def reasons_lost(tensor: StoredTensor, damage: list[Damage]) -> set[str]:
     try:
-        pieces = tensor.pieces(whole(tensor.shape))
+        boxes = tensor.boxes if tensor.number < 0 else [whole(tensor.shape)]  # a rank's own may be a part
+        pieces = [piece for box in boxes for piece in tensor.pieces(box)]
     except DamagedError as error:
         return {str(error)}
     return {

@@ -1,11 +1,14 @@
 """A checkpoint that is ready to be written."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from shardckpt.format import copies
 from shardckpt.format.index import ShardRecord
-from shardckpt.format.manifest import Metrics
+from shardckpt.format.manifest import COMPRESSION, Manifest, Metrics
+from shardckpt.host.buffers import SHARD_BYTES
 from shardckpt.shards.writing.sources import ShardSource
 
 S = TypeVar("S", bound=ShardSource, covariant=True)
@@ -27,6 +30,36 @@ class Outcome(NamedTuple):
     metrics: Metrics
     nan: bool
     home: str | None
+
+
+class ManifestFacts(NamedTuple):
+    """What a manifest needs that is known before the first byte is written."""
+
+    step: int | None
+    partial: str | None
+    is_compressed: bool
+    has_copies: bool
+    unequal: tuple[str, ...]
+    contents: bytes
+
+    def manifest(self, outcome: Outcome) -> bytes:
+        features = {COMPRESSION: self.is_compressed, copies.FEATURE: self.has_copies}
+        return Manifest(
+            run=outcome.identity.run,
+            sequence=outcome.identity.sequence,
+            step=self.step,
+            created=time.time(),
+            partial=self.partial,
+            requires=tuple(name for name, is_used in features.items() if is_used),
+            shard_size=SHARD_BYTES,
+            indexes=outcome.indexes,
+            files=outcome.files,
+            contents=self.contents,
+            metrics=outcome.metrics,
+            nan=outcome.nan,
+            home=outcome.home,
+            unequal=self.unequal,
+        ).to_bytes()
 
 
 MakeManifest = Callable[[Outcome], bytes]

@@ -8,7 +8,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardckpt.format.boxes import Box, whole
-from shardckpt.format.values import TensorLeaf, leaves
+from shardckpt.format.trees import leaves
+from shardckpt.format.values import TensorLeaf
 from shardckpt.host.tensors import DTYPE_NAMES, Request, allocate, copy_bits
 from shardckpt.host.workers import run_shielded
 from shardckpt.shards.lazy import Computed, fill

@@ -17,6 +17,7 @@ from shardckpt.shards.reading.scatter import Scatter
 from shardckpt.shards.reading.stored import PieceSource, StoredTensor
 
 BATCH_BYTES = 64 << 20
+_COMPARED_ELEMENTS = 1 << 20
 
 
 class Computed(TensorLeaf):
@@ -46,6 +47,14 @@ def read_box(tensor: TensorLeaf, box: Box | None = None, dtype: str | None = Non
     out = allocate(dtype or tensor.dtype, box.size)
     fill([Request(tensor, box, out)])
     return out
+
+
+def is_equal(a: TensorLeaf, b: TensorLeaf) -> bool:
+    """Bit for bit. It stops at the first slab that differs."""
+    if a is b or (a.dtype, a.shape) != (b.dtype, b.shape):
+        return a is b
+    slabs = cut(whole(a.shape), _COMPARED_ELEMENTS)
+    return all(torch.equal(*(read_box(side, slab).view(-1).view(torch.uint8) for side in (a, b))) for slab in slabs)
 
 
 def in_slabs(tensors: Iterable[TensorLeaf], slots: SlotPool) -> Generator[Request, None, None]:

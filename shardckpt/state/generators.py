@@ -13,6 +13,7 @@ from shardckpt.gpu import cuda
 class Stateful(NamedTuple):
     state_dict: Callable[[], Any]
     load_state_dict: Callable[[Any], object]
+    is_per_rank: bool = False  # even equal states mean something else at another world size
 
 
 def as_stateful(value: Any) -> Stateful | None:
@@ -26,6 +27,12 @@ def as_stateful(value: Any) -> Stateful | None:
     return None
 
 
+def place_in_job() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    ranks = torch.distributed
+    return (ranks.get_rank(), ranks.get_world_size()) if ranks.is_available() and ranks.is_initialized() else (0, 1)
+
+
 def capture_globals() -> dict[str, Any]:
     on_gpus, current_gpu = cuda.generator_states()
     return {
@@ -34,6 +41,7 @@ def capture_globals() -> dict[str, Any]:
         "torch": torch.get_rng_state().numpy().tobytes(),
         "cuda": [state.numpy().tobytes() for state in on_gpus],
         "cuda_device": current_gpu,
+        "job": place_in_job(),
     }
 
 

@@ -2,29 +2,30 @@
 
 from collections.abc import Hashable
 from operator import attrgetter
-from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from shardckpt.errors import UnsupportedError, UsageError
+from shardckpt.errors import UsageError
+from shardckpt.format.copies import MARKED, VALUES, WEIGHTS
 from shardckpt.format.values import Path
-from shardckpt.host.tensors import Form, Held, Pace, Sharing, is_opaque, tensors_inside
-from shardckpt.state import placement
-from shardckpt.state.frameworks import fsdp1
-from shardckpt.state.placement import DECLARATION, MARKS
-from shardckpt.state.wrappers import PLAIN_TYPES
+from shardckpt.host.tensors import UNRELATED, Form, Held, Holders, Pace, is_opaque, tensors_inside
+from shardckpt.state.framework import Frameworks
+from shardckpt.state.tensors.marks import DECLARATION, is_marked_per_rank, is_marked_sharded
+from shardckpt.state.tensors.subclasses import PLAIN_TYPES
 from shardckpt.text import shown
 
 _kind_of = attrgetter("__class__", "dtype", "shape", "device", "requires_grad")
 
 
-class Ties(NamedTuple):
+class Ties:
     """What the holders of one save share."""
 
-    held: dict[Hashable, Held]
-    examined: list[torch.Tensor]  # kept alive, so that no other tensor gets their ids
-    simplified: list[str]  # wrappers that hold more than the values that are saved
+    def __init__(self, frameworks: Frameworks) -> None:
+        self.frameworks = frameworks
+        self.held: dict[Hashable, Held] = {}
+        self.examined: list[torch.Tensor] = []  # kept alive, so that no other tensor gets their ids
+        self.simplified: list[str] = []  # wrappers that hold more than the values that are saved
 
 
 class Holder:
@@ -33,14 +34,15 @@ class Holder:
     Training waits for this once a tensor. So only the first plain tensor of each kind is examined in full.
     """
 
-    def __init__(self, ties: Ties, sharing: Sharing, pace: Pace | None = None) -> None:
-        self._held, self._examined, self._simplified = ties
-        self._sharing, self._pace = sharing, pace
+    def __init__(self, ties: Ties, holders: Holders, pace: Pace | None = None) -> None:
+        self._ties, self._held = ties, ties.held
+        self._kinds, self._marks = ties.frameworks.tensors, ties.frameworks.tensors.marks
+        self._holders, self._pace = holders, pace
         self._forms: dict[Hashable, Form] = {}
 
     def hold(self, tensor: torch.Tensor, path: Path, like: torch.Tensor | None = None) -> Held | None:
         """None where the tensor has to be stored by its parts."""
-        is_plain = type(tensor) in PLAIN_TYPES and (not (marks := tensor.__dict__) or MARKS.isdisjoint(marks))
+        is_plain = type(tensor) in PLAIN_TYPES and (not (marks := tensor.__dict__) or self._marks.isdisjoint(marks))
         if not is_plain or (like is not None and DECLARATION in like.__dict__):
             return self._examine(tensor, path, like)
         try:
@@ -61,26 +63,42 @@ class Holder:
     def _examine(self, tensor: torch.Tensor, path: Path, like: torch.Tensor | None) -> Held | None:
         if tensor.is_meta or nn.parameter.is_lazy(tensor):
             raise UsageError(f"Cannot save {shown(path)}: it has no data yet (it is on the meta device, or lazy).")
-        if not placement.is_dense(tensor) or placement.is_own_part(tensor, like):
+        if not self._kinds.is_dense(tensor):
             return None
-        if fsdp1.is_flattened(tensor):
-            raise UnsupportedError(f"{shown(path)} is a shard of an FSDP model. Put the whole model in the target.")
-        identity = placement.memory_identity(tensor)
-        key: Hashable = identity
-        # The first tensor at an address is kept under that alone, which is quicker to look for.
-        if identity.address:
-            first = self._held.get(identity.address)
-            if first is None or placement.memory_identity(first.data[0]) == identity:
-                key = identity.address
+        for framework in self._ties.frameworks:
+            framework.check_tensor(tensor, path)
+        key = self._key_of(tensor)
         if key not in self._held:
-            self._held[key] = placement.hold(tensor, path, self._sharing, like)
-            self._examined.append(tensor)
+            self._held[key] = self._kinds.hold(tensor, path, self._holders_of(tensor, like), like)
+            self._ties.examined.append(tensor)
             if _holds_more_than_its_values(tensor):
-                self._simplified.append(shown(path))
+                self._ties.simplified.append(shown(path))
         held = self._held[key]
-        if self._pace is not None:
+        if self._pace is not None and held.form.pace is not self._pace:
             held.form = held.form._replace(pace=self._pace)
         return held
+
+    def _key_of(self, tensor: torch.Tensor) -> Hashable:
+        """The first tensor at an address is kept under that alone, which is quicker to look for."""
+        identity = self._kinds.memory_identity(tensor)
+        if identity.address:
+            first = self._held.get(identity.address)
+            if first is None or self._kinds.memory_identity(first.data[0]) == identity:
+                return identity.address
+        return identity
+
+    def _holders_of(self, tensor: torch.Tensor, like: torch.Tensor | None) -> Holders:
+        kind, holders = self._kinds.of(tensor), self._holders
+        wrapper = self._kinds.wrapper(tensor)
+        # A mark says nothing new of a part that no other rank can have.
+        may_be_marked = wrapper.may_have_copies(tensor) if wrapper else kind is None
+        if may_be_marked and is_marked_per_rank(tensor if like is None else like):
+            return UNRELATED
+        if may_be_marked and is_marked_per_rank(tensor):
+            return Holders(MARKED)  # optimizer state, which suits any world size while it is equal
+        if holders.kind == VALUES and (kind or is_marked_sharded(tensor)):
+            return holders._replace(kind=WEIGHTS)
+        return holders
 
 
 def _holds_more_than_its_values(tensor: torch.Tensor) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardckpt.state.frameworks import fsdp1, pytorch
+from shardckpt.state import pytorch
+from shardckpt.state.framework import Frameworks, StandIns
 
 
 class ModuleView:
@@ -15,16 +16,19 @@ class ModuleView:
 
     _renaming: "tuple[ModuleView, Callable[[str], str]] | None" = None
 
-    def __init__(self, module: nn.Module) -> None:
-        self.units = fsdp1.Units(module)
+    def __init__(self, module: nn.Module, frameworks: Frameworks) -> None:
+        self.given = module
+        self.stand_ins = next((found for each in frameworks if (found := each.stand_ins(module))), StandIns())
+        self.wrappers: list[nn.Module] = []
         while child := pytorch.wrapped_child(module):
+            self.wrappers.append(module)
             module = getattr(module, child)
         self.module = module
         self.tensors: dict[str, torch.Tensor] = {}
         self.parts: list[tuple[str, nn.Module]] = []  # every submodule and wrapper, with the prefix of its names
         self._key_prefixes: dict[str, str] = {}
         self._has_wrappers = False
-        self.state_dict = self.units.while_unflattened(self._survey)
+        self.state_dict = self.stand_ins.during(self._survey)
         self.keys = self.by_plain_names(dict(zip(self.state_dict, self.state_dict, strict=True)))
 
     def _survey(self) -> dict[str, Any]:
@@ -37,7 +41,9 @@ class ModuleView:
 
     def _walk(self, module: nn.Module, prefix: str, key_prefix: str) -> None:
         wrapped = pytorch.wrapped_child(module)
-        self._has_wrappers |= wrapped is not None
+        if wrapped:
+            self._has_wrappers = True
+            self.wrappers.append(module)
         self.parts.append((prefix, module))
         self._key_prefixes[prefix] = key_prefix
         for name, tensor in pytorch.own_tensors(module):

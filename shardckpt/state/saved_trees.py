@@ -1,20 +1,17 @@
 """How modules and optimizers look in a saved tree, where there is no live object to ask."""
 
 from collections import OrderedDict
+from collections.abc import Collection, Iterator
 from typing import Any
 
+from shardckpt.checkpoint.view import Withheld
 from shardckpt.format.manifest import OPTIMIZER, Role
-from shardckpt.format.values import (
-    Path,
-    Tagged,
-    TensorLeaf,
-    leaves,
-    lookup,
-)
-from shardckpt.state.flat_state import MASTER
-from shardckpt.state.frameworks import pytorch
-from shardckpt.state.leaves import untagged
+from shardckpt.format.trees import leaves_through_records, lookup
+from shardckpt.format.values import Path, Tagged, TensorLeaf, Tree
+from shardckpt.state import pytorch
+from shardckpt.state.optimizers.flat_state import MASTER
 from shardckpt.state.target import MODEL
+from shardckpt.state.values.leaves import untagged
 from shardckpt.text import dotted, printable
 
 
@@ -28,12 +25,12 @@ def attach_module_versions(tree: Any, roles: dict[Path, Role]) -> None:
 
 def is_optimizer_state(saved: Any) -> bool:
     state, groups = lookup(saved, ("state",)), lookup(saved, ("param_groups",))
-    if not isinstance(state, dict) or not isinstance(groups, list):
+    if not isinstance(saved, dict) or not isinstance(state, dict) or not isinstance(groups, list):
         return False
     names = [lookup(group, ("params",)) for group in groups]
     if not all(isinstance(keys, list) and all(type(key) in (str, int) for key in keys) for keys in names):
         return False
-    return all(isinstance(state.get(key, {}), dict) for keys in names for key in keys)
+    return all(isinstance(state.get(key, {}), dict | Withheld) for keys in names for key in keys)
 
 
 def unowned_state(saved: dict[str, Any]) -> dict[Any, Any]:
@@ -81,5 +78,23 @@ def masters_by_weight(tree: Any, roles: dict[Path, Any]) -> dict[int, Any]:
     }
     if not by_name:
         return {}
-    pairs = ((leaf, by_name.get(dotted(path))) for path, leaf in leaves(tree))
+    pairs = ((leaf, by_name.get(dotted(path))) for path, leaf in leaves_through_records(tree))
     return {id(leaf): master for leaf, master in pairs if getattr(master, "shape", 0) == getattr(leaf, "shape", 1)}
+
+
+def names_by_path(tree: Tree, names: Collection[Any]) -> dict[Any, Any]:
+    """From the dotted path of each parameter to its name within its model, where only one model has them all."""
+    models = {
+        at: model for at, model in dicts_in(tree) if all(isinstance(model.get(name), TensorLeaf) for name in names)
+    }
+    homes = list(models) if len(models) == 1 else [at for at in models if at[-1:] == (MODEL,)]
+    return {dotted((*homes[0], name)): name for name in names} if len(homes) == 1 else {}
+
+
+def dicts_in(node: Tree, path: Path = ()) -> Iterator[tuple[Path, dict[Any, Any]]]:
+    """Every dict that is reached through dicts and lists."""
+    if isinstance(node, dict):
+        yield path, node
+    if isinstance(node, dict | list):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from dicts_in(child, (*path, key))

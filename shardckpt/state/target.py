@@ -8,26 +8,17 @@ import torch
 from torch import nn
 
 from shardckpt.errors import UsageError
-from shardckpt.format.values import CONTAINERS, SCALARS, Path, check_depth, children, rebuilt, replaced
-from shardckpt.state import generators
-from shardckpt.state.frameworks import fsdp1, questions
-from shardckpt.state.frameworks.neutral import Engine, FlatOptimizer
+from shardckpt.format.trees import is_sequence
+from shardckpt.format.values import SCALARS, Path, check_depth
+from shardckpt.state.framework import Engine, Frameworks
 from shardckpt.state.module_view import ModuleView
+from shardckpt.state.optimizers.kinds import OptimizerKind
+from shardckpt.state.optimizers.usual import UsualOptimizer, is_usual_optimizer
+from shardckpt.state.values import objects
 from shardckpt.text import dotted, shown
 
 MODEL = "model"
-
-
-def stateful(value: Any) -> Any:
-    """The value's state_dict and load_state_dict, or None."""
-    if isinstance(value, type):
-        return None
-    try:
-        if callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None)):
-            return value
-    except KeyError:  # from a dict that shows its items as attributes
-        return None
-    return generators.as_stateful(value)
+_NEVER_SEARCHED = frozenset((*SCALARS, torch.Tensor, nn.Parameter))
 
 
 def plain_loader_problem(path: Path) -> str:
@@ -37,62 +28,90 @@ def plain_loader_problem(path: Path) -> str:
     )
 
 
-def is_container(value: Any) -> bool:
-    return type(value) in CONTAINERS
-
-
 class Target:
-    """`root` is the caller's target with engines and accelerators replaced by their entries."""
+    """Its branches are dicts, sequences and records alike. `entries` opens any of them."""
 
-    def __init__(self, target: Any) -> None:
-        self.given = target
-        if isinstance(target, nn.Module) or questions.is_bundle(target):
-            target = {MODEL: target}
-        elif not isinstance(target, Mapping):
+    def __init__(self, given: Any, frameworks: Frameworks) -> None:
+        self.given, self.frameworks, self.tensors = given, frameworks, frameworks.tensors
+        if isinstance(given, nn.Module) or frameworks.is_bundle(given):
+            given = {MODEL: given}
+        elif not isinstance(given, Mapping):
             raise UsageError(
-                f"A target is a module, a DeepSpeed engine or a dict, not {type(target).__name__}. "
+                f"A target is a module, a DeepSpeed engine or a dict, not {type(given).__name__}. "
                 'Put it in a dict: {"name": value}.'
             )
+        self.root = given if objects.is_container(given) else dict(given)
         self.engines: list[Engine] = []
         self.modules: dict[Path, ModuleView] = {}
-        self.optimizers: dict[Path, Any] = {}
-        self.root = self._expand(target if is_container(target) else dict(target), ())
-        self._link_fsdp_optimizers()
+        self._optimizers: dict[Path, Any] = {}
+        self._spread: dict[Path, dict[Any, Any]] = {}  # the entries of each branch that has a bundle, and of bundles
+        self._search(self.root, ())
+        self.optimizers = {path: self._kind_of(each, path) for path, each in self._optimizers.items()}
 
-    def _link_fsdp_optimizers(self) -> None:
-        """Last, since only the modules tell which parameters an optimizer's shards are of."""
-        units = [view.units for view in self.modules.values()]
-        flat = {
-            path: fsdp1.flat_optimizer(optimizer, units, path, questions.kind_of_optimizer(optimizer))
-            for path, optimizer in self.optimizers.items()
-            if fsdp1.steps_shards(optimizer)
-        }
-        if flat:
-            self.optimizers.update(flat)
-            self.root = replaced(self.root, flat)
+    @property
+    def keys(self) -> list[Any]:
+        return list(self.entries(self.root, ()) or ())
 
-    def _expand(self, node: Any, path: Path) -> Any:
-        """Returns `node` itself unless something in it had to be replaced."""
-        if questions.is_bundle(node):
-            return self._expand({MODEL: node}, path)
-        if isinstance(node, nn.Module):
-            self.modules[path] = ModuleView(node)
-        elif isinstance(node, FlatOptimizer) or _is_usual_optimizer(node):
-            self.optimizers[path] = node = questions.bare_optimizer(node, path)
+    def keep_only(self, keys: Any) -> None:
+        """The parameters of the other entries keep their names, and so get their optimizer state."""
+        self.named_tensors  # noqa: B018
+        self._spread[()] = {key: entry for key, entry in (self.entries(self.root, ()) or {}).items() if key in keys}
+
+    def entries(self, node: Any, path: Path) -> Mapping[Any, Any] | None:
+        """What is in the branch at `path`, with engines and accelerators opened. None where it is no branch."""
+        if self._spread and path in self._spread:
+            return self._spread[path]
+        return None if isinstance(node, OptimizerKind) else objects.entries_of(node, self.frameworks)
+
+    def optimizer_at(self, node: Any, path: Path) -> OptimizerKind | None:
+        return self.optimizers[path] if path in self.optimizers and self._optimizers[path] is node else None
+
+    def is_bundle_at(self, node: Any, path: Path) -> bool:
+        return path in self._spread and self.frameworks.is_bundle(node)
+
+    def _search(self, node: Any, path: Path) -> None:
+        entries: Mapping[Any, Any] | None = None
+        if self.frameworks.is_bundle(node):
+            entries = self._spread[path] = self._with_bundles_opened({MODEL: node}, path)
+        elif isinstance(node, nn.Module):
+            self.modules[path] = ModuleView(node, self.frameworks)
+        elif isinstance(node, OptimizerKind) or is_usual_optimizer(node):
+            self._optimizers[path] = node
         elif isinstance(node, Engine):
             self.engines.append(node)
-        elif is_container(node):
+        elif (entries := objects.entries_of(node, self.frameworks)) and not is_sequence(node):
+            if (opened := self._with_bundles_opened(entries, path)) is not entries:
+                entries = self._spread[path] = opened
+        if entries and not _NEVER_SEARCHED.issuperset(map(type, entries.values())):
             check_depth(len(path), path)
-            entries = _spread(node, path) if isinstance(node, dict) else node
-            changes = {
-                key: expanded
-                for key, item in children(entries)
-                if type(item) not in _NEVER_EXPANDED and (expanded := self._expand(item, (*path, key))) is not item
-            }
-            if changes:
-                return rebuilt(entries, [(key, changes.get(key, item)) for key, item in children(entries)])
-            return entries
-        return node
+            for key, item in entries.items():
+                if type(item) not in _NEVER_SEARCHED:
+                    self._search(item, (*path, key))
+
+    def _with_bundles_opened(self, entries: Any, path: Path) -> Any:
+        """A lone engine or accelerator puts its entries beside the caller's. Several stay under their own keys."""
+        candidates = [(key, value) for key, value in entries.items() if type(value) not in _NEVER_SEARCHED]
+        for kind in self.frameworks.bundles:
+            found = [(key, value) for key, value in candidates if kind.matches(value)]
+            if len(found) == 1:
+                key, bundle = found[0]
+                inner = kind.entries(bundle)
+                covered = {id(each) for each in (*inner.values(), bundle, *kind.aliases(bundle)) if each is not None}
+                own = {name: value for name, value in entries.items() if id(value) not in covered}
+                if clashes := [name for name in inner if own.get(name) is not None]:
+                    raise UsageError(
+                        f"{shown((*path, key))} is saved as {', '.join(inner)}: rename your own {clashes[0]!r}."
+                    )
+                return self._with_bundles_opened({**own, **inner}, path)
+        return entries
+
+    def _kind_of(self, optimizer: Any, path: Path) -> OptimizerKind:
+        """Last, since only the modules tell which parameters an optimizer's shards are of."""
+        stand_ins = [view.stand_ins for view in self.modules.values()]
+        for framework in self.frameworks:
+            if not isinstance(optimizer, OptimizerKind):
+                optimizer = framework.optimizer(optimizer, stand_ins, path)
+        return optimizer if isinstance(optimizer, OptimizerKind) else UsualOptimizer(optimizer)
 
     def show(self, path: Path, view: ModuleView) -> None:
         """Puts another view of the same module in the place of the one at `path`."""
@@ -114,6 +133,13 @@ class Target:
         return any(group.get("capturable") for each in self.optimizers.values() for group in each.param_groups)
 
     @cached_property
+    def replica_groups(self) -> dict[int, int]:
+        """By the id of each parameter that a framework keeps the same on several ranks."""
+        owners = (*self.engines, *(wrapper for view in self.modules.values() for wrapper in view.wrappers))
+        declared = (found for owner in owners for each in self.frameworks if (found := each.replicas(owner)))
+        return {id(parameter): group for parameters, group in declared for parameter in parameters}
+
+    @cached_property
     def named_tensors(self) -> list[tuple[Path, torch.Tensor]]:
         return list(self._named_tensors(self.root, ()))
 
@@ -128,16 +154,17 @@ class Target:
         return paths
 
     def _named_tensors(self, node: Any, path: Path) -> Iterator[tuple[Path, torch.Tensor]]:
-        if isinstance(node, nn.Module):
-            yield from (((*path, name), tensor) for name, tensor in self.modules[path].tensors.items())
-        elif isinstance(node, torch.Tensor):
+        if isinstance(node, torch.Tensor):
             yield path, node
-        elif is_container(node):
-            for key, item in children(node):
-                yield from self._named_tensors(item, (*path, key))
+        elif path in self.modules:
+            yield from [(path + (name,), tensor) for name, tensor in self.modules[path].tensors.items()]
+        else:
+            for key, item in (self.entries(node, path) or {}).items():
+                if type(item) not in SCALARS:
+                    yield from self._named_tensors(item, (*path, key))
 
     def parameter_keys(self, groups: list[list[Any]]) -> list[list[str | int]]:
-        """What an optimizer's state is stored under: a dotted path or, for a stranger to the target, a position."""
+        """What an optimizer's state is stored under: a dotted path or, for a parameter outside the target, a position."""
         keys: list[list[str | int]] = []
         count = 0
         for group in groups:
@@ -147,32 +174,3 @@ class Target:
         if len({key for group in keys for key in group}) != len({id(p) for group in groups for p in group}):
             raise UsageError("Two parameters have the same dotted path in the target. Rename one of its keys.")
         return keys
-
-
-_NEVER_EXPANDED = frozenset((*SCALARS, torch.Tensor, nn.Parameter))
-
-
-def _is_usual_optimizer(node: Any) -> bool:
-    """A wrapper that shows no groups is saved and loaded like any other object with a state dict."""
-    return isinstance(node, torch.optim.Optimizer) and hasattr(node, "param_groups") and hasattr(node, "state")
-
-
-def _spread(entries: dict[Any, Any], path: Path) -> dict[Any, Any]:
-    """A lone engine or accelerator puts its entries beside the caller's. Several stay under their own keys."""
-    candidates = [(key, value) for key, value in entries.items() if type(value) not in _NEVER_EXPANDED]
-    for kind in questions.BUNDLES:
-        found = [(key, value) for key, value in candidates if kind.matches(value)]
-        if len(found) == 1:
-            key, bundle = found[0]
-            inner = kind.entries(bundle)
-            same = [*inner.values(), bundle, *kind.aliases(bundle)]
-            others = {name: value for name, value in entries.items() if name != key}
-            if clashes := [name for name in inner if name in others and not any(others[name] is own for own in same)]:
-                raise UsageError(
-                    f"{shown((*path, key))} is saved as {', '.join(inner)}: rename your own {clashes[0]!r}."
-                )
-            kept = {
-                name: value for name, value in others.items() if value is None or not any(value is own for own in same)
-            }
-            return _spread({**kept, **inner}, path)
-    return entries

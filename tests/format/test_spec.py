@@ -89,8 +89,9 @@ def test_a_reader_written_from_the_spec_gets_the_tree(run, small_shards, compres
 def test_it_also_joins_the_boxes_of_many_ranks(run):
     on_ranks(3, save_mixed, run)
     tree, own = spec_reader.read(run / "step-00000001")
-    assert_same([tree["rows"], tree["position"]], [torch.arange(60.0).view(12, 5), ("per-rank", None)])
-    assert own == [{("position",): 10 * rank} for rank in range(3)]
+    assert_same([tree["rows"], tree["position"]], [torch.arange(60.0).view(12, 5), 0])
+    assert [values["position",] for values in own] == [0, 10, 20]
+    assert [values["norm", "running_mean"].tolist() for values in own] == [[1, 1], [2, 2], [3, 3]]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])

@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
 import shardckpt
-from shardckpt.state.frameworks import dtensor
+from shardckpt.frameworks.dtensor import kind
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 BATCH = torch.linspace(-1, 1, 32).view(4, 8)
@@ -193,7 +193,7 @@ def offloaded_from_meta(run):
     with torch.device("meta"):
         model = network(1)
     fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)), offload_policy=CPUOffloadPolicy(pin_memory=False))
-    dtensor.home_device = lambda _: "cuda"  # as on a mesh of GPUs
+    kind.home_device = lambda _: "cuda"  # as on a mesh of GPUs
     shardckpt.load(model, run)
     assert_same(model[0].weight.full_tensor(), saved[0].weight)
 

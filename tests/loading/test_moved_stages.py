@@ -17,6 +17,12 @@ pytestmark = pytest.mark.slow
 REMARK = "not loaded, since each rank saved its own and this one had none"
 
 
+def assert_is_missing(target, run, name):
+    with pytest.raises(shardckpt.MismatchError, match=f"{name}: {REMARK}"):
+        shardckpt.load(target, run)
+    assert f"{name}: {REMARK}" in shardckpt.load(target, run, strict=False).skipped
+
+
 def expert_of(stage):
     expert = shardckpt.per_rank(nn.Parameter(torch.full((2,), float(stage))))
     return nn.ParameterDict({f"expert{stage}": expert, "shared": torch.ones(1)})
@@ -39,10 +45,11 @@ def swap_values(run):
     rank = dist.get_rank()
     shardckpt.save({"step": 1, f"count{rank}": shardckpt.per_rank(torch.ones(1))}, run)
     target = {"step": 0, f"count{1 - rank}": (count := shardckpt.per_rank(torch.zeros(1)))}
-    assert warnings_of(shardckpt.load, target, run) == f"count{1 - rank}: {REMARK}" and not count
+    assert_is_missing(target, run, f"count{1 - rank}")
+    assert not count
 
 
-def test_another_value_is_left_with_a_warning(run):
+def test_so_does_another_value(run):
     on_ranks(2, swap_values, run)
 
 
@@ -54,10 +61,10 @@ def swap_buffers(run):
 
     shardckpt.save(stage(dist.get_rank()), run)
     other = 1 - dist.get_rank()
-    assert warnings_of(shardckpt.load, stage(other), run) == f"model.count{other}: {REMARK}"
+    assert_is_missing(stage(other), run, f"model.count{other}")
 
 
-def test_so_is_a_buffer(run):
+def test_so_does_a_buffer(run):
     on_ranks(2, swap_buffers, run)
 
 
@@ -108,19 +115,15 @@ def with_an_owner(stage, has_state):
 
 
 def resume_with_an_owner(run):
-    stage, found = dist.get_rank() // 2, []
+    stage = dist.get_rank() // 2
     shardckpt.save(with_an_owner(stage, True), run)
-    for target in (with_an_owner(stage, False), with_an_owner(1 - stage, False)):
-        warnings = warnings_of(shardckpt.load, target, run)
-        found.append((warnings, *map(list, target["optimizer"].state.values())))
-    return found
+    assert warnings_of(shardckpt.load, target := with_an_owner(stage, False), run) == ""
+    assert_is_missing(with_an_owner(1 - stage, False), run, f"optimizer.state.model.layer{1 - stage}.weight.factor")
+    return [list(fields) for fields in target["optimizer"].state.values()]
 
 
-def test_state_that_an_owner_keeps_is_reported_only_once_its_layer_has_moved(run):
-    lost = "weight.factor: not loaded, since each rank saved its own and this one no longer has the parameter"
-    owners = [[("", ["moment", "factor"]), (f"optimizer.state.model.layer{n}.{lost}", ["moment"])] for n in range(2)]
-    other = [("", ["moment"])] * 2
-    assert on_ranks(4, resume_with_an_owner, run) == [owners[0], other, owners[1], other]
+def test_state_that_an_owner_keeps_is_missing_only_once_its_layer_has_moved(run):
+    assert on_ranks(4, resume_with_an_owner, run) == [[["moment", "factor"]], [["moment"]]] * 2
 
 
 def resume_experts_of_other_shapes(run):
@@ -161,7 +164,7 @@ def swap_inside_an_object(run):
     count = shardckpt.per_rank(torch.ones(1))
     shardckpt.save(stage(rank, count), run)
     assert warnings_of(shardckpt.load, stage(rank, count), run) == ""
-    assert warnings_of(shardckpt.load, stage(1 - rank, count), run) == f"object.part{1 - rank}: {REMARK}"
+    assert_is_missing(stage(1 - rank, count), run, f"object.part{1 - rank}")
 
     moment = DTensor.from_local(TwoTensor(torch.ones(2), torch.ones(2)), mesh, [Shard(0)])
     shardckpt.save(stage(rank, moment), run)
@@ -171,7 +174,7 @@ def swap_inside_an_object(run):
 
     shardckpt.save({"object": Holder({f"part{rank}": moment})}, run)
     target = {"object": Holder({f"part{1 - rank}": moment})}
-    assert f"object.part{1 - rank}: {REMARK}" in warnings_of(shardckpt.load, target, run)
+    assert_is_missing(target, run, f"object.part{1 - rank}")
 
 
 def test_it_is_reported_inside_an_object_too(run):

@@ -12,7 +12,7 @@ from torch import nn, optim
 from torch.distributed.fsdp import fully_shard
 
 import shardckpt
-from shardckpt.loading.plan import LoadPlan
+from shardckpt.loading.plan.tensors import LiveTensors
 
 
 def with_optimizer(kind, model=None, **options):
@@ -46,8 +46,8 @@ def test_a_capturable_optimizer_gets_its_scalars_beside_the_parameter(run, monke
     shardckpt.save(saved, run)
     target = with_optimizer(optim.NAdam, capturable=capturable)
     elsewhere = {id(p): torch.empty_like(p, device="meta") for p in target["model"].parameters()}
-    monkeypatch.setattr(LoadPlan, "real", lambda _, tensor: elsewhere.get(id(tensor), tensor))
-    monkeypatch.setattr("shardckpt.loading.optimizers.step_for", lambda *given: given[-1])
+    monkeypatch.setattr(LiveTensors, "real", lambda _, tensor: elsewhere.get(id(tensor), tensor))
+    monkeypatch.setattr("shardckpt.loading.fill.optimizers.usual.step_for", lambda *given: given[-1])
     shardckpt.load(target, run)
     assert {fields["mu_product"].is_meta for fields in target["optimizer"].state.values()} == {capturable}
 

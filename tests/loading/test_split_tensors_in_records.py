@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.files import DATA
-from support.rank_states import Holder, failure_of, rows, warnings_of
+from support.rank_states import Holder, rows, warnings_of
 from support.ranks import on_ranks
 from support.trees import assert_same
 from torch import nn
@@ -125,19 +125,17 @@ def test_so_do_ranks_whose_replicas_differ(run):
 
 
 def save_shards(run):
-    shardckpt.save({"record": Record(rows(), "same")}, run)
-    return failure_of(shardckpt.save, {"record": Record(rows(), dist.get_rank())}, run)[1]
+    shardckpt.save({"record": Record(rows(), dist.get_rank())}, run)
 
 
 def load_shards(run):
-    shardckpt.load(state := {"record": Record(rows(0), None)}, run)
+    shardckpt.load(state := {"record": Record(rows(0), None)}, run, skip=["record.note"])
     assert_same(state["record"].value, rows())
     assert vars(state["record"].value) == vars(rows())
 
 
-def test_a_hand_made_shard_is_resharded_or_refused(run):
-    for failure in on_ranks(2, save_shards, run):
-        assert "record.state.value is split over ranks, and lies in an object whose other values differ" in failure
+def test_a_hand_made_shard_is_resharded_even_beside_values_that_differ(run):
+    on_ranks(2, save_shards, run)
     on_ranks(3, load_shards, run)
 
 

@@ -49,7 +49,7 @@ def test_state_that_is_marked_per_rank_stays_each_rank_s_own(run, is_split):
 
 
 def save_marked(run):
-    """They are equal at first, and then differ in too few elements for a sample to show it."""
+    """They are equal at first, and then differ in one element."""
     fields_of(state := build(False, size=512))["residual"] = residual = shardckpt.per_rank(torch.zeros(512, 512))
     shardckpt.save(state, run, step=1)
     residual[300, 300] = dist.get_rank() + 1
@@ -62,7 +62,9 @@ def test_marked_state_with_its_parameter_s_shape_loads_at_another_world_size(run
     on_ranks(2, save_marked, run)
     state = build(False, size=512)
     assert warnings_of(partial(shardckpt.load, step=1), state, run) == ""
-    assert "The first rank's copy is taken." in warnings_of(shardckpt.load, state, run)
+    with pytest.raises(shardckpt.MismatchError, match="residual: it belongs to one rank.*rank="):
+        shardckpt.load(state, run)
+    shardckpt.load(state, run, rank=0)
     assert fields_of(state)["residual"].sum() == 1
 
 
@@ -77,7 +79,7 @@ def save_a_factor_after_a_resume(run, factors):
 
 def test_marked_state_of_another_shape_loads_at_another_world_size_while_it_is_equal(run):
     on_ranks(3, save_a_factor_after_a_resume, run, [torch.eye(3)] * 3)
-    assert "was the same on all ranks goes to each" in warnings_of(shardckpt.load, state := build(False), run)
+    assert warnings_of(shardckpt.load, state := build(False), run) == ""
     assert_same(fields_of(state), {"factor": torch.eye(3)})
 
 
@@ -93,11 +95,11 @@ def move_marked(run):
     state = build(False, f"layer{rank // 2}")
     fields_of(state).update(moment=torch.ones(4, 4), residual=shardckpt.per_rank(torch.full((4, 4), float(rank))))
     shardckpt.save(state, run)
-    found = warnings_of(shardckpt.load, build(False, f"layer{1 - rank // 2}"), run)
-    assert f"layer{rank // 2}.weight.residual: not loaded" in found
+    with pytest.raises(shardckpt.MismatchError, match=f"layer{rank // 2}.weight.residual: not loaded"):
+        shardckpt.load(build(False, f"layer{1 - rank // 2}"), run)
 
 
-def test_it_is_reported_once_its_layer_has_moved(run):
+def test_it_is_missing_once_its_layer_has_moved(run):
     on_ranks(4, move_marked, run)
 
 
@@ -155,11 +157,13 @@ def test_state_that_is_plain_throughout_is_split(run):
 def split_a_plain_model_s_own_state(run):
     fields_of(state := build(False))["sides"] = [torch.full((4, 4), float(dist.get_rank()))]
     shardckpt.save(state, run)
-    shardckpt.load(state := build(True), run)
+    with pytest.raises(shardckpt.MismatchError, match="sides.0: it belongs to one rank, and is now split otherwise"):
+        shardckpt.load(build(True), run)
+    shardckpt.load(state := build(True), run, rank=dist.get_rank())
     assert_same(fields_of(state)["sides"][0].to_local(), torch.full((2, 4), float(dist.get_rank())))
 
 
-def test_so_is_a_plain_model_s_state_that_differed_between_ranks(run):
+def test_so_is_a_plain_model_s_state_that_differed_once_a_copy_is_chosen(run):
     on_ranks(2, split_a_plain_model_s_own_state, run)
 
 

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from support.rank_states import Holder, rows, warnings_of
 from support.ranks import on_ranks
+from support.trees import assert_same
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.two_tensor import TwoTensor
@@ -44,7 +45,8 @@ def test_a_subclass_comes_back_as_its_class(run):
 def test_a_subclass_that_comes_back_as_a_dict_is_reported(run, saved, target):
     shardckpt.save({"object": Holder({"pair": saved})}, run)
     found = warnings_of(shardckpt.load, {"object": target()}, run)
-    assert "object.pair: a tensor subclass came back as a dict of parts" in found
+    name = "object.pair.pair" if type(saved) is SimpleNamespace else "object.pair"
+    assert f"{name}: a tensor subclass came back as a dict of parts" in found
 
 
 def test_the_object_s_own_tensor_stays_on_the_meta_device(run):
@@ -91,7 +93,7 @@ def resume_where_one_rank_has_shards(run):
         shardckpt.save(state(value)[1], run)
         inner, target = state(0.0)
         shardckpt.load(target, run)
-        assert (inner.state["rate"], inner.state["moment"].tolist()) == (value + dist.get_rank(), [value] * 2)
+        assert_same(inner.state, state(value)[0].state)
 
 
 @pytest.mark.slow

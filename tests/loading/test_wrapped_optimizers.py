@@ -103,7 +103,7 @@ def save(run, target, is_split):
 def resume(run, target, is_split, device="cpu"):
     parts = build(is_split, device)
     assert warnings_of(shardckpt.load, TARGETS[target](*parts), run) == ""
-    assert parts[1].calls == 1 + (target == "as a field")
+    assert parts[1].calls == 1
     return whole_state(parts[1]), train(*parts)
 
 
@@ -250,8 +250,7 @@ class Forwarding:
 
 
 def assert_resumed(saved, loaded, target, run):
-    found = warnings_of(shardckpt.load, target, run)
-    assert "has each rank's values" in found and "exp_avg" in found
+    shardckpt.load(target, run)
     moments = [
         [fields["exp_avg"].to_local() for fields in each.optimizers[0].state.values()] for each in (saved, loaded)
     ]
@@ -314,13 +313,13 @@ def resume_a_stage_that_was_frozen(run):
     if was_trained := dist.get_rank() >= 2:
         train(saved.model, saved)
     shardckpt.save({"model": saved.model} | ({"optimizer": saved} if was_trained else {}), run)
-    warnings = warnings_of(shardckpt.load, {"model": loaded.model, "optimizer": loaded}, run)
-    return len(loaded.optimizers[0].state), warnings
+    result = shardckpt.load({"model": loaded.model, "optimizer": loaded}, run, strict=False)
+    return len(loaded.optimizers[0].state), result.skipped
 
 
 def test_a_stage_that_saved_no_optimizer_gets_none_of_another_s_state(run):
-    counts, warnings = zip(*on_ranks(4, resume_a_stage_that_was_frozen, run), strict=True)
-    assert counts == (0, 0, 2, 2) and "this one had none" in warnings[0]
+    counts, skipped = zip(*on_ranks(4, resume_a_stage_that_was_frozen, run), strict=True)
+    assert counts == (0, 0, 2, 2) and skipped[0] == ("optimizer: not in the checkpoint",)
 
 
 def save_with_an_average_on_one_replica(run):
@@ -344,17 +343,17 @@ def save_drifting_replicas(run):
     several = Several(fully_shard(model, mesh=mesh["part"]))
     train(model, several)
     several.optimizers[0].state[model[0].weight]["exp_avg"].to_local().add_(1e-6 * mesh.get_coordinate()[0])
-    return warnings_of(shardckpt.save, TARGETS["beside"](model, several), run)
+    shardckpt.save(TARGETS["beside"](model, several), run)
 
 
-def test_replicas_are_not_taken_for_stages(run, caplog):
-    assert "optimizers.0.state.0.exp_avg: ranks have different values" in on_ranks(4, save_drifting_replicas, run)[0]
+def test_replicas_that_nothing_declares_need_a_choice(run):
+    on_ranks(4, save_drifting_replicas, run)
+    with pytest.raises(shardckpt.MismatchError, match="optimizers.0.state.0.exp_avg: it differs between ranks.*rank="):
+        shardckpt.load(TARGETS["beside"](*build(False)), run)
     model, several = build(False)
-    assert not shardckpt.load(TARGETS["beside"](model, several), run).skipped
+    assert not shardckpt.load(TARGETS["beside"](model, several), run, rank=0).skipped
     assert several.calls == 1
     train(model, several)
-    (warning,) = caplog.messages
-    assert "has each rank's values" in warning and "optimizers.0.state.0.exp_avg" in warning
 
 
 class OnTheFirstRank:

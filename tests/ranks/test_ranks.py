@@ -15,7 +15,7 @@ from support.trees import assert_same, blank, tensors
 from torch import nn
 
 import shardckpt
-from shardckpt.loading.collectives import Collectives
+from shardckpt.loading.plan.collectives import Collectives
 from shardckpt.storage.local import LocalStorage
 
 
@@ -171,8 +171,6 @@ def test_sigterm_to_one_rank_gives_one_checkpoint_of_one_step(run):
 def experts(run):
     torch.manual_seed(dist.get_rank())
     model = nn.Linear(3, 3, bias=False)
-    kind, message, _ = failure_of(shardckpt.save, model, run)
-    assert kind is shardckpt.RankError and "model.weight" in message and not run.exists()
     shardckpt.per_rank(model.weight)
     optimizer = torch.optim.Adam(model.parameters())
     model(torch.randn(3)).sum().backward()
@@ -186,7 +184,7 @@ def experts(run):
     return model.weight.detach()
 
 
-def test_parameters_that_differ_are_refused_unless_declared(run):
+def test_marked_parameters_and_their_state_are_each_rank_s_own(run):
     weights = on_ranks(2, experts, run)
     assert_same(shardckpt.read(run)["model"]["weight"], dict(enumerate(weights)))
     assert_same(shardckpt.read(run, rank=1)["model"]["weight"], weights[1])

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.files import names
-from support.rank_states import failure_of, rows
+from support.rank_states import rows
 from support.ranks import on_ranks
 from support.setups import build
 from support.trees import assert_same, take_step, training_state
@@ -18,7 +18,7 @@ import shardckpt
 from shardckpt.api.session import current_session, reset_session
 from shardckpt.ranks.store_team import StoreTeam
 from shardckpt.run.listing import Run
-from shardckpt.saving import planning
+from shardckpt.saving.plan import planning
 from shardckpt.storage.location import locate
 
 
@@ -217,10 +217,12 @@ def rates_drift_apart(run):
     state = training_state()
     shardckpt.save(state, run, step=1)
     state["optimizer"].param_groups[0]["lr"] += dist.get_rank()
-    return failure_of(shardckpt.save_async, state, run, step=2)[:2]
+    shardckpt.save_async(state, run, step=2)
+    shardckpt.load(target := training_state(1), run)
+    return target["optimizer"].param_groups[0]["lr"]
 
 
-def test_a_repeated_save_still_refuses_what_the_ranks_must_share(run):
-    for kind, message in on_ranks(2, rates_drift_apart, run):
-        assert kind is shardckpt.RankError and "lr differs between ranks" in message
-    assert names(run) == ["step-00000001"]
+def test_a_repeated_save_keeps_settings_that_have_come_to_differ(run):
+    assert on_ranks(2, rates_drift_apart, run) == [0.01, 1.01]
+    with pytest.raises(shardckpt.MismatchError, match="optimizer.param_groups.0.lr: it belongs to one rank"):
+        shardckpt.load(training_state(), run)

@@ -15,16 +15,23 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 import shardckpt
+from shardckpt.api.session import current_session
+from shardckpt.frameworks import fsdp1
+from shardckpt.frameworks.deepspeed import arrangement
+from shardckpt.frameworks.huggingface import pretrained
 from shardckpt.ranks.team import Team
-from shardckpt.saving.model_parts import capture_of
+from shardckpt.saving.rank_state import state_of
 from shardckpt.shards import joint
-from shardckpt.state import arrangement, temporary
-from shardckpt.state.frameworks import fsdp1, pretrained
-from shardckpt.state.placement import DECLARATION
+from shardckpt.state import temporary
 from shardckpt.state.target import Target
+from shardckpt.state.tensors.marks import DECLARATION
 
 pytestmark = pytest.mark.slow
 FILES = tuple(module.__file__ for module in (contextlib, temporary, fsdp1, arrangement))
+
+
+def captured(target):
+    return state_of(Target(target, current_session().frameworks), Team(), trainable_only=False)
 
 
 def points_without_a_trace(call, start, look, files=FILES):
@@ -52,7 +59,7 @@ def interrupt_fsdp1(run, use_orig_params):
     model = FullyShardedDataParallel(inner, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
     expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     shardckpt.save(model, run)
-    calls = (lambda: capture_of(Target(model), Team()), lambda: shardckpt.load(model, run))
+    calls = (lambda: captured(model), lambda: shardckpt.load(model, run))
     points = [points_without_a_trace(call, fsdp1.Units.__init__, look) for call in calls]
     assert_same(dict(model.state_dict()), expected)
     return min(points)
@@ -69,7 +76,7 @@ def interrupt_slices(run):
 
     def capture_alone():
         with contextlib.suppress(shardckpt.RankError):  # it has captured by then, and then misses the other slice
-            capture_of(Target(engine), Team())
+            captured(engine)
 
     engine = Parallel("zero0+tp2", 0).engine
     shardckpt.sharded(engine.module[3].row.weight, shape=(8, 12), offset=(0, 6 * dist.get_rank()))

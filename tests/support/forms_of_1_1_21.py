@@ -126,7 +126,7 @@ def low_bit_on_one_rank(seed):
 def data_loader(seed):
     loader = shardckpt.DataLoader(torch.arange(40), batch_size=4, shuffle=True, seed=7)
     batches = iter(loader)
-    for _ in range(2 + seed):
+    for _ in range(1 if seed else 2):
         next(batches)
     return {"data": loader}, lambda: list(loader)
 

@@ -62,5 +62,6 @@ def load_mixed(run, skip):
     torch.manual_seed(99)
     if failure := failure_of(shardckpt.resume, target, run, skip=skip):
         return failure[1]
-    assert_same([target["rows"], target["same"], target["norm"].running_mean], [rows(), {"lr": 0.1}, torch.ones(2)])
+    mean = torch.ones(2) + dist.get_rank() * (dist.get_world_size() == 2)  # at another world size, the first rank's
+    assert_same([target["rows"], target["same"], target["norm"].running_mean], [rows(), {"lr": 0.1}, mean])
     return target["position"], torch.rand(1).item()

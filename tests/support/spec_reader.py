@@ -1,6 +1,8 @@
 """A reader written from spec/format.md alone. It imports nothing of shardckpt."""
 
 import collections
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import msgpack
@@ -58,10 +60,10 @@ def decode(value, tensors):
 
 
 def read(folder):
-    """The tree, and each rank's own values."""
+    """The shared tree, and what each rank had at each path of the copies."""
     folder = Path(folder)
     manifest = unwrap((folder / "manifest").read_bytes(), b"SHRDCKPM")
-    assert manifest["digest"] == "xxh3-128" and set(manifest["requires"]) <= {"zstd-planes"}
+    assert manifest["digest"] == "xxh3-128" and set(manifest["requires"]) <= {"zstd-planes", "copies"}
     assert all((folder / name).stat().st_size == size for name, size in manifest["files"].items())
     contents = msgpack.unpackb(manifest["contents"])
     tensors = {
@@ -73,7 +75,7 @@ def read(folder):
         stored = (folder / name).read_bytes()
         assert name == digest(stored).hex() + ".index"
         index = unwrap(stored, b"SHRDCKPI")
-        for position, (dtype, shape, _) in enumerate(index["own_tensors"]):
+        for position, (dtype, shape, *_) in enumerate(index["own_tensors"]):
             tensors[-1 - position] = torch.empty(shape, dtype=getattr(torch, dtype))
         for shard in index["shards"]:
             data, start = shard_data(folder, shard), 0
@@ -83,7 +85,13 @@ def read(folder):
                 tensors[number][tuple(slice(at, at + n) for at, n in zip(offset, size, strict=True))] = piece.view(size)
                 start += length
         own_values.append(decode(index["own_values"], tensors))
-    return decode(contents["tree"], tensors), own_values
+    tree, by_rank = decode(contents["tree"], tensors), [{} for _ in own_values]
+    for path, _, sources, _ in contents.get("copies", {}).get("entries", ()):
+        path = decode(path, tensors)
+        for rank, source in enumerate(np.frombuffer(contents["copies"]["sources"][sources], "<i4")):
+            if source != -2:
+                by_rank[rank][path] = reduce(getitem, path, tree) if source == -1 else own_values[source][path]
+    return tree, by_rank
 
 
 def omitted_digest(tensor):

@@ -8,7 +8,8 @@ import torch
 from shardckpt.conversion.source import Source
 from shardckpt.conversion.tensors import Derived
 from shardckpt.format.boxes import Box
-from shardckpt.format.values import CONTAINERS, Path, TensorLeaf, children, rebuilt
+from shardckpt.format.trees import CONTAINERS, children, rebuilt
+from shardckpt.format.values import Path, TensorLeaf
 from shardckpt.host.tensors import FLOATS, torch_dtype
 from shardckpt.shards.lazy import read_box
 from shardckpt.state.saved_trees import is_optimizer_state, masters_by_weight

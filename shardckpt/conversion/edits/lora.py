@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 from typing import Any
 
+from shardckpt.checkpoint.selection import Key, select
 from shardckpt.conversion.edits.casting import cast_weights, quantized_names
 from shardckpt.conversion.edits.lora_base import Base
 from shardckpt.conversion.edits.lora_merge import adapted_names, merge_into, plain_name, require_mergeable
@@ -13,11 +14,11 @@ from shardckpt.conversion.peft_adapter import DEFAULT, PREFIX, adapter_part, ada
 from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source, beside, json_object
 from shardckpt.errors import NotFoundError, UnsupportedError, UsageError
 from shardckpt.format.manifest import MODULE, SALVAGED, TRAINABLE_ONLY, Role
-from shardckpt.format.values import TensorLeaf, leaves, lookup, tensors_in
-from shardckpt.loading.selection import Key, select
+from shardckpt.format.trees import leaves, lookup, tensors_in
+from shardckpt.format.values import TensorLeaf
+from shardckpt.frameworks.huggingface.weights import AS_IN_FILES
 from shardckpt.shards.joint import Weights
-from shardckpt.state.frameworks.pytorch import WRAPPER_NAMES
-from shardckpt.state.pretrained_weights import AS_IN_FILES
+from shardckpt.state.pytorch import WRAPPER_NAMES
 from shardckpt.state.target import MODEL
 from shardckpt.text import dotted, log, some_of
 

@@ -11,13 +11,14 @@ from shardckpt.conversion.source import json_object
 from shardckpt.errors import MismatchError
 from shardckpt.format.boxes import cut, whole
 from shardckpt.format.envelope import parsing
-from shardckpt.format.values import TensorLeaf, lookup
-from shardckpt.host.tensors import Form, Held, Pace, Sharing
+from shardckpt.format.trees import lookup
+from shardckpt.format.values import TensorLeaf
+from shardckpt.frameworks.huggingface.pretrained import Blueprint, NoAnswer, classes_for
+from shardckpt.frameworks.huggingface.weights import AS_IN_FILES, fitted
+from shardckpt.host.tensors import Form, Held
 from shardckpt.shards.joint import Weights
 from shardckpt.shards.lazy import read_box
-from shardckpt.state import fingerprint
-from shardckpt.state.frameworks.pretrained import Blueprint, NoAnswer, classes_for
-from shardckpt.state.pretrained_weights import AS_IN_FILES, fitted
+from shardckpt.state.tensors.sums import combined, part_sums
 from shardckpt.text import log, some_of
 
 # PEFT's tasks that put a new head on the base, with how the names of such classes end.
@@ -110,6 +111,6 @@ class Base:
 def _digest(tensor: TensorLeaf, dtype: str) -> int:
     sums = []
     for box in cut(whole(tensor.shape), 4 << 20):
-        part = Held(Form(dtype, tensor.shape, (box,), Sharing.SHARDED, Pace.FROZEN), (read_box(tensor, box, dtype),))
-        sums += fingerprint.part_sums(part)
-    return fingerprint.combined(sums)
+        part = Held(Form(dtype, tensor.shape, (box,), is_split=True), (read_box(tensor, box, dtype),))
+        sums += part_sums(part)
+    return combined(sums)

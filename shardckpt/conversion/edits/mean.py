@@ -11,10 +11,10 @@ from shardckpt.conversion.source import Source, beside
 from shardckpt.conversion.tensors import Derived
 from shardckpt.errors import MismatchError, UnsupportedError
 from shardckpt.format.boxes import Box
-from shardckpt.format.values import Path, TensorLeaf, lookup, map_leaves, tensors_in, without
+from shardckpt.format.trees import lookup, map_leaves, tensors_in, without
+from shardckpt.format.values import Path, TensorLeaf
 from shardckpt.host.tensors import FLOATS
-from shardckpt.loading.differences import is_equal
-from shardckpt.shards.lazy import read_box
+from shardckpt.shards.lazy import is_equal, read_box
 from shardckpt.state.target import MODEL
 from shardckpt.text import dotted, log, shown, some_of
 

@@ -5,10 +5,10 @@ from typing import Any
 from shardckpt.conversion.edits import model_config
 from shardckpt.conversion.tensors import Derived
 from shardckpt.errors import MismatchError
-from shardckpt.loading.differences import is_equal
+from shardckpt.frameworks.huggingface.pretrained import Blueprint
+from shardckpt.frameworks.huggingface.weights import Fitted
 from shardckpt.shards.joint import Weights
-from shardckpt.state.frameworks.pretrained import Blueprint
-from shardckpt.state.pretrained_weights import Fitted
+from shardckpt.shards.lazy import is_equal
 from shardckpt.text import log, some_of
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from shardckpt.format.values import TensorLeaf, leaves
+from shardckpt.format.trees import leaves
+from shardckpt.format.values import TensorLeaf
+from shardckpt.frameworks.huggingface.weights import Fitted
 from shardckpt.host.tensors import FLOATS
 from shardckpt.shards.joint import Weights
-from shardckpt.state.pretrained_weights import Fitted
 from shardckpt.text import log, printable, some_of
 
 

@@ -2,8 +2,8 @@
 
 from shardckpt.conversion.source import Source
 from shardckpt.errors import UsageError
-from shardckpt.format.values import leaves, without
-from shardckpt.state.part_names import SLICE, PartName
+from shardckpt.format.trees import leaves, without
+from shardckpt.frameworks.deepspeed.part_names import SLICE, PartName
 from shardckpt.text import dotted, log, shown, some_of
 
 

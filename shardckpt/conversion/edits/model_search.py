@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from shardckpt.conversion.edits.recorded_models import several_models
 from shardckpt.conversion.edits.weights import model_path, optimizer_paths
 from shardckpt.errors import UsageError
-from shardckpt.format.values import Path, TensorLeaf, leaves, lookup, without
+from shardckpt.format.trees import leaves, lookup, without
+from shardckpt.format.values import Path, TensorLeaf
+from shardckpt.frameworks.huggingface.pretrained import Blueprint, NoAnswer, classes_for
+from shardckpt.frameworks.huggingface.weights import Fitted, fitted
 from shardckpt.shards.joint import Weights
-from shardckpt.state.frameworks.pretrained import Blueprint, NoAnswer, classes_for
-from shardckpt.state.frameworks.pytorch import WRAPPER_NAMES
-from shardckpt.state.pretrained_weights import Fitted, fitted
+from shardckpt.state.pytorch import WRAPPER_NAMES
 from shardckpt.text import dotted
 
 _MOST_PLACES = 32

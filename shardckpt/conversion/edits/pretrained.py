@@ -13,10 +13,11 @@ from shardckpt.conversion.peft_adapter import PREFIX
 from shardckpt.conversion.source import Source, beside, json_object
 from shardckpt.errors import MismatchError, UnsupportedError, UsageError
 from shardckpt.format.manifest import MODULE, Role
-from shardckpt.format.values import Tagged, leaves, tensors_in
+from shardckpt.format.trees import leaves, tensors_in
+from shardckpt.format.values import Tagged
+from shardckpt.frameworks.huggingface.pretrained import NoAnswer
+from shardckpt.frameworks.huggingface.weights import AS_IN_FILES
 from shardckpt.shards.joint import Joint, Weights
-from shardckpt.state.frameworks.pretrained import NoAnswer
-from shardckpt.state.pretrained_weights import AS_IN_FILES
 from shardckpt.state.saved_trees import kind_of
 from shardckpt.text import dotted, log, shown
 

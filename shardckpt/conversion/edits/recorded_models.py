@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from shardckpt.conversion.edits.weights import model_path
 from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source
 from shardckpt.errors import UsageError
-from shardckpt.format.values import tensors_in
-from shardckpt.state.frameworks.huggingface import INNER_MODELS
+from shardckpt.format.trees import tensors_in
+from shardckpt.frameworks.huggingface.details import INNER_MODELS
 from shardckpt.text import dotted, some_of
 
 

@@ -6,7 +6,8 @@ from typing import Any
 from shardckpt.conversion.source import Source, beside
 from shardckpt.errors import UsageError
 from shardckpt.format.manifest import MODULE
-from shardckpt.format.values import Path, Tagged, TensorLeaf, children, leaves, lookup, replaced, tensors_in
+from shardckpt.format.trees import children, leaves, lookup, replaced, tensors_in
+from shardckpt.format.values import Path, Tagged, TensorLeaf
 from shardckpt.shards.joint import Weights
 from shardckpt.state.saved_trees import is_optimizer_state, kind_of, unpickled_weights, weights_path
 from shardckpt.text import dotted, some_of

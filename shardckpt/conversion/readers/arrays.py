@@ -9,10 +9,11 @@ from shardckpt.conversion.tensors import InMemory
 from shardckpt.format.boxes import Box, Shape, checked_shape, row_major, whole
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.envelope import parsing
-from shardckpt.format.values import Path, Tagged, TensorLeaf, map_leaves
+from shardckpt.format.trees import map_leaves
+from shardckpt.format.values import Path, Tagged, TensorLeaf
 from shardckpt.host.tensors import copy_bits, torch_dtype
 from shardckpt.shards.lazy import Computed, read_box
-from shardckpt.state.leaves import numpy_dtype
+from shardckpt.state.values.leaves import numpy_dtype
 from shardckpt.text import shown
 
 

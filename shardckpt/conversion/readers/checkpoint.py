@@ -1,33 +1,39 @@
 """One of our own checkpoints as a source."""
 
 from shardckpt.checkpoint.opened import OpenCheckpoint
-from shardckpt.conversion.source import Source
+from shardckpt.checkpoint.selection import omitted_in, unresolved, whole_tree
+from shardckpt.checkpoint.view import Reader, View
+from shardckpt.conversion.source import Source, WantedCopies
 from shardckpt.format import names
-from shardckpt.format.manifest import REPLICA
-from shardckpt.format.values import ABSENT, OMITTED, PER_RANK, Tagged, leaves, lookup
-from shardckpt.loading.selection import whole_tree
+from shardckpt.format.copies import MARKED, REPLICAS, VALUES
+from shardckpt.format.trees import ABSENT, lookup, replaced, tensors_in
 from shardckpt.run.stock import STATE_FILE, STATE_KEY, is_note
 from shardckpt.storage.location import Location
-from shardckpt.text import dotted
+from shardckpt.text import dotted, log
 
 CHECKPOINT = "shardckpt checkpoint"
 
 
-def read_checkpoint(checkpoint: OpenCheckpoint) -> Source:
-    manifest = checkpoint.manifest
-    source = Source(CHECKPOINT, whole_tree(checkpoint), checkpoint.roles, manifest.step, manifest.partial)
-    source.metrics = manifest.metrics
-    marks = [(path, leaf) for path, leaf in leaves(checkpoint.tree) if path and type(leaf) is Tagged]
-    source.base_digests = {path: mark.value for path, mark in marks if mark.kind == OMITTED}
-    replicas = {path for path, role in checkpoint.roles.items() if role.kind == REPLICA}
-    source.own_to_ranks = [
-        f"which rank gets which {dotted(path)}" for path, mark in marks if mark == PER_RANK and path not in replicas
-    ]
-    if checkpoint.ranks == 1:
-        source.generators = checkpoint.generators(0)
-    else:
-        source.own_to_ranks.append("each rank's random generators")
+def read_checkpoint(checkpoint: OpenCheckpoint, wanted: WantedCopies) -> Source:
+    manifest, view = checkpoint.manifest, View(checkpoint, Reader(chosen=wanted.rank))
+    for remark in view.remarks if REPLICAS not in wanted.side_by_side else ():
+        log.warning("%s", remark)
+    tree = whole_tree(view, {VALUES, MARKED, *wanted.side_by_side}, keep_parts=wanted.is_for_a_run)
+    by_rank = unresolved(view, {VALUES, MARKED, *wanted.side_by_side})
+    # Where the format has no place for several copies, it is refused once it turns out to need one.
+    unwanted = [each for each in view.withheld if checkpoint.copies[each.path].kind not in wanted.side_by_side]
+    tree = replaced(tree, {each.path: each for each in unwanted if any(tensors_in(lookup(tree, each.path)))})
+    source = Source(CHECKPOINT, tree, dict(checkpoint.roles), manifest.step, manifest.partial, metrics=manifest.metrics)
+    source.base_digests = omitted_in(view.tree)
+    source.drifted = unresolved(view, {REPLICAS}.difference(wanted.side_by_side))
     source.generators_by_rank = lambda: [checkpoint.generators(rank) for rank in range(checkpoint.ranks)]
+    if checkpoint.ranks == 1 or wanted.rank is not None:
+        source.generators = checkpoint.generators(wanted.rank or 0)
+    elif wanted.is_for_a_run:
+        source.ranks, source.copies, source.by_rank = checkpoint.ranks, checkpoint.copies, set(by_rank)
+    else:
+        source.own_to_ranks = [f"which rank gets which {dotted(path)}" for path in by_rank]
+        source.own_to_ranks.append("each rank's random generators")
     if lookup(checkpoint.tree, (STATE_KEY,)) is not ABSENT:
         source.small_files = _small_files(checkpoint.folder.parent)
     return source

@@ -10,7 +10,7 @@ from shardckpt.conversion.readers.small_files import read_json
 from shardckpt.conversion.regions import Region
 from shardckpt.conversion.source import Source, step_in
 from shardckpt.conversion.tensors import file_tensors
-from shardckpt.format.values import tensors_in
+from shardckpt.format.trees import tensors_in
 from shardckpt.run.stock import STATE_FILE
 from shardckpt.storage.location import Location
 

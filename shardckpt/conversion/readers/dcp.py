@@ -15,8 +15,7 @@ from shardckpt.format.boxes import Box, checked_shape
 from shardckpt.format.envelope import parsing
 from shardckpt.format.manifest import OPTIMIZER, Role, parse_dtype
 from shardckpt.format.values import Path, check_depth
-from shardckpt.state.dcp_entries import branches
-from shardckpt.state.saved_trees import is_optimizer_state
+from shardckpt.state.saved_trees import dicts_in, is_optimizer_state
 from shardckpt.storage.location import Location
 from shardckpt.text import dotted
 
@@ -89,7 +88,7 @@ def _with_lists(node: dict[Any, Any]) -> Any:
 
 def _name_optimizer_state(source: Source) -> None:
     """DCP keys an optimizer's state by names within the model, and a checkpoint by paths within the whole tree."""
-    dicts = dict(branches(source.tree))
+    dicts = dict(dicts_in(source.tree))
     for path, optimizer in dicts.items():
         if not is_optimizer_state(optimizer):
             continue

@@ -11,9 +11,9 @@ from shardckpt.conversion.readers.placeholders import refuse_placeholders
 from shardckpt.conversion.readers.single_file import read_file
 from shardckpt.conversion.readers.small_files import named_file, read_small
 from shardckpt.conversion.regions import Region
-from shardckpt.conversion.source import Source, step_in
+from shardckpt.conversion.source import Source, WantedCopies, step_in
 from shardckpt.errors import DamagedError, NotFoundError
-from shardckpt.format.values import lookup, tensors_in
+from shardckpt.format.trees import lookup, tensors_in
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import Selector, one_checkpoint
 from shardckpt.run.stock import Stock
@@ -22,7 +22,12 @@ from shardckpt.storage.location import Location
 from shardckpt.text import log, some_of
 
 
-def open_source(location: Location, step: Selector = None, picked: list[Committed] | None = None) -> Source:
+def open_source(
+    location: Location,
+    step: Selector = None,
+    picked: list[Committed] | None = None,
+    copies: WantedCopies = WantedCopies(),
+) -> Source:
     """`step` chooses among a run's checkpoints, and the chosen one is added to `picked`."""
     entry = location.stat()
     if entry is None:
@@ -39,14 +44,12 @@ def open_source(location: Location, step: Selector = None, picked: list[Committe
         return replace(open_source(folder.location), step=folder.step)
     if folder.summary.nan:
         log.warning("%s was saved with NaN in its weights.", folder.location)
-    if folder.summary.unequal:
-        log.warning("%s", folder.remark_on_unequal_copies())
-    return read_checkpoint(folder.open(current_session().workspace))
+    return read_checkpoint(folder.open(current_session().workspace), copies)
 
 
-def open_intact(location: Location, picked: list[Committed]) -> Source:
+def open_intact(location: Location, picked: list[Committed], copies: WantedCopies = WantedCopies()) -> Source:
     """A run's shards are checked as they are read, and a foreign file is checked here."""
-    source = open_source(location, None, picked)
+    source = open_source(location, None, picked, copies)
     if problem := source.problem or next(iter(damage_in(list(tensors_in(source.tree)))), None):
         raise DamagedError(f"{problem} `shardckpt convert --salvage` recovers every whole tensor.")
     return source

@@ -10,7 +10,7 @@ from shardckpt.conversion.readers.small_files import named_file, read_json
 from shardckpt.conversion.regions import Region
 from shardckpt.conversion.source import METADATA, Source
 from shardckpt.errors import DamagedError
-from shardckpt.state.pretrained_weights import AS_IN_FILES
+from shardckpt.frameworks.huggingface.weights import AS_IN_FILES
 from shardckpt.storage.location import Location
 from shardckpt.text import some_of
 

@@ -14,7 +14,7 @@ from shardckpt.format import limits
 from shardckpt.format.envelope import typed
 from shardckpt.format.manifest import parse_dtype
 from shardckpt.format.values import SCALARS, Tagged, check_depth
-from shardckpt.state import leaves
+from shardckpt.state.values import leaves
 
 MOST_VALUES = 20_000_000  # with every reference counted anew, which is how they are stored
 _ALL_STORAGES = {**STORAGE_DTYPES, "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "Untyped": "uint8"}

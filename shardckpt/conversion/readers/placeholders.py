@@ -3,7 +3,7 @@
 from typing import Any
 
 from shardckpt.errors import DamagedError
-from shardckpt.format.values import leaves
+from shardckpt.format.trees import leaves
 from shardckpt.storage.location import Location
 from shardckpt.text import some_of
 

@@ -16,7 +16,8 @@ from shardckpt.format import limits
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.envelope import natural, parsing, typed
 from shardckpt.format.manifest import MODULE, Role
-from shardckpt.format.values import CONTAINERS, Path, check_depth, children
+from shardckpt.format.trees import CONTAINERS, children
+from shardckpt.format.values import Path, check_depth
 
 ZIP_MAGIC = b"PK\x03\x04"
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C

@@ -14,8 +14,9 @@ from shardckpt.conversion.tensors import Assembled, FileTensor
 from shardckpt.errors import DamagedError, UnsupportedError
 from shardckpt.format.boxes import Box, Shape
 from shardckpt.format.envelope import parsing, typed
-from shardckpt.format.values import Tagged, leaves, lookup
-from shardckpt.loading.differences import is_equal
+from shardckpt.format.trees import leaves, lookup
+from shardckpt.format.values import Tagged
+from shardckpt.shards.lazy import is_equal
 from shardckpt.state.saved_trees import kind_of
 from shardckpt.storage.location import Location
 from shardckpt.text import log, shown, some_of

@@ -15,12 +15,13 @@ from shardckpt.conversion.writers.output import Append, Files, Output
 from shardckpt.conversion.writers.pt import write_pt
 from shardckpt.format.boxes import Box
 from shardckpt.format.envelope import parsing
-from shardckpt.format.values import TensorLeaf, distinct_tensors
+from shardckpt.format.trees import distinct_tensors
+from shardckpt.format.values import TensorLeaf
+from shardckpt.frameworks.dcp.entries import Entry, OpaqueBytes, OpaqueTensor, entries_of
+from shardckpt.frameworks.dcp.metadata import Outline, metadata_of
 from shardckpt.host.tensors import bytes_of
 from shardckpt.host.workers import Progress
 from shardckpt.shards.lazy import in_slabs, read_box
-from shardckpt.state.dcp_entries import Entry, OpaqueBytes, OpaqueTensor, entries_of
-from shardckpt.state.dcp_metadata import Outline, metadata_of
 
 _DATA = "__0_0.distcp"
 

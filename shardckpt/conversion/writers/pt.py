@@ -18,13 +18,14 @@ from shardckpt.conversion.tensors import InMemory
 from shardckpt.errors import UnsupportedError
 from shardckpt.format.boxes import row_major, whole
 from shardckpt.format.manifest import MODULE, OPTIMIZER
-from shardckpt.format.values import ABSENT, Path, Tagged, TensorLeaf, lookup, map_leaves, replaced
+from shardckpt.format.trees import ABSENT, lookup, map_leaves, replaced
+from shardckpt.format.values import Path, Tagged, TensorLeaf
 from shardckpt.host.tensors import bytes_of, torch_dtype
 from shardckpt.host.workers import Progress
 from shardckpt.shards.lazy import in_slabs, read_box
-from shardckpt.state.frameworks import pytorch
-from shardckpt.state.leaves import untag
+from shardckpt.state import pytorch
 from shardckpt.state.saved_trees import attach_module_versions, is_optimizer_state, unowned_state
+from shardckpt.state.values.leaves import untag
 from shardckpt.text import shown
 
 _STORAGE_CLASSES = {dtype: f"{name}Storage" for name, dtype in STORAGE_DTYPES.items()}

@@ -15,10 +15,11 @@ from shardckpt.conversion.writers.peft import adapter_files
 from shardckpt.conversion.writers.pt import write_pt
 from shardckpt.conversion.writers.safetensors import safetensors_file
 from shardckpt.errors import UsageError
-from shardckpt.format.values import TensorLeaf, lookup, tensors_in, without
+from shardckpt.format.trees import lookup, tensors_in, without
+from shardckpt.format.values import TensorLeaf
 from shardckpt.run.stock import STATE_FILE, STATE_KEY
-from shardckpt.state.flat_state import MASTER
-from shardckpt.state.leaves import untagged
+from shardckpt.state.optimizers.flat_state import MASTER
+from shardckpt.state.values.leaves import untagged
 from shardckpt.text import log, printable
 
 _TORCH_FILES = ("optimizer", "scheduler", "scaler")

@@ -8,23 +8,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch.distributed.checkpoint import DefaultSavePlanner, SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.checkpoint.planner import WriteItemType
 
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format import limits
 from shardckpt.format.boxes import Box, Shape
-from shardckpt.format.envelope import pack
+from shardckpt.format.copies import BUFFERS, VALUES, WEIGHTS
 from shardckpt.format.values import Path, Tagged, Tree
-from shardckpt.host.tensors import Held, Pace, Sharing
-from shardckpt.integrations.dcp.nesting import PATHS
-from shardckpt.integrations.dcp.plain import PlainValues
+from shardckpt.frameworks.dcp.entries import OpaqueBytes, OpaqueTensor
+from shardckpt.host.tensors import Held, Holders, Pace
+from shardckpt.integrations.dcp.nesting import nested
+from shardckpt.integrations.dcp.plain import PlainValues, held_whole, is_dense
 from shardckpt.ranks.team import Team
-from shardckpt.saving.description import RankState
-from shardckpt.state import placement
-from shardckpt.state.dcp_entries import OpaqueBytes, OpaqueTensor
-from shardckpt.state.frameworks.neutral import Placement
-from shardckpt.state.leaves import torch_name
-from shardckpt.state.wrappers import elements_of
+from shardckpt.saving.rank_state import RankState
+from shardckpt.state.pytorch import is_running_statistic
+from shardckpt.state.tensors.kinds import Placement, TensorKinds
+from shardckpt.state.tensors.subclasses import elements_of
+from shardckpt.state.values.leaves import torch_name
 from shardckpt.text import dotted, shown
 
 
@@ -34,23 +35,50 @@ def paths_in(planner_data: Any) -> dict[str, Path]:
     return {name: path for name, path in found if type(path) is tuple and dotted(path) == name}
 
 
-def state_of(plan: SavePlan, planner: SavePlanner, team: Team) -> RankState:
-    """Its tree is flat, until the first rank has merged it with the others."""
-    by_name: dict[str, list[WriteItem]] = defaultdict(list)
-    for item in plan.items:
-        by_name[item.index.fqn].append(item)
-    values, paths = PlainValues(team.size), paths_in(plan.planner_data)
-    tree: dict[Any, Tree] = {
-        name: _value(items[0], planner, values) if items[0].tensor_data is None else _tensor(items, planner)
-        for name, items in by_name.items()
-    }
+def state_of(plan: SavePlan, own_plan: SavePlan, planner: SavePlanner, team: Team, kinds: TensorKinds) -> RankState:
+    """`plan` is what DCP has left to this rank, and `own_plan` what the rank had before copies were struck out."""
+    by_name = _items_by_name(plan, own_plan, planner, team)
+    values, live = PlainValues(team.size), getattr(planner, "state_dict", {})
+
+    def entry(name: str, is_opaque: bool = False) -> Tree:
+        items = by_name[name]
+        if items[0].tensor_data is None:
+            return _value(items[0], planner, values)
+        return _tensor(items, planner, _holders_of(name, live.get(name), items[0], kinds), is_opaque)
+
+    tree = {name: entry(name) for name in by_name}
     # A low-bit optimizer quantizes a shard or not by its size. All ranks have to store such a tensor alike.
     opaque = {name for name, node in tree.items() if by_name[name][0].tensor_data and type(node) is Tagged}
-    for name in team.exchange(tuple(opaque), lambda reports: tuple(set().union(*reports))):
+    for name in team.exchange(tuple(opaque), _union):
         if name in tree and name not in opaque and by_name[name][0].tensor_data:
-            tree[name] = _tensor(by_name[name], planner, is_opaque=True)
-    tree[PATHS] = {name: pack(paths[name]) for name in by_name if len(paths.get(name, ())) > 1}
-    return RankState(tree, {}, None, {}, None)
+            tree[name] = entry(name, is_opaque=True)
+    paths = paths_in(plan.planner_data)
+    return nested({paths.get(name, (name,)): node for name, node in tree.items()})
+
+
+def _union(reports: list[tuple[str, ...]]) -> tuple[str, ...]:
+    return tuple(set().union(*reports))
+
+
+def _items_by_name(plan: SavePlan, own_plan: SavePlan, planner: Any, team: Team) -> dict[str, list[WriteItem]]:
+    """DCP keeps one of the ranks' copies unseen. Here each takes its own back, unless no rank is to write that name."""
+    written = set(team.exchange(tuple({item.index.fqn for item in plan.items}), _union))
+    own_items = own_plan.items
+    if not getattr(own_plan, "usable", True):  # a planner with a cache leaves it empty while nothing changes
+        own_items = create_default_local_save_plan(planner.state_dict, True).items
+    items = {(item.index.fqn, item.index.offset): item for item in (*own_items, *plan.items)}
+    by_name: dict[str, list[WriteItem]] = defaultdict(list)
+    for (name, _), item in items.items():
+        if name in written:
+            by_name[name].append(item)
+    return by_name
+
+
+def _holders_of(name: str, live: object, item: WriteItem, kinds: TensorKinds) -> Holders:
+    if is_running_statistic(name):
+        return Holders(BUFFERS)
+    usual = Holders(WEIGHTS if item.type is WriteItemType.SHARD else VALUES)
+    return kind.holders(live, usual) if (kind := kinds.wrapper(live)) else usual
 
 
 def _value(item: WriteItem, planner: Any, values: PlainValues) -> Tree:
@@ -63,10 +91,10 @@ def _value(item: WriteItem, planner: Any, values: PlainValues) -> Tree:
 
 
 def _held_bytes(data: io.BytesIO) -> Held:
-    return placement.hold(torch.from_numpy(np.frombuffer(bytearray(data.getvalue()), np.uint8)), ())
+    return held_whole(torch.from_numpy(np.frombuffer(bytearray(data.getvalue()), np.uint8)), ())
 
 
-def _tensor(items: list[WriteItem], planner: SavePlanner, is_opaque: bool = False) -> Tree:
+def _tensor(items: list[WriteItem], planner: SavePlanner, holders: Holders, is_opaque: bool) -> Tree:
     name, parts = items[0].index.fqn, {}
     for item in items:
         data: Any = planner.resolve_data(item)
@@ -81,15 +109,14 @@ def _tensor(items: list[WriteItem], planner: SavePlanner, is_opaque: bool = Fals
         if box.volume:
             parts[box] = data.detach()
     limits.enforce(f"The number of dimensions of {shown([name])}", len(shape), limits.DIMENSIONS)
-    if not placement.is_dense(local := elements_of(data)) or is_opaque:
+    if not is_dense(local := elements_of(data)) or is_opaque:
         boxes = {box: _held_bytes(_saved(part)) for box, part in parts.items()}
         return OpaqueTensor(torch_name(data.dtype), shape, boxes).tagged()
-    sharing = Sharing.SHARDED if items[0].type is WriteItemType.SHARD else Sharing.LOWEST_RANK
     views = [(box, elements_of(part).to(local.device)) for box, part in parts.items()]
-    return placement.hold_placed(Placement(shape, views, local), (name,), sharing, Pace.ANY_TIME)
+    return Placement(shape, views, local).held((name,), items[0].type is WriteItemType.SHARD, holders, Pace.ANY_TIME)
 
 
 def _saved(tensor: torch.Tensor) -> io.BytesIO:
     # torch.save writes all of the storage that a view lies in.
-    torch.save(tensor.to("cpu", copy=placement.is_dense(tensor)), data := io.BytesIO())
+    torch.save(tensor.to("cpu", copy=is_dense(tensor)), data := io.BytesIO())
     return data

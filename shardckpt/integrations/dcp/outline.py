@@ -1,21 +1,20 @@
 """What a checkpoint offers to DCP: its entries, and their names, dtypes and shapes."""
 
-from shardckpt.checkpoint.opened import OpenCheckpoint
+from shardckpt.checkpoint.view import View
 from shardckpt.format import names
 from shardckpt.format.boxes import whole
 from shardckpt.format.envelope import parsing
+from shardckpt.format.trees import ABSENT, replaced
 from shardckpt.format.values import TensorLeaf
-from shardckpt.loading.selection import whole_tree, with_one_replica
-from shardckpt.state.dcp_entries import Entry, OpaqueTensor, entries_of
-from shardckpt.state.dcp_metadata import Outline
+from shardckpt.frameworks.dcp.entries import Entry, OpaqueTensor, entries_of
+from shardckpt.frameworks.dcp.metadata import Outline
 
 
-def stored_entries(checkpoint: OpenCheckpoint, rank: int, ranks: int) -> tuple[dict[str, Entry], list[str]]:
-    """With this rank's own values, if as many ranks saved it. It also returns what to warn of."""
-    is_alike = checkpoint.ranks == ranks
-    tree, remarks = (whole_tree(checkpoint, rank), []) if is_alike else with_one_replica(checkpoint, None)
-    with parsing(checkpoint.folder / names.MANIFEST):
-        return entries_of(tree, checkpoint.roles), remarks
+def stored_entries(view: View) -> dict[str, Entry]:
+    """What is withheld from this rank shows as its first holder had it, so that DCP can plan up to the refusal."""
+    stand_ins = {each.path: next((value for _, value in view.all_values(each.path)), ABSENT) for each in view.withheld}
+    with parsing(view.checkpoint.folder / names.MANIFEST):
+        return entries_of(replaced(view.tree, stand_ins), view.roles)
 
 
 def outline_of(entries: dict[str, Entry]) -> Outline:

@@ -7,13 +7,17 @@ import torch
 
 from shardckpt.errors import UnsupportedError
 from shardckpt.format.envelope import pack
-from shardckpt.format.values import CONTAINERS, SCALARS, Path, Tagged, Tree, check_depth, children, encode, rebuilt
-from shardckpt.host.tensors import Sharing
-from shardckpt.state import leaves, placement
+from shardckpt.format.trees import CONTAINERS, children, rebuilt
+from shardckpt.format.values import SCALARS, Path, Tagged, Tree, check_depth, encode
+from shardckpt.state.tensors.kinds import TensorKinds
+from shardckpt.state.values import leaves
 
 _MANIFEST_BYTES = 16 << 20  # for the large values of all ranks together, which every rank will have to read
 _SMALL_BYTES = 256
 _LEAVES = frozenset((*SCALARS, complex, bytearray, range))
+
+_WITHOUT_FRAMEWORKS = TensorKinds(())  # DCP's planner has already taken each tensor out of its wrapper
+is_dense, held_whole = _WITHOUT_FRAMEWORKS.is_dense, _WITHOUT_FRAMEWORKS.hold
 
 
 class PlainValues:
@@ -42,8 +46,8 @@ def _plain(value: Any, path: Path) -> Tree:
         return rebuilt(value, [(_key(key), _plain(item, (*path, key))) for key, item in children(value)])
     if kind is set or kind is frozenset:
         return kind(map(_key, value))
-    if kind is torch.Tensor and value.is_cpu and placement.is_dense(value) and not (value.requires_grad or vars(value)):
-        return placement.hold(value, path, Sharing.LOWEST_RANK)
+    if kind is torch.Tensor and value.is_cpu and is_dense(value) and not (value.requires_grad or vars(value)):
+        return held_whole(value, path)
     is_exact = not isinstance(value, torch.Tensor | np.memmap | leaves.ForeignObject)
     if is_exact and (special := leaves.tagged(value, path)):
         return Tagged(special.kind, _plain(special.value, (*path, special.kind)))

@@ -10,20 +10,21 @@ from torch.futures import Future
 
 from shardckpt.api.session import current_session, session_after_saves_to
 from shardckpt.api.teams import seconds_of, team_for
+from shardckpt.checkpoint import view
 from shardckpt.errors import DamagedError
+from shardckpt.frameworks.dcp.metadata import Outline, metadata_of
 from shardckpt.host.workers import ProgressCallback, paused_collection
 from shardckpt.integrations.dcp.outline import outline_of, stored_entries
 from shardckpt.integrations.dcp.reads import Reads
 from shardckpt.integrations.dcp.seats import seated, team_of
 from shardckpt.loading.choice import Choice
 from shardckpt.loading.leader import Leader
-from shardckpt.loading.loader import LoadResult, follow, opened
+from shardckpt.loading.loader import LoadResult, follow, viewed
 from shardckpt.loading.messages import Prepare, Prepared, Unlike
 from shardckpt.loading.options import ReadOptions
 from shardckpt.run.listing import Run
 from shardckpt.run.search import warn_of_fallback
 from shardckpt.run.selectors import selector
-from shardckpt.state.dcp_metadata import Outline, metadata_of
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate
 from shardckpt.text import log, some_of
@@ -41,6 +42,7 @@ class Reader(StorageReader):
         dir: PathLike,
         *,
         step: int | str | None = None,
+        rank: int | None = None,
         fallback: PathLike | None = None,
         progress: ProgressCallback | None = None,
         group: Any = None,
@@ -48,6 +50,7 @@ class Reader(StorageReader):
         timeout: float | timedelta | None = None,
     ) -> None:
         self._dir, self._wanted = locate(dir), selector(step)
+        self._rank = rank
         self._fallback = None if fallback is None else locate(fallback)
         self._progress = current_session().one_at_a_time.as_callback(progress)
         self._team_options: dict[str, Any] = {"group": group, "alone": alone, "timeout": seconds_of(timeout)}
@@ -74,14 +77,14 @@ class Reader(StorageReader):
         session = session_after_saves_to(options.dir, options.fallback)
         # Which rank this is tells whose own values to offer, in what shardckpt.save wrote.
         team = team_for("", session.store_clients, self._team_options)
-        self._place = team.rank, team.size
+        self._reader = view.Reader(team.rank, team.size, self._rank)
         with explaining(f"load from {options.dir}"), paused_collection():
             choice = Choice(options.dir, options.fallback, options.step)
             while True:
                 folder = choice.current()
                 try:
                     checkpoint = folder.open(session.workspace)
-                    entries = stored_entries(checkpoint, *self._place)[0]
+                    entries = stored_entries(view.View(checkpoint, self._reader))
                 except DamagedError as error:
                     choice.reject(folder, str(error))
                 else:
@@ -122,17 +125,17 @@ class Reader(StorageReader):
 
     def _options(self) -> ReadOptions:
         if self._loaded:
-            return ReadOptions(self._loaded, progress=self._progress)
-        return ReadOptions(self._dir, self._fallback, step=self._wanted, progress=self._progress)
+            return ReadOptions(self._loaded, rank=self._rank, progress=self._progress)
+        return ReadOptions(self._dir, self._fallback, step=self._wanted, rank=self._rank, progress=self._progress)
 
     def _prepare(self, options: ReadOptions, plan: LoadPlan, planner: LoadPlanner, order: Prepare) -> Prepared | Unlike:
-        checkpoint = opened(order, options, current_session().workspace)
-        entries, self._remarks = stored_entries(checkpoint, *self._place)
-        if (outline := outline_of(entries)) != self._outline:
+        seen = viewed(order, options, self._reader, current_session().workspace)
+        checkpoint, entries, self._remarks = seen.checkpoint, stored_entries(seen), seen.remarks
+        if not order.split_otherwise and (outline := outline_of(entries)) != self._outline:
             names = (name for name in self._outline | outline if outline.get(name, 0) != self._outline.get(name, 0))
             return Unlike(f"{checkpoint.folder} cannot stand in: it has other keys or shapes ({some_of(names, 3)}).")
-        self._reads = Reads(checkpoint, entries, plan, planner)
-        return Prepared((), (), {}, None, {}, ())
+        self._reads = Reads(seen, entries, plan, planner)
+        return Prepared((), (), {}, None, {}, (), split_otherwise=sorted(seen.split_otherwise))
 
     def _read(self) -> None:
         self._reads.fill_tensors(self._progress)

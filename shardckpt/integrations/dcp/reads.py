@@ -8,49 +8,57 @@ import torch
 from torch.distributed.checkpoint import DefaultLoadPlanner, LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.planner import LoadItemType
 
-from shardckpt.checkpoint.opened import OpenCheckpoint
+from shardckpt.api.session import current_session
+from shardckpt.checkpoint.view import View
 from shardckpt.errors import MismatchError, UnsupportedError
 from shardckpt.format.boxes import Box, intersect, whole
-from shardckpt.format.values import ABSENT, PER_RANK, Path, Tagged, Tree, leaves, map_leaves
+from shardckpt.format.trees import ABSENT, leaves, map_leaves
+from shardckpt.format.values import Path, Tagged, Tree
+from shardckpt.frameworks.dcp.entries import Entry, OpaqueBytes, OpaqueTensor
 from shardckpt.host.tensors import Request, allocate, require_memory, tell_autograd
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.integrations.dcp.batches import in_batches, without_overlap
+from shardckpt.loading.match.reviving import Reviver
+from shardckpt.loading.match.walk import revived
 from shardckpt.shards.lazy import read_box
 from shardckpt.shards.reading.scatter import Scatter
 from shardckpt.shards.reading.stored import StoredTensor
-from shardckpt.state.dcp_entries import Entry, OpaqueBytes, OpaqueTensor
-from shardckpt.state.leaves import untagged
-from shardckpt.state.reviving import Reviver
 from shardckpt.text import shown
 
 
 class Reads:
-    def __init__(
-        self, checkpoint: OpenCheckpoint, entries: dict[str, Entry], plan: LoadPlan, planner: LoadPlanner
-    ) -> None:
-        self.checkpoint, self._planner = checkpoint, planner
+    def __init__(self, view: View, entries: dict[str, Entry], plan: LoadPlan, planner: LoadPlanner) -> None:
+        self.checkpoint = checkpoint = view.checkpoint
+        self._planner = planner
+        withheld = {tuple(map(str, each.path)): each for each in view.withheld}  # DCP's keys are text
         self._requests: list[Request] = []  # straight into their places
         self._staged: list[tuple[ReadItem, StoredTensor, Box]] = []
         self._opaque: list[tuple[ReadItem, StoredTensor]] = []
         self._values: list[tuple[ReadItem, Any]] = []
         for item in plan.items:
             path, content = entries[item.storage_index.fqn]
+            for end in range(len(path) + 1) if withheld else ():
+                if found := withheld.get(tuple(map(str, path[:end]))):
+                    raise found.refusal()
             if item.type is LoadItemType.BYTE_IO:
                 self._values.append((item, self._plan_value(content, path)))
             elif 0 not in item.lengths:
                 self._plan_tensor(item, content, path)
+        self._note_reads(view)
         self._scatters = [Scatter(checkpoint, requests) for requests in without_overlap(self._requests)]
         checkpoint.require({shard.name for scatter in self._scatters for shard in scatter.wanted})
+
+    def _note_reads(self, view: View) -> None:
+        boxes: dict[StoredTensor, dict[Box, None]] = {}
+        for stored, box in (*(each[:2] for each in self._requests), *(each[1:] for each in self._staged)):
+            boxes.setdefault(stored, {})[box] = None
+        for stored, wanted in boxes.items():
+            view.note_read(stored, wanted)
 
     def _plan_value(self, content: Any, path: Path) -> Any:
         if isinstance(content, OpaqueBytes):
             return OpaqueBytes(self._new_tensor(content.data))
         kinds = {leaf.kind for _, leaf in leaves(content) if type(leaf) is Tagged}
-        if PER_RANK.kind in kinds:
-            raise MismatchError(
-                f"{shown(path)} belongs to one rank, and {self.checkpoint.folder} was saved by "
-                f"{self.checkpoint.ranks}. Load it on as many ranks, or leave it out."
-            )
         if "subclass" in kinds:
             raise UnsupportedError(f"{shown(path)} is a tensor subclass that shardckpt.save wrote. Use shardckpt.load.")
         return map_leaves(content, lambda leaf, _: self._new_tensor(leaf) if isinstance(leaf, StoredTensor) else leaf)
@@ -103,15 +111,14 @@ class Reads:
 
     def give_values(self) -> None:
         """Call it once all ranks have filled their tensors."""
-        reviver, present = Reviver(), getattr(self._planner, "state_dict", {})
+        reviver, present = Reviver(current_session().frameworks), getattr(self._planner, "state_dict", {})
         for item, content in self._values:
             name = item.dest_index.fqn
             if isinstance(content, OpaqueBytes):
                 file = _file_of(content.data)
             else:
-                value = untagged(content, (name,))
-                if _has_objects(content):
-                    value = reviver.revived(value, present.get(name, ABSENT), (name,))
+                live = present.get(name, ABSENT) if _has_objects(content) else ABSENT
+                value = revived(content, live, (name,), reviver)
                 torch.save(value, file := io.BytesIO())
                 file.seek(0)
             self._planner.load_bytes(item, file)

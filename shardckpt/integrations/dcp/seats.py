@@ -12,7 +12,7 @@ from shardckpt.api.session import current_session
 from shardckpt.api.teams import seconds_of, team_for
 from shardckpt.ranks.store_team import StoreTeam
 from shardckpt.ranks.team import Team
-from shardckpt.state.frameworks.pytorch import default_store
+from shardckpt.state.pytorch import default_store
 
 Plan = TypeVar("Plan", SavePlan, LoadPlan)
 

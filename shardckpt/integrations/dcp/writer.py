@@ -2,7 +2,6 @@
 
 import os
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -12,18 +11,16 @@ from torch.futures import Future
 from typing_extensions import Unpack
 
 from shardckpt.api.save import SaveOptions, checked_options
+from shardckpt.api.saving import Policy, run_save
 from shardckpt.api.session import current_session
 from shardckpt.api.teams import seconds_of
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.host.workers import paused_collection
 from shardckpt.integrations.dcp.items import paths_in, state_of
-from shardckpt.integrations.dcp.nesting import nested
 from shardckpt.integrations.dcp.seats import seated, team_of
 from shardckpt.ranks.job import is_distributed
 from shardckpt.run.numbers import step_number
 from shardckpt.saving.commit.transaction import SaveResult
-from shardckpt.saving.planning import Planning
-from shardckpt.shards.writing.binding import Binder
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike
 from shardckpt.text import log
@@ -34,6 +31,8 @@ class Writer(StorageWriter):
 
     After the save, `result` says what was written.
     """
+
+    values_are_replicas = False
 
     def __init__(self, dir: PathLike, *, step: int | None = None, **options: Unpack[SaveOptions]) -> None:
         if unknown := options.keys() - SaveOptions.__annotations__.keys():
@@ -62,6 +61,7 @@ class Writer(StorageWriter):
             raise UnsupportedError("The ranks commit one checkpoint together, so use_collectives=False cannot work.")
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        self._own_plan = plan
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
@@ -77,14 +77,11 @@ class Writer(StorageWriter):
                 # It alone puts saves in order. Ranks that each took a lock on DCP's thread could differ, and deadlock.
                 stack.enter_context(session.one_at_a_time)
             options = checked_options(session, self._options, self.dir)
-            transaction = stack.enter_context(session.transaction(team, self.step, options))
-            binder = Binder(session.workspace, may_skip=False)
-            stack.callback(binder.drain)
+            policy = Policy(self.step, options, is_repeated=False)
             with paused_collection():
-                planning = Planning(team, self.step, compress, binder, partial(nested, paths_in(plan.planner_data)))
-                draft = planning.draft_once(state_of(plan, planner, team))
-            self.result = transaction.run(draft)
-        log.info("Saved %s.", self.result.path)
+                state = state_of(plan, vars(self).pop("_own_plan", plan), planner, team, session.frameworks.tensors)
+                state = state._replace(values_are_replicas=self.values_are_replicas)
+                self.result = run_save(session, stack, team, policy, state).result()
         done: Future[list[WriteResult]] = Future()
         done.set_result([])
         return done
@@ -92,3 +89,9 @@ class Writer(StorageWriter):
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         if metadata.planner_data and paths_in(metadata.planner_data) != metadata.planner_data:
             log.warning("The planner has put data of its own in planner_data, which is not saved.")
+
+
+class FrameworkWriter(Writer):
+    """For a framework whose own checkpoint keeps one rank's plain values, so that those suit any world size."""
+
+    values_are_replicas = True

@@ -9,7 +9,7 @@ from shardckpt.conversion.readers.single_file import read_file
 from shardckpt.conversion.regions import Region
 from shardckpt.errors import ShardckptError
 from shardckpt.format import names
-from shardckpt.format.values import tensors_in
+from shardckpt.format.trees import tensors_in
 from shardckpt.run.claims import Claim
 from shardckpt.run.folders import examine
 from shardckpt.run.listing import Run

@@ -12,12 +12,13 @@ import torch
 import transformers
 
 import shardckpt
+from shardckpt.api.session import current_session
 from shardckpt.format import names
+from shardckpt.frameworks.huggingface.details import adapter_configs
 from shardckpt.integrations.transformers.files import is_ours
 from shardckpt.integrations.transformers.resume import Resume, StartOver
 from shardckpt.integrations.transformers.saving import Save, Saver, metrics_of, state_as_json
 from shardckpt.run.stock import STATE_KEY
-from shardckpt.state.frameworks.huggingface import adapter_configs
 from shardckpt.state.module_view import ModuleView
 from shardckpt.state.target import MODEL, Target
 
@@ -102,7 +103,12 @@ class Hooks(transformers.Trainer):
     def _save_without_weights(self, save: Callable[..., None], folder: str) -> None:
         model = self.model
         if adapter_configs(model):  # PEFT looks up the names of its modules
-            save(folder, state_dict={key: torch.empty(0) for key in ModuleView(model).keys.values()})
+            save(
+                folder,
+                state_dict={
+                    key: torch.empty(0) for key in ModuleView(model, current_session().frameworks).keys.values()
+                },
+            )
         elif getattr(self, "is_distributed_loading_by_transformers", False) or getattr(model, "_tp_size", None):
             # The save_pretrained of a model that transformers has split would wait for the other ranks.
             with patch.object(model, "save_pretrained", lambda place, **_: model.config.save_pretrained(place)):
@@ -159,7 +165,7 @@ class Hooks(transformers.Trainer):
 
     def _load_weights(self, folder: str) -> None:
         model = self._training_state()["model"]
-        shardckpt.load(model, folder, skip=Target(model).root.keys() - {MODEL})
+        shardckpt.load(model, folder, skip=set(Target(model, current_session().frameworks).keys) - {MODEL})
         self._has_loaded_weights = True
 
 

@@ -10,6 +10,7 @@ from accelerate.utils import broadcast_object_list
 import shardckpt
 from shardckpt.api.load import load_entries
 from shardckpt.api.runs import delete_run
+from shardckpt.api.session import current_session
 from shardckpt.integrations.transformers.choice import Job, Start, StartChoice
 from shardckpt.run.stock import ARGUMENTS_FILE, STATE_KEY, tensor_files
 from shardckpt.state.target import MODEL, Target
@@ -65,7 +66,7 @@ class Resume:
         if self.damage:
             raise StartOver
         start = self.start
-        wanted = ({MODEL} if only_weights else set(Target(state).root)) - self._loaded
+        wanted = ({MODEL} if only_weights else set(Target(state, current_session().frameworks).keys)) - self._loaded
         self._loaded |= wanted
         if absent := sorted(wanted - {MODEL, "engine", *start.keys}):
             log.warning("%s has no %s, which will start afresh.", start.folder, " and no ".join(absent))

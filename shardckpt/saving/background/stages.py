@@ -10,7 +10,7 @@ from shardckpt.host.threads import Latch
 from shardckpt.shards.writing.downloads import Download
 from shardckpt.shards.writing.live import LiveShard, changed_too_early
 from shardckpt.shards.writing.sources import EncodedShard, FileShard, ShardSource, StoredShard
-from shardckpt.state.frameworks import pytorch
+from shardckpt.state import pytorch
 
 
 class Stage:

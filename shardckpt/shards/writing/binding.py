@@ -18,12 +18,12 @@ class Binder:
     """Use it on the training thread. With `may_skip`, a GPU's unchanged frozen shards are linked untransferred."""
 
     def __init__(self, workspace: Workspace, may_skip: bool) -> None:
-        self._workspace, self._may_skip = workspace, may_skip
+        self.workspace, self._may_skip = workspace, may_skip
         self.downloads: dict[torch.device, Download] = {}
 
     def shards(self, layouts: Sequence[ShardLayout], tensors: Sequence[Held]) -> list[LiveShard]:
         real = [layout for layout in layouts if not _is_lazy(layout, tensors)]
-        for device, kept in gpus_among({layout.device for layout in real}, self._workspace).items():
+        for device, kept in gpus_among({layout.device for layout in real}, self.workspace).items():
             self.downloads[device] = Download(kept, [layout for layout in real if layout.device == device])
         return [
             GpuShard(number, layout, tensors, self.downloads[layout.device], self._may_skip)

@@ -68,12 +68,15 @@ class Download:
 
 
 def places_in(room: torch.Tensor, layout: ShardLayout) -> list[torch.Tensor]:
-    """Each piece's place among a shard's bytes. As integers, they keep every bit and suit one kernel."""
+    """Each piece's place among a shard's bytes."""
     parts = room[: layout.data_size].split(list(layout.lengths))
-    return [
-        part.view(SAME_SIZE_INTEGERS.get(piece.itemsize) or torch_dtype(piece.form.dtype)).view(piece.box.size)
-        for part, piece in zip(parts, layout.pieces, strict=True)
-    ]
+    pairs = zip(parts, layout.pieces, strict=True)
+    return [place_in(part, torch_dtype(piece.form.dtype), piece.box.size) for part, piece in pairs]
+
+
+def place_in(room: torch.Tensor, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """As integers, the bytes keep every bit and suit one kernel."""
+    return room.view(SAME_SIZE_INTEGERS.get(dtype.itemsize, dtype)).view(shape)
 
 
 def copy_pieces(places: list[torch.Tensor], data: list[torch.Tensor]) -> None:

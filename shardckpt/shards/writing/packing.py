@@ -16,12 +16,11 @@ from shardckpt.format.digests import ChunkHashes, digest
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.shard import header_bytes
-from shardckpt.host.buffers import SLOT_BYTES
+from shardckpt.host.buffers import SHARD_BYTES, SLOT_BYTES
 from shardckpt.host.tensors import Form, Held, Pace
 from shardckpt.shards.writing.nan import NanSample
 from shardckpt.shards.writing.sources import EncodedShard
 
-SHARD_BYTES = 64 << 20
 HEADER_ROOM = SLOT_BYTES - SHARD_BYTES
 SMALL_BYTES = 1 << 20
 _KEY_CHARACTERS = 300

@@ -124,7 +124,6 @@ def full_disk_on_one_rank(run):
 def mistakes(run):
     rank = dist.get_rank()
     assert "The ranks disagree" in str(raised(dcp.save, {"w": rows(1)}, storage_writer=Writer(run, step=rank))[0])
-    assert "container on one rank" in str(raised(dcp.save, {"a": {"b": 1} if rank else 1}, storage_writer=Writer(run)))
     with pytest.raises(shardckpt.UnsupportedError, match="use_collectives"):
         dcp.save({"w": rows(1)}, storage_writer=Writer(run), use_collectives=False)
     assert not run.exists()
@@ -167,6 +166,17 @@ def values_of_each_rank(run):
     assert isinstance(error, shardckpt.MismatchError) and "belongs to one rank" in str(error)
 
 
+def unlike_things_under_one_key(run):
+    def state(value):
+        return {"a": {"b": value} if dist.get_rank() else value, "own": {f"rank{dist.get_rank()}": value}}
+
+    dcp.save(state(dist.get_rank() + 1), storage_writer=Writer(run))
+    dcp.load(found := state(0), storage_reader=Reader(run))
+    assert found == state(dist.get_rank() + 1)
+    dcp.load(found := {"own": {"rank0": 0, "rank1": 0}}, storage_reader=Reader(run, alone=True), no_dist=True)
+    assert found == {"own": {"rank0": 1, "rank1": 2}}
+
+
 def in_turn(folder, *checks):
     for check in checks:
         check(folder / check.__name__)
@@ -178,7 +188,11 @@ def test_failures(tmp_path):
 
 
 def test_ways_to_call(tmp_path):
-    on_ranks(2, in_turn, tmp_path, groups_of_one, cached_plans, calls_side_by_side, values_of_each_rank)
+    on_ranks(2, in_turn, tmp_path, groups_of_one, cached_plans, calls_side_by_side)
+
+
+def test_values_that_differ(tmp_path):
+    on_ranks(2, in_turn, tmp_path, values_of_each_rank, unlike_things_under_one_key)
 
 
 def in_a_subgroup(run):

@@ -11,7 +11,7 @@ from shardckpt.conversion.readers.zero.slices import Stacked, joined_fields
 from shardckpt.format.boxes import Shape
 from shardckpt.format.envelope import natural
 from shardckpt.format.values import TensorLeaf
-from shardckpt.state.frameworks.deepspeed import affine
+from shardckpt.frameworks.deepspeed import affine
 
 EXPERT = re.compile(r"(.*deepspeed_moe\.experts\.deepspeed_experts\.)([0-9]{1,9})(\..*)")
 _Fields = dict[str, dict[str, Any]]

@@ -12,10 +12,10 @@ from shardckpt.conversion.source import Source, step_in
 from shardckpt.conversion.tensors import Assembled
 from shardckpt.format.envelope import natural, parsing
 from shardckpt.format.manifest import OPTIMIZER, TRAINABLE_ONLY, Role
-from shardckpt.state.frameworks.deepspeed import engine_state
-from shardckpt.state.frameworks.deepspeed.engine_state import COUNTERS, SCHEDULES
-from shardckpt.state.frameworks.splits import Place
-from shardckpt.state.part_names import COPY, JOINED, PartName
+from shardckpt.frameworks.deepspeed import engine_state
+from shardckpt.frameworks.deepspeed.engine_state import COUNTERS, SCHEDULES
+from shardckpt.frameworks.deepspeed.model_part import Place
+from shardckpt.frameworks.deepspeed.part_names import COPY, JOINED, PartName
 from shardckpt.storage.location import Location
 
 _BOOKKEEPING = (

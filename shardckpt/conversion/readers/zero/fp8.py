@@ -3,7 +3,8 @@
 from typing import Any
 
 from shardckpt.conversion.readers.pickle_values import plain_shape
-from shardckpt.format.values import ABSENT, Path, Tagged, TensorLeaf, lookup, map_leaves, tensors_in
+from shardckpt.format.trees import ABSENT, lookup, map_leaves, tensors_in
+from shardckpt.format.values import Path, Tagged, TensorLeaf
 from shardckpt.state.saved_trees import kind_of
 
 

@@ -6,8 +6,8 @@ from shardckpt.conversion.readers.zero.files import Tag
 from shardckpt.conversion.readers.zero.part import Part, is_same
 from shardckpt.conversion.tensors import cast
 from shardckpt.format.values import TensorLeaf
-from shardckpt.state.flat_state import MASTER
-from shardckpt.state.frameworks.deepspeed.parallel import TIED
+from shardckpt.frameworks.deepspeed.parallel import TIED
+from shardckpt.state.optimizers.flat_state import MASTER
 
 
 def add_layers(stages: list[Part], tag: Tag, number: int) -> None:

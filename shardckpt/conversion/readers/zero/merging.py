@@ -7,8 +7,9 @@ from shardckpt.conversion.readers.zero.experts import EXPERT, stacked_layers
 from shardckpt.conversion.readers.zero.part import Part, is_same
 from shardckpt.conversion.readers.zero.slices import Joined, Joining, Rules, joined_fields
 from shardckpt.format.values import TensorLeaf
-from shardckpt.state.frameworks.splits import Place
-from shardckpt.state.part_names import COPY, PARTITIONS, SLICE, PartName
+from shardckpt.frameworks.deepspeed.model_part import Place
+from shardckpt.frameworks.deepspeed.part_names import COPY, SLICE, PartName
+from shardckpt.state.optimizers.flat import PARTITIONS
 
 
 class Merging:

@@ -10,11 +10,11 @@ from shardckpt.conversion.readers.zero.part import Part, inner_state
 from shardckpt.conversion.readers.zero.partitions import FlatGroup, NotByParameterError
 from shardckpt.conversion.tensors import cast
 from shardckpt.errors import UnsupportedError
-from shardckpt.format.values import leaves
-from shardckpt.state.flat_state import MASTER
-from shardckpt.state.frameworks.deepspeed.engine_state import DATA_FIRST, ROUND_ROBIN, STAGE_3, partition_name
-from shardckpt.state.frameworks.splits import Place
-from shardckpt.state.part_names import ORDERING
+from shardckpt.format.trees import leaves
+from shardckpt.frameworks.deepspeed.engine_state import DATA_FIRST, ROUND_ROBIN, STAGE_3, partition_name
+from shardckpt.frameworks.deepspeed.model_part import Place
+from shardckpt.state.optimizers.flat import ORDERING
+from shardckpt.state.optimizers.flat_state import MASTER
 
 _MASTERS = ("fp32_flat_groups", "single_partition_of_fp32_groups", "fp32_groups_flat", "fp32_groups")
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardckpt.errors import UnsupportedError
-from shardckpt.format.values import ABSENT, CONTAINERS, Tagged, TensorLeaf, children, lookup
-from shardckpt.loading.differences import is_equal
-from shardckpt.state.frameworks.splits import Place
+from shardckpt.format.trees import ABSENT, CONTAINERS, children, lookup
+from shardckpt.format.values import Tagged, TensorLeaf
+from shardckpt.frameworks.deepspeed.model_part import Place
+from shardckpt.shards.lazy import is_equal
 
 
 @dataclass

@@ -9,8 +9,9 @@ from shardckpt.conversion.readers.zero.part import is_same
 from shardckpt.conversion.tensors import Assembled, Derived, FileTensor
 from shardckpt.format.boxes import Shape
 from shardckpt.format.envelope import natural
-from shardckpt.format.values import ABSENT, TensorLeaf, tensors_in
-from shardckpt.state.frameworks.deepspeed.masters import MOMENTUM
+from shardckpt.format.trees import ABSENT, tensors_in
+from shardckpt.format.values import TensorLeaf
+from shardckpt.frameworks.deepspeed.masters import MOMENTUM
 
 _MOST_PADDING = 256
 _Stretches = list[tuple[int, int, int]]  # (rank, start, count)

@@ -9,10 +9,11 @@ import torch
 from shardckpt.conversion.tensors import Derived
 from shardckpt.format.boxes import Box, Shape, intersect
 from shardckpt.format.values import TensorLeaf
+from shardckpt.frameworks.deepspeed import affine
+from shardckpt.frameworks.deepspeed.model_part import Place
 from shardckpt.host.tensors import Request
 from shardckpt.shards.lazy import fill
-from shardckpt.state.frameworks.deepspeed import affine
-from shardckpt.state.frameworks.splits import Place, Split
+from shardckpt.state.tensors.marks import Split
 
 _MAP_VERSION = 1
 _LONGEST_NAME = 512

@@ -1,0 +1,191 @@
+"""Walks and edits a checkpoint's tree.
+
+A branch is a container or a record: a saved dataclass, named tuple, namespace or dict subclass. Paths lead through both
+alike, so `job.model` names the same subtree whether `job` was a dict or a dataclass.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from shardckpt.format.values import MAPPINGS, SCALARS, Path, Tagged, TensorLeaf, Tree
+
+
+def children(node: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(node, dict):
+        return iter(node.items())
+    if isinstance(node, list | tuple | deque):
+        return enumerate(node)
+    return iter(())
+
+
+def rebuilt(node: Any, items: list[tuple[Any, Any]]) -> Any:
+    """A container like `node` that holds these (key, child) pairs."""
+    kind = type(node)
+    if kind is defaultdict:
+        return defaultdict(node.default_factory, items)
+    if isinstance(node, dict):
+        return dict(items) if kind is dict else kind(dict(items))
+    values = [item for _, item in items]
+    return deque(values, node.maxlen) if kind is deque else kind(values)
+
+
+CONTAINERS = frozenset((*MAPPINGS, defaultdict, list, tuple, deque))
+
+
+def fields_of(node: Tree) -> dict[Any, Tree] | None:
+    """A record's entries by name. None for any other node."""
+    if type(node) is not Tagged or not isinstance(node.value, dict):
+        return None
+    if node.kind == "namespace":
+        return node.value
+    if node.kind != "object":
+        return None
+    args, state, items = map(node.value.get, ("args", "state", "items"))
+    if type(args) is not tuple or type(items) is not list:
+        return None
+    if state is None:
+        return None if args else _by_key(items)
+    if type(state) is not dict or items:
+        return None
+    if state.keys() == {"_fields"}:
+        names = state["_fields"]
+        return (
+            _by_key(list(zip(names, args, strict=True))) if type(names) is tuple and len(names) == len(args) else None
+        )
+    is_enum_member = "_name_" in state
+    return None if args or is_enum_member else state
+
+
+def _by_key(pairs: list[Any]) -> dict[Any, Tree] | None:
+    if not all(type(pair) is tuple and len(pair) == 2 and type(pair[0]) in SCALARS for pair in pairs):
+        return None
+    entries = dict(pairs)
+    return entries if len(entries) == len(pairs) else None
+
+
+def is_branch(node: Tree) -> bool:
+    return type(node) in CONTAINERS or fields_of(node) is not None
+
+
+def is_sequence(node: Any) -> bool:
+    """Whether it is a branch whose keys are positions."""
+    return type(node) in (list, tuple, deque)
+
+
+def branches(node: Tree) -> Iterator[tuple[Any, Tree]]:
+    """Like `children`, and a record's too."""
+    return children(fields_of(node) if type(node) is Tagged else node)
+
+
+def with_branches(node: Tree, items: list[tuple[Any, Tree]]) -> Tree:
+    """Like `rebuilt`, and for a record too."""
+    if type(node) is not Tagged:
+        return rebuilt(node, items)
+    if node.kind == "namespace":
+        return Tagged(node.kind, dict(items))
+    state = node.value.get("state")
+    changed: dict[str, Any] = {"state": dict(items)}
+    if state is None:
+        changed = {"items": list(items)}
+    elif state.keys() == {"_fields"}:
+        changed = {"args": tuple(item for _, item in items), "state": {"_fields": tuple(name for name, _ in items)}}
+    return Tagged(node.kind, {**node.value, **changed})
+
+
+def map_leaves(node: Any, change: Callable[[Any, Path], Any], path: Path = (), keys: bool = False) -> Any:
+    """A copy of the tree with every leaf changed; with `keys`, also every key and member of a set.
+
+    What is inside a Tagged is changed before the Tagged itself.
+    """
+    kind = type(node)
+    if kind in CONTAINERS or (keys and kind in (set, frozenset)):
+        items = [(key, map_leaves(item, change, (*path, key), keys)) for key, item in _members(node)]
+        if keys and isinstance(node, dict):
+            items = [
+                (key if type(key) in SCALARS else map_leaves(key, change, path, keys), item) for key, item in items
+            ]
+        return rebuilt(node, items)
+    if kind is Tagged:
+        node = Tagged(node.kind, map_leaves(node.value, change, path, keys))
+    return change(node, path)
+
+
+def _members(node: Any) -> Iterator[tuple[Any, Any]]:
+    return enumerate(node) if isinstance(node, set | frozenset) else children(node)
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every leaf with its path. A Tagged is one leaf."""
+    if type(node) in CONTAINERS:
+        for key, item in children(node):
+            yield from leaves(item, (*path, key))
+    else:
+        yield path, node
+
+
+def leaves_through_records(node: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Like `leaves`, and a record is no leaf."""
+    for at, leaf in leaves(node, path):
+        fields = fields_of(leaf)
+        yield from [(at, leaf)] if fields is None else leaves_through_records(fields, at)
+
+
+def tensors_in(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    for at, leaf in leaves(node, path):
+        if isinstance(leaf, TensorLeaf):
+            yield at, leaf
+        elif type(leaf) is Tagged:
+            yield from tensors_in(fields_of(leaf) or leaf.value, at)
+
+
+def distinct_tensors(tree: Any) -> list[TensorLeaf]:
+    """Tied ones count once."""
+    return list({id(tensor): tensor for _, tensor in tensors_in(tree)}.values())
+
+
+class _Absent:
+    def __repr__(self) -> str:
+        return "ABSENT"
+
+
+ABSENT: Any = _Absent()
+
+
+def lookup(node: Any, path: Path) -> Any:
+    """The node at `path`, or ABSENT."""
+    for key in path:
+        if type(node) is Tagged:
+            node = fields_of(node)
+        if isinstance(node, dict):
+            node = node.get(key, ABSENT)
+        elif isinstance(node, list | tuple | deque) and type(key) is int and 0 <= key < len(node):
+            node = node[key]
+        else:
+            return ABSENT
+    return node
+
+
+def replaced(node: Any, changes: dict[Path, Any]) -> Any:
+    """The tree with other nodes at these paths; ABSENT drops a mapping's entry. Untouched subtrees are shared."""
+    if () in changes:
+        return changes[()]
+    below: dict[Any, dict[Path, Any]] = {}
+    for path, value in changes.items():
+        below.setdefault(path[0], {})[path[1:]] = value
+    if not below or not is_branch(node):
+        return node
+    items = [(key, replaced(item, below[key]) if key in below else item) for key, item in branches(node)]
+    if is_sequence(node):
+        return rebuilt(node, [(key, None if item is ABSENT else item) for key, item in items])
+    return with_branches(node, [(key, item) for key, item in items if item is not ABSENT])
+
+
+def without(tree: Any, paths: list[Path]) -> Any:
+    """A path may lead into a Tagged leaf, which then goes as a whole."""
+    gone = {}
+    for path in paths:
+        while lookup(tree, path) is ABSENT:
+            path = path[:-1]
+        gone[path] = ABSENT
+    return None if () in gone else replaced(tree, gone)

@@ -1,0 +1,1 @@
+"""DTensor, which FSDP2 and tensor parallelism are built on."""

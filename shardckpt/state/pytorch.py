@@ -1,0 +1,175 @@
+"""torch's modules, optimizers and tensors, and every use of their private attributes."""
+
+import sys
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+_WRAPPED_CHILD = {
+    ("torch.nn.parallel.distributed", "DistributedDataParallel"): "module",
+    ("torch.nn.parallel.data_parallel", "DataParallel"): "module",
+    ("torch._dynamo.eval_frame", "OptimizedModule"): "_orig_mod",
+    ("torch.distributed.algorithms._checkpoint.checkpoint_wrapper", "ActivationWrapper"): "_checkpoint_wrapped_module",
+    ("torch.distributed.fsdp", "FullyShardedDataParallel"): "_fsdp_wrapped_module",
+    ("lightning.fabric.wrappers", "_FabricModule"): "_original_module",
+    ("lightning_fabric.wrappers", "_FabricModule"): "_original_module",
+}
+WRAPPER_NAMES = frozenset((*_WRAPPED_CHILD.values(), "_forward_module"))
+NAMES_LEFT_OUT_OF_KEYS = ("_checkpoint_wrapped_module", "_original_module")
+# The load hooks of torch's wrappers only rename keys or reshard.
+_RENAMING_HOOKS = "torch.nn.utils.parametrizations"
+_WRAPPERS_HOOKS = ("torch.distributed.", "torch._dynamo.")
+# Where torch's and torchdata's loaders look up the function that a worker process runs.
+WORKER_LOOP_HOMES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.stateful_dataloader")
+WORKER_LOOP = "_worker_loop"
+SCHEDULER_KEYS_BY_GROUP = (
+    "base_lrs",
+    "_last_lr",
+    "min_lrs",
+    "max_lrs",
+    "lr_lambdas",
+    "base_momentums",
+    "max_momentums",
+)
+INNER_SCHEDULERS_KEY = "_schedulers"
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """isinstance, without importing the class: if nobody has, there are no instances."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def wrapped_child(module: nn.Module) -> str | None:
+    """The attribute under which a wrapper keeps the real module."""
+    if module._modules:
+        for (home, name), child in _WRAPPED_CHILD.items():
+            if child in module._modules and is_instance(module, home, name):
+                return child
+    return None
+
+
+def classes_in(module: nn.Module) -> set[type]:
+    """Quicker than modules(), which makes every name."""
+    parts, seen = [module], {id(module), id(None)}
+    for part in parts:
+        for child in part._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                parts.append(child)  # type: ignore[arg-type]
+    return set(map(type, parts))
+
+
+def submodules(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    return chain(module._parameters.items(), module._buffers.items())
+
+
+def home_of(hook: Any) -> str:
+    return getattr(getattr(hook, "hook", hook), "__module__", None) or ""
+
+
+def overrides_load_state_dict(module: nn.Module) -> bool:
+    return getattr(module.load_state_dict, "__func__", None) is not nn.Module.load_state_dict
+
+
+def transforms_on_load(module: nn.Module) -> bool:
+    """Whether loading may do anything to the values of this module or its children but copy them."""
+    if not home_of(module._load_from_state_dict).startswith("torch.nn.modules."):
+        return True
+    harmless = (*_WRAPPERS_HOOKS, _RENAMING_HOOKS)
+    return not all(home_of(hook).startswith(harmless) for hook in module._load_state_dict_pre_hooks.values())
+
+
+def renames_old_names(module: nn.Module) -> bool:
+    """True under weight_norm, whose hook only takes the names that its predecessor saved."""
+    return any(home_of(hook) == _RENAMING_HOOKS for hook in module._load_state_dict_pre_hooks.values())
+
+
+def adapts_old_names(module: nn.Module) -> bool:
+    """True of torch's own layers that fill in or drop the entries of an older version, as BatchNorm does."""
+    return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+
+
+def may_forgive_names(module: nn.Module) -> bool:
+    """Whether it has a hook that is shown the missing and unexpected names, and may strike some out."""
+    return not all(home_of(hook).startswith(_WRAPPERS_HOOKS) for hook in module._load_state_dict_post_hooks.values())
+
+
+def has_post_load_hooks(module: nn.Module) -> bool:
+    return bool(module._load_state_dict_post_hooks)
+
+
+def declared_safe(type_name: str) -> Any:
+    """The tensor subclass of that name, if the program has told torch.load that it is safe to rebuild."""
+    for entry in torch.serialization.get_safe_globals():
+        if isinstance(entry, type) and issubclass(entry, torch.Tensor) and hasattr(entry, "__tensor_unflatten__"):
+            if f"{entry.__module__}.{entry.__qualname__}" == type_name:
+                return entry
+    return None
+
+
+def is_plain_loader(value: object) -> bool:
+    return isinstance(value, torch.utils.data.DataLoader) and not hasattr(value, "state_dict")
+
+
+def takes_optimizer_hooks(value: object) -> bool:
+    """False for a wrapper that is an optimizer only by its class, and never ran the constructor."""
+    return isinstance(value, torch.optim.Optimizer) and "_optimizer_state_dict_post_hooks" in vars(value)
+
+
+def optimizer_has_load_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return any(getattr(optimizer, f"_optimizer_load_state_dict_{when}_hooks", None) for when in ("pre", "post"))
+
+
+def is_running_statistic(key: object) -> bool:
+    """Whether that entry of a state dict is a buffer of one of torch's normalization layers."""
+    return type(key) is str and key.rpartition(".")[2] in ("running_mean", "running_var", "num_batches_tracked")
+
+
+def module_versions(state_dict: Any) -> dict[str, Any] | None:
+    versions = getattr(state_dict, "_metadata", None)
+    return dict(versions) if isinstance(versions, dict) else None
+
+
+def set_module_versions(state_dict: Any, versions: Any) -> None:
+    state_dict._metadata = versions
+
+
+def version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def coo_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    return [tensor._indices(), tensor._values()]
+
+
+def quantized(data: torch.Tensor, scale: Any, zero_point: Any, axis: int | None) -> torch.Tensor:
+    if axis is None:
+        return torch._make_per_tensor_quantized_tensor(data, scale, zero_point)
+    return torch._make_per_channel_quantized_tensor(data, scale, zero_point, axis)
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def tensor_recipe(arguments: tuple[Any, ...], dtype: torch.dtype | None) -> tuple[Any, tuple[Any, ...]]:
+    """How torch.load rebuilds a tensor. Newer dtypes have no storage class, so they are named apart."""
+    return (
+        (torch._utils._rebuild_tensor_v3, (*arguments, dtype))
+        if dtype
+        else (torch._utils._rebuild_tensor_v2, arguments)
+    )
+
+
+def storage_contents(storage: Any) -> tuple[type, int, torch.Tensor]:
+    """A typed storage's class as pickled, its number of elements, and its bytes."""
+    data = torch.empty(0, dtype=torch.uint8).set_(storage._untyped_storage)
+    return getattr(torch, storage._pickle_storage_type()), storage._size(), data
