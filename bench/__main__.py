@@ -19,6 +19,7 @@ SUITES = (
     "lora",
     "memory",
     "ranks",
+    "release",
     "dcp",
     "scale",
     "trainer",
@@ -28,7 +29,7 @@ SUITES = (
     "listings",
     "cuda",
 )
-SIZED = "core, background, s3, gcs, azure, long_runs, ranks and dcp (1.5 by default), and in cuda (14)"
+SIZED = "core, background, s3, gcs, azure, long_runs, ranks, release and dcp (1.5 by default), and in cuda (14)"
 
 
 def main() -> None:

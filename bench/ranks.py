@@ -61,7 +61,7 @@ def fsdp2(size: float | None) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     return model, optimizer
 
 
-def _setup(kind: str, size: float | None, universal: bool = False) -> tuple[Any, Action, Action]:
+def setup(kind: str, size: float | None, universal: bool = False) -> tuple[Any, Action, Action]:
     """Our target, and the framework's own save and load."""
     if stage := KINDS[kind]:
         engine = _engine(stage, size, universal)
@@ -90,7 +90,7 @@ def on_first_rank(action: Action, folder: Path) -> None:
 
 
 def _two_ranks(kind: str, settings: Settings) -> tuple[Timings, float]:
-    state, their_save, their_load = _setup(kind, settings.size)
+    state, their_save, their_load = setup(kind, settings.size)
 
     def durable_save(folder: Path) -> None:
         their_save(folder)
@@ -116,11 +116,12 @@ def _bytes_read() -> int:
 
 def _three_ranks(kind: str, settings: Settings) -> tuple[Timings, float]:
     from shardckpt.format.trees import tensors_in
+    from shardckpt.frameworks.built_in import built_in
     from shardckpt.state.capture import Capture
     from shardckpt.state.target import Target
 
-    state, _, their_load = _setup(kind, settings.size, universal=True)
-    held = {id(tensor): tensor for _, tensor in tensors_in(Capture(Target(state)).tree)}
+    state, _, their_load = setup(kind, settings.size, universal=True)
+    held = {id(tensor): tensor for _, tensor in tensors_in(Capture(Target(state, built_in())).tree)}
     needed = sum(part.nbytes for tensor in held.values() for _, part in tensor.parts)
     timings, read = Timings(), 0
     for name in interleaved(("ours", "theirs"), settings.repeats):

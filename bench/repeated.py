@@ -35,4 +35,4 @@ def main(settings: Settings) -> None:
     floor, ours = (timings[name] for name in calls)
     rows = [(name, timings[name] * 1e3) for name in (*calls, "first save_async")]
     table((f"{len(tensors):,} tensors", "Blocked, ms"), rows)
-    target("repeated save_async / state_dict() and _foreach_copy_", ours / floor, at_most=3)
+    target("repeated save_async / state_dict() and _foreach_copy_", ours / floor, at_most=2)

@@ -10,23 +10,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from shardckpt.saving.description import Description, RankState
 
 from bench.measure import Settings, clear, extra_memory, in_fresh_processes, table, target
 from shardckpt.format import names
 from shardckpt.format.boxes import Box, Shape, flat_boxes, whole
+from shardckpt.format.copies import WEIGHTS
 from shardckpt.format.index import index_name
 from shardckpt.format.manifest import Manifest
 from shardckpt.format.trees import tensors_in
-from shardckpt.host.tensors import Form, Held, Pace, Request, Sharing, torch_dtype
+from shardckpt.host.tensors import Form, Held, Holders, Pace, Request, torch_dtype
 from shardckpt.host.workers import paused_collection
 from shardckpt.host.workspace import Workspace
 from shardckpt.ranks.messages import from_wire, to_wire
 from shardckpt.run.listing import Run
 from shardckpt.saving.plan.assignment import Assignment, assign
-from shardckpt.saving.plan.merging import merge
-from shardckpt.saving.plan.plan import assigned_pieces, indexes_of
+from shardckpt.saving.plan.comparison import Comparison, Survey
+from shardckpt.saving.plan.outline import Outline
+from shardckpt.saving.plan.plan import index_of, own_part, shared_pieces
+from shardckpt.saving.plan.planning import Evidence
+from shardckpt.saving.rank_state import RankState
 from shardckpt.shards.reading.scatter import Scatter
+from shardckpt.shards.writing.digests import SHORT_BYTES
 from shardckpt.shards.writing.packing import pack
 from shardckpt.storage.location import locate
 
@@ -53,37 +57,40 @@ def _tree(rank: int, ranks: int) -> dict[str, Any]:
     parts = {shape: tuple(_boxes(shape, rank, ranks)) for shape in set(SHAPES.values())}
 
     def held(dtype: str, shape: Shape) -> Held:
-        return Held(Form(dtype, shape, parts[shape], Sharing.SHARDED, Pace.OPTIMIZER_STEP), ())
+        return Held(Form(dtype, shape, parts[shape], True, Holders(WEIGHTS), Pace.OPTIMIZER_STEP), ())
 
     def fields(shape: Shape) -> dict[str, Held]:
-        step = Held(Form("float32", (), (whole(()),), Sharing.REPLICATED, Pace.OPTIMIZER_STEP), ())
+        step = Held(Form("float32", (), (whole(()),), False, Holders(WEIGHTS), Pace.OPTIMIZER_STEP), ())
         return {"step": step, **{name: held("float32", shape) for name in ("master", "exp_avg", "exp_avg_sq")}}
 
     model = {name: held("bfloat16", shape) for name, shape in SHAPES.items()}
     return {"model": model, "optimizer": {"state": {f"model.{name}": fields(shape) for name, shape in SHAPES.items()}}}
 
 
-def _described(rank: int, ranks: int) -> Description:
-    return Description(RankState(_tree(rank, ranks), {}, None, {}, None), rank)
+def _outline(rank: int, ranks: int) -> Outline:
+    return Outline(RankState(_tree(rank, ranks), {}))
 
 
 def _index(rank: int, ranks: int, plan: Assignment, files: dict[str, int]) -> bytes:
-    description = _described(rank, ranks)
-    shards = pack(assigned_pieces(description, plan, rank), by_itemsize=False)
+    outline = _outline(rank, ranks)
+    shards = pack(shared_pieces(outline, plan, rank), by_itemsize=False)
     records = [shard.record(os.urandom(16 * -(-shard.data_size // shard.chunk_size))) for shard in shards]
     files.update((record.name, record.size) for record in records)
-    return indexes_of(shards, description.own_fields, records)[0]
+    return index_of(shards, own_part(outline, {}, rank).fields, records)
 
 
 def _commit(ranks: int, folder: Path) -> tuple[float, float]:
     """Seconds of the first rank's work, and the manifest's size in MB."""
-    sent = [to_wire(_described(rank, ranks).holdings) for rank in range(ranks)]
+    sent = [to_wire(_outline(rank, ranks).structure.holdings()) for rank in range(ranks)]
     start = time.perf_counter()
     with paused_collection():
-        reports = list(map(from_wire, sent))
-        merged = merge([report.outline for report in reports])
-        assignment, tables = assign(merged, reports)
-        answer, contents = to_wire(assignment), tables.contents(merged)
+        comparison = Comparison(list(map(from_wire, sent)))
+        to_wire(Survey(comparison.duties, comparison.duties_of))
+        # The step counters are the only copies, and all are equal.
+        sizes = (SHORT_BYTES * len(comparison.duties[at].tensors) for at in comparison.duties_of)
+        evidence = [from_wire(to_wire(Evidence(b"", bytes(size), (), 0))) for size in sizes]
+        assignment, tables = assign(comparison, comparison.copies([each.digests for each in evidence]))
+        answer, contents = to_wire(assignment), tables.contents([each.shared_values for each in evidence])
     seconds, plan, indexes = time.perf_counter() - start, from_wire(answer), []
     files: dict[str, int] = {}
     folder.mkdir(parents=True)

@@ -39,7 +39,7 @@ if _TYPE_CHECKING:
     from shardckpt.state.values.leaves import ForeignObject
 
 # Imported on first use, so that the commands which need no torch start without it.
-_HOMES = {
+_NAMES_BY_MODULE = {
     "api.copy": ("copy",),
     "api.load": ("load", "resume"),
     "api.preemption": ("Preemption",),
@@ -106,9 +106,9 @@ __all__ = [
 if not _TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for home, names in _HOMES.items():
+        for module, names in _NAMES_BY_MODULE.items():
             if name in names:
-                globals()[name] = value = getattr(_import_module(f"{__name__}.{home}"), name)
+                globals()[name] = value = getattr(_import_module(f"{__name__}.{module}"), name)
                 return value
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

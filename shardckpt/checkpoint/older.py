@@ -4,7 +4,7 @@
 |---|---|
 | `per-rank` in the tree | Values of which each rank may have its own. Only its index says whether it has. |
 | The same with the role `replica` | Replicas |
-| `own_copies`: a `part` and a `seat` beside a shared DTensor | Replicas if one mesh held them all, and otherwise weights |
+| `own_copies`: a `part` and a `seat` beside a shared DTensor | Replicas if one mesh held all, or else weights |
 """
 
 from collections.abc import Callable, Iterator

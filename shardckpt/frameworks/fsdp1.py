@@ -123,7 +123,7 @@ def _holders_of(wrapper: Any) -> tuple[int, int]:
 
 
 def _is_fsdps(hook: Any) -> bool:
-    return pytorch.home_of(hook).startswith("torch.distributed.fsdp")
+    return pytorch.defining_module(hook).startswith("torch.distributed.fsdp")
 
 
 def _stand_in(flat: Any, number: int) -> _StandIn:

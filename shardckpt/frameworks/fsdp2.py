@@ -8,7 +8,7 @@ from shardckpt.state.pytorch import is_instance
 
 
 class Fsdp2(Framework):
-    def homes(self, layer: nn.Module) -> dict[int, torch.device]:
+    def devices(self, layer: nn.Module) -> dict[int, torch.device]:
         """By id: the CPU for offloaded parameters, and the device that computes for buffers."""
         found = {}
         if is_instance(layer, "torch.distributed.fsdp", "FSDPModule"):

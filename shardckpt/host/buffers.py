@@ -3,10 +3,8 @@
 import ctypes
 import mmap
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import accumulate
 from typing import NamedTuple
 
 from shardckpt.storage.linux import IS_LINUX, address_of
@@ -19,17 +17,18 @@ _MADV_WIPEONFORK = 18
 _MADV_POPULATE_WRITE = 23
 _SMALL_COPY_BYTES = 64 << 10
 _Memory = ctypes.c_char * (1 << 62)  # one class for every length, since ctypes is slow to make them
-# Giving up the GIL costs more than a small copy does.
-_memmove_holding_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
-    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
-)
+# For small copies, which take less time than a call through ctypes and giving up the GIL.
+_ALL_MEMORY = memoryview(_Memory.from_address(0)).cast("B")
 if IS_LINUX:  # mmap's own madvise holds the GIL
     _madvise = ctypes.CDLL(None).madvise
     _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def copy_memory(to: int, source: int, length: int) -> None:
-    (ctypes.memmove if length > _SMALL_COPY_BYTES else _memmove_holding_gil)(to, source, length)
+    if length > _SMALL_COPY_BYTES:
+        ctypes.memmove(to, source, length)
+    else:
+        _ALL_MEMORY[to : to + length] = _ALL_MEMORY[source : source + length]
 
 
 def are_small(total: int, copies: int) -> bool:
@@ -37,9 +36,14 @@ def are_small(total: int, copies: int) -> bool:
 
 
 def gather_memory(to: int, sources: Sequence[int], lengths: Sequence[int]) -> None:
-    """Copies many ranges to lie one after another. The loop runs in C."""
-    copy = _memmove_holding_gil if are_small(sum(lengths), len(lengths)) else ctypes.memmove
-    deque(map(copy, accumulate(lengths, initial=to), sources, lengths), maxlen=0)
+    """Copies many ranges to lie one after another."""
+    is_small, memory = are_small(sum(lengths), len(lengths)), _ALL_MEMORY
+    for source, length in zip(sources, lengths, strict=True):
+        if is_small:
+            memory[to : to + length] = memory[source : source + length]
+        else:
+            ctypes.memmove(to, source, length)
+        to += length
 
 
 def memory_at(address: int, length: int) -> memoryview:

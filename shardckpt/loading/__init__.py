@@ -3,8 +3,8 @@
 Every rank follows `loader`, and the first rank's `leader` makes the decisions: its `choice` of a checkpoint, whether
 that fits, and when all fall back. A load has three parts, and all ranks finish each before any begins the next.
 
-1. Plan. The walk in `match` pairs the saved tree with the target, `fill` says how each kind of thing takes its part, and
-   `plan` collects the reads, the steps and every mismatch. Nothing changes.
+1. Plan. The walk in `match` pairs the saved tree with the target, `fill` says how each kind of thing takes its part,
+   and `plan` collects the reads, the steps and every mismatch. Nothing changes.
 2. Read. The tensors are filled, and every byte is checked.
 3. Restore. The steps give objects their state.
 

@@ -22,8 +22,8 @@ def is_fresh(run: Run, physical: Location | None) -> bool:
             f"The path leads to {run.location}, which holds no checkpoint. Through its links it leads to {physical}, "
             "which does. Pass the one that you mean."
         )
-    if homes := sorted({folder.summary.home or "another folder" for folder in run.foreign}):
-        log.warning("%s starts afresh. Its fallback has only checkpoints of %s.", run.location, some_of(homes, 3))
+    if others := sorted({folder.summary.home or "another folder" for folder in run.foreign}):
+        log.warning("%s starts afresh. Its fallback has only checkpoints of %s.", run.location, some_of(others, 3))
     return True
 
 

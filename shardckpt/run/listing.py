@@ -64,9 +64,9 @@ class Run:
         if own := {folder.summary.run for folder in primary if isinstance(folder, Committed)}:
             return own
         summaries = [folder.summary for folder in spare if isinstance(folder, Committed)]
-        homes = {str(self.location), str(self.location.physical)}
+        spellings = {str(self.location), str(self.location.physical)}
         claimed = {summary.run for summary in summaries if summary.home}
-        return {s.run for s in summaries if s.home in homes} or {s.run for s in summaries} - claimed
+        return {s.run for s in summaries if s.home in spellings} or {s.run for s in summaries} - claimed
 
     def _only_of(self, run_ids: set[str], folders: list[Folder]) -> list[Folder]:
         self.foreign = [f for f in folders if isinstance(f, Committed) and f.summary.run not in run_ids]

@@ -72,9 +72,9 @@ class TrainerOutput(Run):
 
     def _own_run_ids(self, primary: list[Folder], spare: list[Folder]) -> set[str]:
         """One output folder can hold several, since 1.0.0 gave each `checkpoint-N` an id of its own."""
-        homes = {str(self.location), str(self.location.physical)}
+        spellings = {str(self.location), str(self.location.physical)}
         at_home = {f.summary.run for f in primary if isinstance(f, Committed) and not isinstance(f, Stock)}
-        return at_home | {f.summary.run for f in spare if isinstance(f, Committed) and f.summary.home in homes}
+        return at_home | {f.summary.run for f in spare if isinstance(f, Committed) and f.summary.home in spellings}
 
     def _arrange(self, folders: list[Folder]) -> None:
         committed = sorted((folder for folder in folders if isinstance(folder, Committed)), key=self._order)

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -118,7 +119,7 @@ class Capture:
         return self._holders[key]
 
     def state(self, value: Any, path: Path, parameter: torch.Tensor, follows: bool = True) -> Tree:
-        """One field of a parameter's optimizer state. With `follows`, it is split like the parameter if it has its shape."""
+        """One field of a parameter's optimizer state. With `follows`, one of its shape is split like the parameter."""
         if not isinstance(value, torch.Tensor):
             return self.walk(value, path, len(path))
         like = parameter if follows else None
@@ -126,6 +127,21 @@ class Capture:
             self.noticing.notice(value, path, like)
         held = self._weight_holder(parameter, Pace.OPTIMIZER_STEP).hold(value, path, like)
         return held or self._by_parts(value, path)
+
+    def plain_state(self, values: list[Any], parameters: list[torch.Tensor]) -> list[Any] | None:
+        """`state` of each value, many times as fast. None unless they and their parameters are as plain as can be."""
+        if set(map(type, values)) != {torch.Tensor} or any(map(vars, values)) or not self._are_alike(parameters):
+            return None
+        held = self._weight_holder(parameters[0], Pace.OPTIMIZER_STEP).hold_all(values)
+        return held if held and all(map(torch.Tensor.is_contiguous, values)) else None
+
+    def _are_alike(self, parameters: list[torch.Tensor]) -> bool:
+        """Whether they are whole parameters, of one group of replicas or of none."""
+        if set(map(type, parameters)) != {nn.Parameter}:
+            return False
+        if not self.tensors.marks.isdisjoint(chain.from_iterable(filter(None, map(vars, parameters)))):
+            return False
+        return not self._replica_groups or len(set(map(self._replica_groups.get, map(id, parameters)))) == 1
 
     def _tensor(self, tensor: torch.Tensor, path: Path) -> Tree:
         if self.noticing:
@@ -150,15 +166,17 @@ class Capture:
         for key, item in state.items():
             held, at = None, (*path, key)
             if isinstance(item, torch.Tensor):
-                held = (self._buffers if pytorch.is_running_statistic(key) else self._weight_holder(item)).hold(
-                    item, at
-                )
+                holder = self._buffers if pytorch.is_running_statistic(key) else self._weight_holder(item)
+                held = holder.hold(item, at)
             tree[self._key(key, path)] = held or self.walk(item, at, depth + 1)
         return tree
 
     def _module(self, view: ModuleView, path: Path) -> Tree:
-        tree = OrderedDict()
-        for name, key in view.keys.items():
+        tree = OrderedDict.fromkeys(view.keys)
+        tree.update(parameters := self._plain_parameters(view))
+        for name, key in view.keys.items() if len(parameters) < len(tree) else ():
+            if name in parameters:
+                continue
             at = path + (name,)
             live = entry if (entry := view.state_dict[key]) is view.tensors.get(name) else view.live(name)
             if live is None:
@@ -175,6 +193,18 @@ class Capture:
             details |= view.stand_ins.during(partial(framework.details, view.parts))
         self.roles[path] = Role(MODULE, details)
         return tree
+
+    def _plain_parameters(self, view: ModuleView) -> dict[str, Tree]:
+        """Empty where they have to be held one by one."""
+        entries, tensors = view.state_dict, view.tensors
+        found = {
+            name: entry
+            for name, key in view.keys.items()
+            if type(entry := entries[key]) is nn.Parameter and entry is tensors.get(name)
+        }
+        parameters: list[torch.Tensor] = list(found.values())
+        held = self._weight_holder(parameters[0]).hold_all(parameters) if self._are_alike(parameters) else None
+        return dict(zip(found, held, strict=True)) if held else {}
 
     def _made_entry(self, view: ModuleView, name: str, path: Path) -> Tree:
         """One that state_dict() has made, such as extra state or a converted weight."""

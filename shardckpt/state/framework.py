@@ -97,7 +97,7 @@ class Framework:
     def replicas(self, wrapper_or_engine: object) -> Replicas | None:
         return None
 
-    def homes(self, layer: nn.Module) -> dict[int, torch.device]:
+    def devices(self, layer: nn.Module) -> dict[int, torch.device]:
         """By id, the devices on which particular tensors are to leave the meta device."""
         return {}
 

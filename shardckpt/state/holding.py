@@ -1,12 +1,14 @@
 """Gives each distinct live tensor one Held, so that tied tensors are saved once."""
 
 from collections.abc import Hashable
-from operator import attrgetter
+from itertools import compress, count
+from operator import attrgetter, is_not
+from typing import Any
 
 import torch
 from torch import nn
 
-from shardckpt.errors import UsageError
+from shardckpt.errors import ShardckptError, UsageError
 from shardckpt.format.copies import MARKED, VALUES, WEIGHTS
 from shardckpt.format.values import Path
 from shardckpt.host.tensors import UNRELATED, Form, Held, Holders, Pace, is_opaque, tensors_inside
@@ -16,6 +18,7 @@ from shardckpt.state.tensors.subclasses import PLAIN_TYPES
 from shardckpt.text import shown
 
 _kind_of = attrgetter("__class__", "dtype", "shape", "device", "requires_grad")
+_ABOVE_ANY_OFFSET = 1 << 40  # in bytes, within one storage
 
 
 class Ties:
@@ -50,15 +53,47 @@ class Holder:
         except RuntimeError:  # a nested tensor has no shape, and a sparse one no address
             return self._examine(tensor, path, like)
         form = self._forms.get(kind)
-        has_memory = address > tensor.storage_offset() * kind[1].itemsize  # a freed storage begins at 0
-        if form is None or not has_memory or address in self._held:
-            count, held = len(self._held), self._examine(tensor, path, like)
-            if held and held.data and len(self._held) > count:
+        if form is None or not _has_memory(tensor, address) or address in self._held:
+            known = len(self._held)
+            held = self._examine(tensor, path, like)
+            if held and held.data and len(self._held) > known:
                 self._forms[kind] = held.form
             return held
-        may_be_rebound = kind[-1] or kind[0] is nn.Parameter  # as by half(), which sets a parameter's data
-        held = self._held[address] = Held(form, (tensor.detach() if may_be_rebound else tensor,))
+        held = self._held[address] = Held(form, (tensor.detach() if _may_be_rebound(tensor) else tensor,))
         return held
+
+    def hold_all(self, tensors: list[torch.Tensor]) -> list[Any] | None:
+        """`hold` of each, with the loops in C, for unmarked tensors of torch's own classes.
+
+        None where they have to be held one by one, which also names any fault.
+        """
+        try:
+            return self._hold_all(tensors)
+        except (RuntimeError, ShardckptError):
+            return None
+
+    def _hold_all(self, tensors: list[torch.Tensor]) -> list[Any] | None:
+        addresses = list(map(torch.Tensor.data_ptr, tensors))
+        if min(addresses) < _ABOVE_ANY_OFFSET and not all(map(_has_memory, tensors, addresses)):
+            return None
+        first_of_kind: dict[Hashable, int] = {}
+        firsts = list(map(first_of_kind.setdefault, map(_kind_of, tensors), count()))
+        forms = {}
+        for kind, at in first_of_kind.items():
+            if kind not in self._forms and not self._learn(tensors[at]):
+                return None
+            forms[at] = self._forms[kind]
+        may_be_rebound = any(_may_be_rebound(tensors[at]) for at in forms)
+        data = map(torch.Tensor.detach, tensors) if may_be_rebound else tensors
+        new = list(map(Held, map(forms.__getitem__, firsts), zip(data)))
+        found: list[Any] = list(map(self._held.setdefault, addresses, new))
+        for at in compress(count(), map(is_not, found, new)):  # tied, or another view of the same memory
+            found[at] = self.hold(tensors[at], ())
+        return found
+
+    def _learn(self, tensor: torch.Tensor) -> bool:
+        self.hold(tensor, ())
+        return _kind_of(tensor) in self._forms
 
     def _examine(self, tensor: torch.Tensor, path: Path, like: torch.Tensor | None) -> Held | None:
         if tensor.is_meta or nn.parameter.is_lazy(tensor):
@@ -99,6 +134,16 @@ class Holder:
         if holders.kind == VALUES and (kind or is_marked_sharded(tensor)):
             return holders._replace(kind=WEIGHTS)
         return holders
+
+
+def _has_memory(tensor: torch.Tensor, address: int) -> bool:
+    """A freed storage begins at 0."""
+    return address >= _ABOVE_ANY_OFFSET or address > tensor.storage_offset() * tensor.itemsize
+
+
+def _may_be_rebound(tensor: torch.Tensor) -> bool:
+    """As by half(), which sets a parameter's data."""
+    return tensor.requires_grad or type(tensor) is nn.Parameter
 
 
 def _holds_more_than_its_values(tensor: torch.Tensor) -> bool:

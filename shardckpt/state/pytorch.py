@@ -1,7 +1,7 @@
 """torch's modules, optimizers and tensors, and every use of their private attributes."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -23,7 +23,7 @@ NAMES_LEFT_OUT_OF_KEYS = ("_checkpoint_wrapped_module", "_original_module")
 _RENAMING_HOOKS = "torch.nn.utils.parametrizations"
 _WRAPPERS_HOOKS = ("torch.distributed.", "torch._dynamo.")
 # Where torch's and torchdata's loaders look up the function that a worker process runs.
-WORKER_LOOP_HOMES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.stateful_dataloader")
+WORKER_LOOP_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.stateful_dataloader")
 WORKER_LOOP = "_worker_loop"
 SCHEDULER_KEYS_BY_GROUP = (
     "base_lrs",
@@ -46,8 +46,8 @@ def is_instance(value: object, module: str, name: str) -> bool:
 def wrapped_child(module: nn.Module) -> str | None:
     """The attribute under which a wrapper keeps the real module."""
     if module._modules:
-        for (home, name), child in _WRAPPED_CHILD.items():
-            if child in module._modules and is_instance(module, home, name):
+        for (package, name), child in _WRAPPED_CHILD.items():
+            if child in module._modules and is_instance(module, package, name):
                 return child
     return None
 
@@ -67,11 +67,12 @@ def submodules(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def own_tensors(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    return chain(module._parameters.items(), module._buffers.items())
+def own_tensors(module: nn.Module) -> Iterable[tuple[str, Any]]:
+    parameters, buffers = module._parameters, module._buffers
+    return chain(parameters.items(), buffers.items()) if buffers else parameters.items()
 
 
-def home_of(hook: Any) -> str:
+def defining_module(hook: Any) -> str:
     return getattr(getattr(hook, "hook", hook), "__module__", None) or ""
 
 
@@ -81,15 +82,15 @@ def overrides_load_state_dict(module: nn.Module) -> bool:
 
 def transforms_on_load(module: nn.Module) -> bool:
     """Whether loading may do anything to the values of this module or its children but copy them."""
-    if not home_of(module._load_from_state_dict).startswith("torch.nn.modules."):
+    if not defining_module(module._load_from_state_dict).startswith("torch.nn.modules."):
         return True
     harmless = (*_WRAPPERS_HOOKS, _RENAMING_HOOKS)
-    return not all(home_of(hook).startswith(harmless) for hook in module._load_state_dict_pre_hooks.values())
+    return not all(defining_module(hook).startswith(harmless) for hook in module._load_state_dict_pre_hooks.values())
 
 
 def renames_old_names(module: nn.Module) -> bool:
     """True under weight_norm, whose hook only takes the names that its predecessor saved."""
-    return any(home_of(hook) == _RENAMING_HOOKS for hook in module._load_state_dict_pre_hooks.values())
+    return any(defining_module(hook) == _RENAMING_HOOKS for hook in module._load_state_dict_pre_hooks.values())
 
 
 def adapts_old_names(module: nn.Module) -> bool:
@@ -99,7 +100,8 @@ def adapts_old_names(module: nn.Module) -> bool:
 
 def may_forgive_names(module: nn.Module) -> bool:
     """Whether it has a hook that is shown the missing and unexpected names, and may strike some out."""
-    return not all(home_of(hook).startswith(_WRAPPERS_HOOKS) for hook in module._load_state_dict_post_hooks.values())
+    hooks = module._load_state_dict_post_hooks.values()
+    return not all(defining_module(hook).startswith(_WRAPPERS_HOOKS) for hook in hooks)
 
 
 def has_post_load_hooks(module: nn.Module) -> bool:

@@ -87,8 +87,8 @@ def names_by_path(tree: Tree, names: Collection[Any]) -> dict[Any, Any]:
     models = {
         at: model for at, model in dicts_in(tree) if all(isinstance(model.get(name), TensorLeaf) for name in names)
     }
-    homes = list(models) if len(models) == 1 else [at for at in models if at[-1:] == (MODEL,)]
-    return {dotted((*homes[0], name)): name for name in names} if len(homes) == 1 else {}
+    candidates = list(models) if len(models) == 1 else [at for at in models if at[-1:] == (MODEL,)]
+    return {dotted((*candidates[0], name)): name for name in names} if len(candidates) == 1 else {}
 
 
 def dicts_in(node: Tree, path: Path = ()) -> Iterator[tuple[Path, dict[Any, Any]]]:

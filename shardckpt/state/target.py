@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -164,13 +165,13 @@ class Target:
                     yield from self._named_tensors(item, (*path, key))
 
     def parameter_keys(self, groups: list[list[Any]]) -> list[list[str | int]]:
-        """What an optimizer's state is stored under: a dotted path or, for a parameter outside the target, a position."""
+        """What an optimizer's state is stored under: a dotted path, or the position of a parameter that has none."""
         keys: list[list[str | int]] = []
         count = 0
         for group in groups:
-            paths = [self.parameter_paths.get(id(parameter)) for parameter in group]
+            paths = map(self.parameter_paths.get, map(id, group))
             keys.append([count + at if path is None else dotted(path) for at, path in enumerate(paths)])
             count += len(group)
-        if len({key for group in keys for key in group}) != len({id(p) for group in groups for p in group}):
+        if len(set(chain(*keys))) != len(set(map(id, chain(*groups)))):
             raise UsageError("Two parameters have the same dotted path in the target. Rename one of its keys.")
         return keys

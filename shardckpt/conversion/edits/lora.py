@@ -32,10 +32,10 @@ def picks_an_adapted_model(source: Source, keys: list[Key]) -> bool:
         picked = {dotted(at) for at, _ in tensors_in(select(source.tree, keys, source.kind))}
     except NotFoundError:
         return False
-    homes = {name.partition(PREFIX)[0] for name in picked if PREFIX in name}
-    homes |= {prefix for prefix, details in recorded_models(source) if "adapters" in details}
+    roots = {name.partition(PREFIX)[0] for name in picked if PREFIX in name}
+    roots |= {prefix for prefix, details in recorded_models(source) if "adapters" in details}
     names = [dotted(at) for at, _ in tensors_in(source.tree)]
-    models = ([name for name in names if name.startswith(home)] for home in homes)
+    models = ([name for name in names if name.startswith(root)] for root in roots)
     return any(model and picked.issuperset(model) for model in models)
 
 
@@ -45,8 +45,8 @@ def keep_adapted_model(source: Source) -> None:
     details = recorded.details if recorded else {}
     scope = recorded.prefix if recorded and recorded.prefix is not None else dotted((*model_path(source.tree), ""))
     paths = {dotted(at): at for at, leaf in leaves(source.tree) if isinstance(leaf, TensorLeaf)}
-    homes = {name.partition(PREFIX)[0] for name in paths if name.startswith(scope) and PREFIX in name}
-    prefix = homes.pop() if len(homes) == 1 else scope
+    roots = {name.partition(PREFIX)[0] for name in paths if name.startswith(scope) and PREFIX in name}
+    prefix = roots.pop() if len(roots) == 1 else scope
 
     def inner(name: str) -> str:
         parts = name.removeprefix(prefix).split(".")

@@ -70,9 +70,9 @@ class _Export:
         source.roles = {(): Role(MODULE, {**self._details, "config": json.dumps(self._config)})}
 
     def _refuse_other_tensors(self) -> None:
-        homes = {self._inventory.paths[self._prefix + name][:-1] for name in self._inventory.under(self._prefix)}
+        parents = {self._inventory.paths[self._prefix + name][:-1] for name in self._inventory.under(self._prefix)}
         for path, leaf in leaves(self._source.tree):
-            is_weight = path[:-1] in homes and dotted(path).endswith(".weight")
+            is_weight = path[:-1] in parents and dotted(path).endswith(".weight")
             if is_weight and type(leaf) is Tagged and any(tensors_in(leaf)):
                 raise UnsupportedError(
                     f"{shown(path)} is no plain tensor ({kind_of(leaf)}). Load the model, and call save_pretrained."
@@ -83,11 +83,11 @@ class _Export:
         if self._scope is not None:
             return
         paths = {name: self._inventory.paths[self._prefix + name] for name in self._inventory.under(self._prefix)}
-        homes = {paths[name][:-1] for name in paths.keys() - set(unknown)}
+        parents = {paths[name][:-1] for name in paths.keys() - set(unknown)}
         for name in unknown:
             parts = name.split(".")
             inner = (".".join(parts[start:end]) for start in range(1, len(parts)) for end in (-1, None))
-            if "state" in parts[:-1] or not known.isdisjoint(inner) or (homes and paths[name][:-1] not in homes):
+            if "state" in parts[:-1] or not known.isdisjoint(inner) or (parents and paths[name][:-1] not in parents):
                 self._strays.add(name)
 
     def _unchecked(self) -> Weights:

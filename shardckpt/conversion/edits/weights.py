@@ -59,10 +59,10 @@ def _without_optimizers(found: list[tuple[Path, Any]], tree: Any) -> list[tuple[
     return [(at, node) for at, node in found if not dotted(at).startswith(prefixes)] or found
 
 
-def _by_name(found: list[tuple[Path, Any]], home: Path) -> dict[str, Any]:
+def _by_name(found: list[tuple[Path, Any]], root: Path) -> dict[str, Any]:
     named: dict[str, Any] = OrderedDict()
     for at, node in found:
-        name = dotted(at[len(home) :]) or "tensor"
+        name = dotted(at[len(root) :]) or "tensor"
         if named.setdefault(name, node) is not node:
             raise UsageError(f"Two tensors would both be named {name}. Pick one with --only, or convert to .pt.")
     return named

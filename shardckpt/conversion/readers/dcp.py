@@ -93,12 +93,12 @@ def _name_optimizer_state(source: Source) -> None:
         if not is_optimizer_state(optimizer):
             continue
         names = {key for group in optimizer["param_groups"] for key in group["params"]}
-        homes = [at for at, branch in dicts.items() if names <= branch.keys() and at[: len(path)] != path]
+        models = [at for at, branch in dicts.items() if names <= branch.keys() and at[: len(path)] != path]
         if all(type(name) is int for name in names):
             optimizer["state"] = {int(key): fields for key, fields in optimizer["state"].items()}
-        elif homes:
-            home = next((at for at in homes if at[-1:] == ("model",)), homes[0])
-            optimizer["state"] = {dotted((*home, name)): fields for name, fields in optimizer["state"].items()}
+        elif models:
+            model = next((at for at in models if at[-1:] == ("model",)), models[0])
+            optimizer["state"] = {dotted((*model, name)): fields for name, fields in optimizer["state"].items()}
             for group in optimizer["param_groups"]:
-                group["params"] = [dotted((*home, name)) for name in group["params"]]
+                group["params"] = [dotted((*model, name)) for name in group["params"]]
             source.roles[path] = Role(OPTIMIZER, {"masters": False})

@@ -72,7 +72,7 @@ class DTensorKind(WrapperKind):
         axes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
         return prod(count for how, count in axes if not how.is_replicate()) < torch.distributed.get_world_size()
 
-    def home(self, tensor: Any) -> torch.device:
+    def device(self, tensor: Any) -> torch.device:
         return torch.device(tensor.device_mesh.device_type)
 
     def wrapped_like(self, local: torch.Tensor, like: Any) -> torch.Tensor:

@@ -14,9 +14,9 @@ from shardckpt.checkpoint import view
 from shardckpt.errors import DamagedError
 from shardckpt.frameworks.dcp.metadata import Outline, metadata_of
 from shardckpt.host.workers import ProgressCallback, paused_collection
+from shardckpt.integrations.dcp.members import team_of, with_members
 from shardckpt.integrations.dcp.outline import outline_of, stored_entries
 from shardckpt.integrations.dcp.reads import Reads
-from shardckpt.integrations.dcp.seats import seated, team_of
 from shardckpt.loading.choice import Choice
 from shardckpt.loading.leader import Leader
 from shardckpt.loading.loader import LoadResult, follow, viewed
@@ -99,7 +99,7 @@ class Reader(StorageReader):
         return plan
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        return seated(plans)
+        return with_members(plans)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         options = self._options()

@@ -17,7 +17,7 @@ from shardckpt.api.teams import seconds_of
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.host.workers import paused_collection
 from shardckpt.integrations.dcp.items import paths_in, state_of
-from shardckpt.integrations.dcp.seats import seated, team_of
+from shardckpt.integrations.dcp.members import team_of, with_members
 from shardckpt.ranks.job import is_distributed
 from shardckpt.run.numbers import step_number
 from shardckpt.saving.commit.transaction import SaveResult
@@ -65,7 +65,7 @@ class Writer(StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        return seated(plans)
+        return with_members(plans)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         """Runs the whole transaction, since a full disk takes more rounds than DCP has."""

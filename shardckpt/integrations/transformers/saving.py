@@ -72,8 +72,8 @@ class Saver:
 
     def step_of(self, folder: str | None, output: Path) -> int | None:
         """None unless it is a `checkpoint-N` of this job."""
-        homes = (locate(output).physical, self.fallback and self.fallback.physical)
-        if folder and locate(folder).parent.physical in homes:
+        runs = (locate(output).physical, self.fallback and self.fallback.physical)
+        if folder and locate(folder).parent.physical in runs:
             return names.parse_trainer_folder(Path(folder).name)
         return None
 

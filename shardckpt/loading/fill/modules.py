@@ -230,13 +230,13 @@ class _ModuleLoad:
     def _saved_versions(self) -> dict[str, Any] | None:
         """The versions that the submodules had when they were saved, by the prefixes that they have now."""
         plan, by_name = self._plan, {}
-        home = plan.renaming.origin(self._path)
+        origin = plan.renaming.origin(self._path)
         for path, role in plan.view.roles.items():
             versions = role.details.get("versions") if role.kind == MODULE else None
-            if isinstance(versions, dict) and (path == home or plan.renaming.pairs):
+            if isinstance(versions, dict) and (path == origin or plan.renaming.pairs):
                 for name, version in versions.items():
-                    name = f"{name}.".removeprefix(self._prefix).rstrip(".") if path == home else name
-                    place = self._path if path == home else path
+                    name = f"{name}.".removeprefix(self._prefix).rstrip(".") if path == origin else name
+                    place = self._path if path == origin else path
                     saved_name = dotted((*place, self._view.without_wrappers(name))).rstrip(".")
                     by_name[plan.renaming.to_live(saved_name)] = version
         prefixes = pytorch.module_versions(self._view.state_dict) or {}

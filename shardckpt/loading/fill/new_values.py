@@ -1,4 +1,4 @@
-"""Makes new values for a load_state_dict to take. Tensors get the class and the split of the live ones in their places."""
+"""Makes new values for a load_state_dict. Tensors get the class and the split of the live ones in their places."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -15,7 +15,7 @@ from shardckpt.format.values import Path, Tagged, Tree
 from shardckpt.loading.hooks import PresentState, hooks_of
 from shardckpt.loading.match.reviving import is_data, is_trained
 from shardckpt.loading.match.walk import Destination, Entries, Value, descend, match
-from shardckpt.loading.plan.meta_device import usual_home
+from shardckpt.loading.plan.meta_device import usual_device
 from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.loading.plan.reads import Saved
 from shardckpt.loading.plan.tensors import is_saved_by_parts
@@ -99,7 +99,7 @@ class NewValues(Destination):
         return None
 
     def _can_carry(self, template: Any, saved: Tree) -> bool:
-        """Whether a copy of it can take the saved values. A misfit is no error, since the object may not use that entry."""
+        """Whether a copy of it can take the saved values. A misfit is no error: the object may not use that entry."""
         kinds = self.plan.kinds
         if isinstance(saved, StoredTensor):
             is_dense = isinstance(template, torch.Tensor) and kinds.is_dense(template)
@@ -117,7 +117,7 @@ class NewValues(Destination):
         if needs_parts or is_saved_by_parts(template, saved):
             plan.tensors.fill(new := subclasses.copy_of(template.detach()), saved, path)
             return new
-        new = torch.empty_like(template, device=usual_home(template, kinds) if template.is_meta else None)
+        new = torch.empty_like(template, device=usual_device(template, kinds) if template.is_meta else None)
         plan.tensors.read_into(kinds.hold(new, path, like=template), saved, path)
         marks.copy_marks(new, template)
         return new

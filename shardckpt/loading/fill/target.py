@@ -47,8 +47,9 @@ def plan_load(plan: LoadPlan, is_one_of_several: bool) -> None:
     with_changes_undone(partial(_plan_entries, plan, saved))
     plan.steps += [engine.refresh for engine in plan.target.engines]
     if findings.left_in_parts:
+        names = some_of(map(shown, findings.left_in_parts), 3)
         findings.warnings.append(
-            f"{some_of(map(shown, findings.left_in_parts), 3)}: a tensor subclass came back as a dict of parts, since the "
+            f"{names}: a tensor subclass came back as a dict of parts, since the "
             "target shows no tensor like it there. For an optimizer's state, put the optimizer itself in the target."
         )
     _find_other_skips(plan, saved, ())

@@ -29,7 +29,7 @@ _CANNOT_REBUILD = (ArithmeticError, AttributeError, LookupError, TypeError, Valu
 
 
 class Reviver:
-    """It gives one node its type, once the walk has finished its parts. `note` is told of each live object that stays."""
+    """It gives a node its type, once the walk has done its parts. `note` is told of each live object that stays."""
 
     def __init__(self, frameworks: Frameworks, note: Callable[[str], object] = lambda _: None) -> None:
         self.frameworks, self._note = frameworks, note

@@ -21,16 +21,16 @@ class Replacements:
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         """The memory that a step will swap into it."""
-        new = self._memory_for(tensor, self._homes.get(id(tensor)) or usual_home(tensor, self._target.tensors))
+        new = self._memory_for(tensor, self._devices.get(id(tensor)) or usual_device(tensor, self._target.tensors))
         if id(tensor) not in self._swapped:
             self._swapped.add(id(tensor))
             # Swapping keeps the object, which ties and optimizers refer to.
             self._steps.append(lambda: torch.utils.swap_tensors(tensor, new))
         return new
 
-    def _memory_for(self, tensor: torch.Tensor, home: torch.device) -> torch.Tensor:
+    def _memory_for(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         if id(tensor) not in self._made:
-            new = self._empty_like(tensor, home)
+            new = self._empty_like(tensor, device)
             if isinstance(tensor, torch.nn.Parameter):
                 new = torch.nn.Parameter(new, tensor.requires_grad)
             self._warn_of_another_class(tensor, new)
@@ -38,35 +38,35 @@ class Replacements:
             self._made[id(tensor)] = tensor, new
         return self._made[id(tensor)][1]
 
-    def _empty_like(self, tensor: torch.Tensor, home: torch.device) -> torch.Tensor:
+    def _empty_like(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         if not self._target.tensors.wrapper(tensor) or self._target.tensors.wraps_a_subclass(tensor):
-            new = subclasses.rebuilt_with(tensor, lambda part: self._part(part, home))
+            new = subclasses.rebuilt_with(tensor, lambda part: self._part(part, device))
             if new is not None and not new.is_meta:  # its settings can name the device
                 return new
         try:
-            return torch.empty_like(tensor, device=home)
+            return torch.empty_like(tensor, device=device)
         except (NotImplementedError, TypeError) as error:
             raise UnsupportedError(
                 f"A {type_name(tensor)} cannot leave the meta device, as its class supports neither "
                 "__tensor_unflatten__ nor empty_like. Build it on a real device."
             ) from error
 
-    def _part(self, part: torch.Tensor, home: torch.device) -> torch.Tensor:
+    def _part(self, part: torch.Tensor, device: torch.device) -> torch.Tensor:
         # Detached, because the target may hold the part too, and a swap puts its replacement on the meta device.
-        return self._memory_for(part, home).detach() if part.is_meta else part
+        return self._memory_for(part, device).detach() if part.is_meta else part
 
     def _warn_of_another_class(self, tensor: torch.Tensor, new: torch.Tensor) -> None:
         if type(new) is not type(tensor):
             self._findings.warn_once(f"A {type_name(tensor)} leaves the meta device as a {type_name(new)}.")
 
     @cached_property
-    def _homes(self) -> dict[int, torch.device]:
+    def _devices(self) -> dict[int, torch.device]:
         layers = [layer for view in self._target.modules.values() for _, layer in view.parts]
-        homes = (framework.homes(layer) for framework in self._target.frameworks for layer in layers)
-        return {key: device for found in homes for key, device in found.items()}
+        by_layer = (framework.devices(layer) for framework in self._target.frameworks for layer in layers)
+        return {key: device for found in by_layer for key, device in found.items()}
 
 
-def usual_home(tensor: torch.Tensor, kinds: TensorKinds) -> torch.device:
+def usual_device(tensor: torch.Tensor, kinds: TensorKinds) -> torch.device:
     """Where a tensor on the meta device gets its memory, unless a framework wants it elsewhere."""
-    device = kind.home(tensor) if (kind := kinds.wrapper(tensor)) else torch.get_default_device()
+    device = kind.device(tensor) if (kind := kinds.wrapper(tensor)) else torch.get_default_device()
     return torch.device("cpu") if device.type == "meta" else device

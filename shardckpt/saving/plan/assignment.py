@@ -87,10 +87,8 @@ def assign(comparison: Comparison, copies: dict[Path, Copies]) -> tuple[Assignme
     tasks = {variant: _tasks(comparison, variant, numbering, copies, sources) for variant in merged.variants}
     positions = {variant: at for at, variant in enumerate(tasks)}
     tasks_of = [positions[variant] for variant in merged.variant_of]
-    unequal = unequal_weights(copies)
-    return Assignment(
-        os.urandom(16), layouts, layout_of, list(sources), list(tasks.values()), tasks_of, unequal
-    ), tables
+    token, unequal = os.urandom(16), unequal_weights(copies)
+    return Assignment(token, layouts, layout_of, list(sources), list(tasks.values()), tasks_of, unequal), tables
 
 
 def unequal_weights(copies: dict[Path, Copies]) -> tuple[str, ...]:
@@ -116,22 +114,28 @@ class _Numbering:
         self.rows: list[Row] = []  # by number, the row whose holders write it
         self.kinds: list[Kind] = []
         self._numbers: dict[tuple[Variant, int], int] = {}
+        self._has_ties = any(type(variant.ties) is not range for variant in comparison.merged.variants)
 
     def number_of(self, row: Row, _: Path) -> Any:
         if row.kind is None:
             self.values.append(row)
             return self._marker
+        if not self._has_ties:
+            return self._new_number(row, row.kind)
         first = self._comparison.merged.variant_of[self._comparison.holding_of[row.number].first]
         keys = {variant: (variant, variant.ties[at]) for variant, at in row.positions.items()}
         number = self._numbers.get(keys[first])
         # The boxes of a split tensor come from several ranks, all of which must have the tie.
         if number is None or (row.kind.is_split and any(self._numbers.get(key) != number for key in keys.values())):
-            number = len(self.rows)
-            self.rows.append(row)
-            self.kinds.append(row.kind)
+            number = self._new_number(row, row.kind)
         for key in (keys[first],) if self.unequal_copies_of(row) else keys.values():
             self._numbers.setdefault(key, number)
         return number
+
+    def _new_number(self, row: Row, kind: Kind) -> int:
+        self.rows.append(row)
+        self.kinds.append(kind)
+        return len(self.rows) - 1
 
     def unequal_copies_of(self, row: Row) -> Copies | None:
         copies = self._copies.get(self._comparison.merged.units[row.unit].path) if self._copies else None
@@ -209,9 +213,10 @@ def _holders_by_box(comparison: Comparison, row: Row, held: NDArray[np.uint32]) 
         for box in comparison.shares[rank][share - 1].boxes if share else ():
             holders.setdefault(box, []).append(rank)
     if not tiles(list(holders), whole(shape)):
+        name = shown(comparison.merged.units[row.unit].path)
         raise RankError(
-            f"The ranks' parts of {shown(comparison.merged.units[row.unit].path)} do not cover its shape {shape} exactly "
-            f"once: they hold {sum(box.volume for box in holders):,} of {prod(shape):,} elements. Every rank that holds "
+            f"The ranks' parts of {name} do not cover its shape {shape} exactly once: they hold "
+            f"{sum(box.volume for box in holders):,} of {prod(shape):,} elements. Every rank that holds "
             "a part must call save (so not with alone=True), and declared offsets must not overlap."
         )
     return holders

@@ -12,11 +12,13 @@ import zstandard
 from shardckpt.format.envelope import unpack
 from shardckpt.format.trees import is_sequence, with_branches
 from shardckpt.format.values import PER_RANK, Path, Tagged, TensorLeaf, Tree, decode
-from shardckpt.saving.plan.outline import TENSOR, Holdings, Kind, Style
+from shardckpt.saving.plan.outline import SHELLS, TENSOR, Holdings, Kind, Style
 from shardckpt.state.optimizers.kinds import POOLED
 from shardckpt.state.optimizers.places import PLACES
 from shardckpt.state.optimizers.usual import UNNAMED
 from shardckpt.state.tensors.axis_orders import AXIS_ORDERS
+
+_USUAL_SHELLS = {shell: kind for kind, shell in SHELLS.items()}
 
 
 class Node(NamedTuple):
@@ -122,7 +124,7 @@ class Merged:
                 by_key.setdefault(key, {})[variant] = child
         items = []
         for position, (key, children) in enumerate(by_key.items()):
-            below = {variant: (*own, key) for variant, own in own_paths.items()}
+            below = own_paths and {variant: (*own, key) for variant, own in own_paths.items()}
             if first.style == Style.GROUPS:
                 below = {variant: (*path, list(nodes[variant].children).index(key)) for variant in children}
                 key = position
@@ -135,11 +137,12 @@ class Merged:
         """For nodes with one label, inside the last unit."""
         variant, first = next(iter(nodes.items()))
         if first.shell is None:
-            positions = {each: (node.tensors or node.values).start for each, node in nodes.items()}
-            kind = variant.kinds[positions[variant]] if first.tensors else None
-            self.rows.append(row := Row(len(self.rows), kind, positions, len(self.units) - 1))
-            for each, position in positions.items():
+            kind = variant.kinds[first.tensors.start] if first.tensors else None
+            row = Row(len(self.rows), kind, {}, len(self.units) - 1)
+            for each, node in nodes.items():
+                position = row.positions[each] = (node.tensors or node.values).start
                 (each.tensor_rows if kind else each.value_rows)[position] = row.number
+            self.rows.append(row)
             return row
         items = [
             (key, self._alike({each: node.children[key] for each, node in nodes.items()})) for key in first.children
@@ -150,7 +153,7 @@ class Merged:
 
 def _shell_of(node: Node) -> Tree:
     assert node.shell
-    return _decoded(unpack(node.shell))
+    return _USUAL_SHELLS[node.shell]() if node.shell in _USUAL_SHELLS else _decoded(unpack(node.shell))
 
 
 def _can_be_united(nodes: Nodes) -> bool:

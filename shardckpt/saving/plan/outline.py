@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from enum import IntEnum
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,16 +98,13 @@ def _for_the_wire(node: Skeleton, path: Path) -> Any:
     if type(node) is int:
         return node
     shell, style, keys, nodes = node
-    encoded_keys = ("tuple", *(encode(key, lambda *_: 0, path) for key in keys))
-    return (
-        shell,
-        style,
-        encoded_keys,
-        [_for_the_wire(each, (*path, key)) for key, each in zip(keys, nodes, strict=True)],
-    )
+    names = ("tuple", *[key if type(key) is str and key.isascii() else encode(key, lambda *_: 0, path) for key in keys])
+    if nodes.count(TENSOR) < len(nodes):
+        nodes = [_for_the_wire(each, (*path, key)) for key, each in zip(keys, nodes, strict=True)]
+    return shell, style, names, nodes
 
 
-_SHELLS = {kind: packed(kind()) for kind in (dict, OrderedDict, list, tuple)}
+SHELLS = {kind: packed(kind()) for kind in (dict, OrderedDict, list, tuple)}
 _ONLY_HELD = {Held}
 
 
@@ -171,7 +169,7 @@ class Outline:
             nodes = tuple(self._of_optimizer(item, (*path, key), depth) for key, item in entries.items())
         else:
             nodes = tuple([self._node(item, path + (key,), depth) for key, item in entries.items()])
-        shell = _SHELLS.get(type(node)) or packed(with_branches(node, []), path)
+        shell = SHELLS.get(type(node)) or packed(with_branches(node, []), path)
         return shell, Style.OBJECT if self._is_one_object(path, first) else Style.OPEN, tuple(entries), nodes
 
     def _is_one_object(self, path: Path, first_tensor: int) -> bool:
@@ -181,6 +179,8 @@ class Outline:
         return not any(held.form.is_split or held.form.holders.are_unrelated for held in self.tensors[first_tensor:])
 
     def _of_optimizer(self, node: Tree, path: Path, depth: int) -> Skeleton:
+        if path[-1] == "state" and (skeleton := self._of_plain_state(node)):
+            return skeleton
         if path[-1] != "param_groups":
             return self._node(node, path, depth, stays_open=path[-1] == "state")
         keys: list[tuple[Any, ...]] = []
@@ -188,4 +188,16 @@ class Outline:
             names = tuple(group["params"])
             keys.append(names or (None, len(keys)))
         nodes = tuple(self._node(group, (*path, at), depth + 1, stays_open=True) for at, group in enumerate(node))
-        return _SHELLS[list], Style.GROUPS, tuple(keys), nodes
+        return SHELLS[list], Style.GROUPS, tuple(keys), nodes
+
+    def _of_plain_state(self, state: Tree) -> Skeleton:
+        """What `_node` gives, without a call for each parameter. None unless each has tensors and nothing else."""
+        if type(state) is not dict or set(map(type, state.values())) != {dict}:
+            return None
+        tensors = list(chain.from_iterable(map(dict.values, state.values())))
+        if set(map(type, tensors)) != _ONLY_HELD:
+            return None
+        self.tensors += tensors
+        fields = list(map(tuple, state.values()))
+        nodes = {names: (SHELLS[dict], Style.OPEN, names, (TENSOR,) * len(names)) for names in set(fields)}
+        return SHELLS[dict], Style.OPEN, tuple(state), tuple(map(nodes.__getitem__, fields))

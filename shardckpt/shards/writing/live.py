@@ -42,10 +42,12 @@ class LiveShard(ShardSource):
 
     def data(self) -> list[Any]:
         """For each piece, a view of its box, or the lazy tensor that it is a box of."""
-        found = []
+        tensors, found = self._tensors, []
+        if positions := self.layout.whole_tensors:
+            return [tensors[at].data[0] for at in positions]
         for piece in self.layout.pieces:
             tensor, part = piece.origin
-            held = self._tensors[tensor]
+            held = tensors[tensor]
             data = held.data[part]
             if not piece.is_whole and piece.box != held.form.boxes[part] and not isinstance(data, TensorLeaf):
                 data = data[piece.box.slices_in(held.form.boxes[part])]

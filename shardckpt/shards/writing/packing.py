@@ -58,6 +58,8 @@ class ShardLayout:
         self.pace, self.device = pieces[0].form.pace, pieces[0].form.device
         self.itemsize = self.pieces[-1].itemsize
         self.has_complex = any(piece.form.dtype.startswith("complex") for piece in pieces)
+        is_all_whole = all(piece.is_whole for piece in pieces)
+        self.whole_tensors = [piece.origin.tensor for piece in self.pieces] if is_all_whole else None  # their positions
         self.lengths = tuple(piece.length for piece in self.pieces)
         self.data_size = sum(self.lengths)
         typical = max(1, self.data_size // len(pieces) // _CHUNKS_PER_PIECE)

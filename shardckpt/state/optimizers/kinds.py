@@ -29,6 +29,8 @@ class Capturing(Protocol):
 
     def state(self, value: Any, path: Path, parameter: torch.Tensor, follows: bool = True) -> Tree: ...
 
+    def plain_state(self, values: list[Any], parameters: list[torch.Tensor]) -> list[Any] | None: ...
+
 
 class OptimizerKind(ABC):
     """An optimizer as its state by parameter name."""

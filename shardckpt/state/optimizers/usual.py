@@ -1,5 +1,6 @@
 """An optimizer that keeps state for each parameter, as torch's do."""
 
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -81,6 +82,13 @@ class UsualOptimizer(OptimizerKind):
 def _captured_state(
     capture: Capturing, saved: dict[Any, Any], owners: dict[Any, tuple[Key, torch.Tensor]], path: Path
 ) -> tuple[dict[Key, Tree], dict[Path, tuple[str, ...]]]:
+    if saved.keys() <= owners.keys() and set(map(type, saved.values())) == {dict}:
+        keys, parameters = zip(*map(owners.__getitem__, saved), strict=True)
+        values = list(chain.from_iterable(map(dict.values, saved.values())))
+        if held := capture.plain_state(values, list(parameters)):
+            # Each inner zip takes as many from the one iterator as its parameter has fields.
+            by_parameter = map(dict, map(zip, saved.values(), repeat(iter(held))))
+            return dict(zip(keys, by_parameter, strict=True)), {}
     state: dict[Key, Tree] = {}
     places: dict[Path, tuple[str, ...]] = {}
     for position, fields in saved.items():

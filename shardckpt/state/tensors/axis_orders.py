@@ -28,17 +28,17 @@ def order_of_strides(strides: Sequence[int]) -> Order | None:
 
 
 class Noticing:
-    """Collects the orders in the optimizer at `home`, by their paths below it."""
+    """Collects the orders in the optimizer at `root`, by their paths below it."""
 
-    def __init__(self, home: Path) -> None:
-        self._home = home
+    def __init__(self, root: Path) -> None:
+        self._root = root
         self.orders: dict[Path, Order] = {}
 
     def notice(self, tensor: torch.Tensor, path: Path, parameter: Any = None) -> None:
         """State that is laid out like its parameter follows the parameter that it is loaded for."""
         if (order := order_of(tensor)) and all(type(key) in (str, int) for key in path):
             if parameter is None or parameter.shape != tensor.shape or order_of(parameter.detach()) != order:
-                self.orders[path[len(self._home) :]] = order
+                self.orders[path[len(self._root) :]] = order
 
 
 def recorded_orders(saved: Tree, details: dict[str, Any]) -> dict[int, Order]:

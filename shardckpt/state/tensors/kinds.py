@@ -91,7 +91,7 @@ class WrapperKind(TensorKind):
         """Whether another rank may have the same part of it."""
 
     @abstractmethod
-    def home(self, tensor: Any) -> torch.device:
+    def device(self, tensor: Any) -> torch.device:
         """Where it gets its memory, if it is on the meta device."""
 
     @abstractmethod
@@ -188,8 +188,7 @@ class TensorKinds:
             return held
         plain, declared = subclasses.unwrapped(tensor), _declaration(tensor, like)
         data = plain.detach() if plain.requires_grad or pace is Pace.FROZEN else plain
-        placement = _as_declared(data, declared)._replace(local=plain)
-        held = placement.held(path, isinstance(declared, tuple), holders, pace, is_trainable)
+        held = _as_declared(data, declared).held(path, isinstance(declared, tuple), holders, pace, is_trainable)
         held.wrapper = None if plain is tensor else tensor
         return held
 
@@ -207,7 +206,9 @@ def is_plain_dense(tensor: torch.Tensor) -> bool:
 
 
 def _declaration(tensor: torch.Tensor, like: Any) -> Any:
-    return getattr(like if like is not None and like.shape == tensor.shape else tensor, DECLARATION, None)
+    declared = getattr(tensor, DECLARATION, None)
+    of_like = declared if like is None else getattr(like, DECLARATION, None)
+    return of_like if of_like is not declared and like.shape == tensor.shape else declared
 
 
 def _as_declared(data: torch.Tensor, declared: Any) -> Placement:
@@ -216,4 +217,4 @@ def _as_declared(data: torch.Tensor, declared: Any) -> Placement:
     if type(declared) is tuple:
         shape, box = declared[0], Box(declared[1], shape)
     placement = Placement(shape, [] if 0 in box.size else [(box, data)], data)
-    return placement.within(declared if type(declared) is Split else None)
+    return placement.within(declared) if type(declared) is Split else placement

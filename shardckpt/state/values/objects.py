@@ -44,8 +44,8 @@ def attributes(value: object) -> dict[str, Any]:
 def libraries_of(optimizer: object) -> frozenset[str]:
     """The packages that an optimizer's own code is from. Some keep helper objects in their state, as GaLore does."""
     inner = [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
-    homes = {kind.__module__.partition(".")[0] for each in (optimizer, *inner) for kind in type(each).__mro__}
-    return frozenset(homes - {"torch"} - sys.stdlib_module_names)
+    packages = {kind.__module__.partition(".")[0] for each in (optimizer, *inner) for kind in type(each).__mro__}
+    return frozenset(packages - {"torch"} - sys.stdlib_module_names)
 
 
 def helper_class(name: str, libraries: Collection[str]) -> Any:

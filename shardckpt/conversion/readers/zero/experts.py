@@ -27,12 +27,12 @@ def add_experts(part: Part, tag: Tag, is_stage3: bool) -> None:
     if not isinstance(counts, list) or is_stage3:
         return
     # Experts that are dealt out over the tensor-parallel ranks are saved only by the rank that has them.
-    homes = {key[:2]: key[2] for key in tag.experts.names}
+    model_ranks = {key[:2]: key[2] for key in tag.experts.names}
     stacks = {layer["moe_layer_id"] for layer in stacked_layers(part.saved)}
     for layer, count in enumerate(counts):
-        tag.experts.require((layer, at, homes.get((layer, at), number)) for at in range(natural(count)))
+        tag.experts.require((layer, at, model_ranks.get((layer, at), number)) for at in range(natural(count)))
         if layer in stacks:
-            files = [tag.experts.tree(layer, at, homes[layer, at]) for at in range(count)]
+            files = [tag.experts.tree(layer, at, model_ranks[layer, at]) for at in range(count)]
             for name in (key.removesuffix(".0") for key, value in files[0].items() if isinstance(value, TensorLeaf)):
                 part.model[name] = Stacked([file[f"{name}.{at}"] for at, file in enumerate(files)])
             continue

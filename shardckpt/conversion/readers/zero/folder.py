@@ -50,16 +50,16 @@ def read_zero(folder: Location) -> Source:
 def _parts(tag: Tag) -> list[Part]:
     first = tag.models.source(0, 0)
     count, ranks = natural(first.tree.get("mp_world_size", 1)), natural(first.tree.get("dp_world_size", 1))
-    homes = {key[0]: key[1] for key in tag.optimizers.names}
-    if len(homes) == len(tag.optimizers.names) == ranks and len(set(homes.values())) == count:
+    model_ranks = {key[0]: key[1] for key in tag.optimizers.names}
+    if len(model_ranks) == len(tag.optimizers.names) == ranks and len(set(model_ranks.values())) == count:
         # Ulysses numbers its files like slices, but all ranks are partitions of one model.
-        return [_part(tag, first, Place(0, 1), [homes.get(rank, 0) for rank in range(ranks)])]
+        return [_part(tag, first, Place(0, 1), [model_ranks.get(rank, 0) for rank in range(ranks)])]
     tag.models.require((0, number) for number in range(count))
     sources = [first, *(tag.models.source(0, number) for number in range(1, count))]
     return [_part(tag, each, Place(at, count), None) for at, each in enumerate(sources)]
 
 
-def _part(tag: Tag, file: Source, place: Place, homes: list[int] | None) -> Part:
+def _part(tag: Tag, file: Source, place: Place, model_ranks: list[int] | None) -> Part:
     saved = fp8.unwrapped(file.tree)
     part = Part(place, saved, dict(saved["module"] or {}), dict(file.details(("module",)).get("versions", {})))
     if not (saved.get("param_shapes") or tag.optimizers.names):
@@ -71,7 +71,7 @@ def _part(tag: Tag, file: Source, place: Place, homes: list[int] | None) -> Part
     is_stage3, ranks = optimizers.is_stage3(wrappers[0]), natural(saved["dp_world_size"])
 
     def keys() -> Any:
-        return ((rank, homes[rank] if homes else place.number) for rank in range(1, ranks))
+        return ((rank, model_ranks[rank] if model_ranks else place.number) for rank in range(1, ranks))
 
     tag.optimizers.require(keys(), "optim_states.pt")
     wrappers += [tag.optimizers.tree(*key)["optimizer_state_dict"] for key in keys()]

@@ -50,9 +50,9 @@ def add_stage0(part: Part, tag: Tag) -> None:
     if part.saved.get("num_experts"):
         first = files.tree(*min(files.names, default=(0, number)))["optimizer"]
         sizes = [expert_parallel_size(group) for group in inner_state(first)["param_groups"]] if first else []
-        homes = {key[0]: key[1] for key in files.names}
-        size = max([*sizes, max(homes) + 1])
-        files.require((rank, homes.get(rank, number)) for rank in range(size))
+        model_ranks = {key[0]: key[1] for key in files.names}
+        size = max([*sizes, max(model_ranks) + 1])
+        files.require((rank, model_ranks.get(rank, number)) for rank in range(size))
         own = (rank for rank in range(size) if (rank, number) in files.names)
         wrappers = {
             partition_name(part.place, "ep", Place(at, size)): files.tree(at, number)["optimizer"] for at in own

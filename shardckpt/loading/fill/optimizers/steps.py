@@ -14,7 +14,7 @@ from shardckpt.format.values import TensorLeaf
 from shardckpt.shards.lazy import read_box
 
 
-def _homes_of(optimizer: torch.optim.Optimizer) -> list[str]:
+def _modules_of(optimizer: torch.optim.Optimizer) -> list[str]:
     """The modules of its class and its bases, short of torch's Optimizer, which all have."""
     counter = getattr(optimizer, "aux_optimizer", None) or optimizer  # DeepSpeed's Muon leaves the count to an Adam
     return [kind.__module__ for kind in type(counter).__mro__[:-2]]
@@ -22,11 +22,11 @@ def _homes_of(optimizer: torch.optim.Optimizer) -> list[str]:
 
 def step_for(optimizer: torch.optim.Optimizer, group: dict[str, Any], parameter: torch.Tensor, step: Any) -> Any:
     """DeepSpeed's and Apex's optimizers count in ints, and torch's in tensors."""
-    homes = _homes_of(optimizer)
-    if any(home.startswith(("deepspeed.", "apex.")) for home in homes):
+    packages = _modules_of(optimizer)
+    if any(module.startswith(("deepspeed.", "apex.")) for module in packages):
         return int(step)
     if not isinstance(step, torch.Tensor):
-        if not any(home.startswith("torch.optim.") and "sparse" not in home for home in homes):
+        if not any(module.startswith("torch.optim.") and "sparse" not in module for module in packages):
             return step
         step = torch.tensor(float(step))
     return step.to(parameter.device if group.get("fused") or group.get("capturable") else "cpu")
@@ -34,11 +34,11 @@ def step_for(optimizer: torch.optim.Optimizer, group: dict[str, Any], parameter:
 
 def with_steps_for(optimizer: torch.optim.Optimizer, saved: dict[str, Any], is_flat: bool = False) -> dict[str, Any]:
     """The saved state, with each group's count where this optimizer will look for it."""
-    homes = {home.partition(".")[0] for home in _homes_of(optimizer)}
-    is_apex = "apex" in homes and any("bias_correction" in group for group in optimizer.param_groups)
+    packages = {module.partition(".")[0] for module in _modules_of(optimizer)}
+    is_apex = "apex" in packages and any("bias_correction" in group for group in optimizer.param_groups)
     # A subclass of torch's that has the fused optimizers' settings may well count as they do.
-    is_torch = "torch" in homes and "bias_correction" not in getattr(optimizer, "defaults", {})
-    if not (is_apex or is_torch or "deepspeed" in homes):
+    is_torch = "torch" in packages and "bias_correction" not in getattr(optimizer, "defaults", {})
+    if not (is_apex or is_torch or "deepspeed" in packages):
         return saved
     state, groups = dict(saved["state"]), []
     for group in saved["param_groups"]:
@@ -47,11 +47,11 @@ def with_steps_for(optimizer: torch.optim.Optimizer, saved: dict[str, Any], is_f
         if is_apex and keys:
             group = {**group, "step": _count(group, [state[key] for key in keys])}
         elif is_fused and keys:
-            takes_it_as_it_is = "deepspeed" in homes and not is_flat and all("step" in state[key] for key in keys)
+            takes_it_as_it_is = "deepspeed" in packages and not is_flat and all("step" in state[key] for key in keys)
             if not takes_it_as_it_is:
                 count = _count(group, [state[key] for key in keys])
                 state.update((key, {**state[key], "step": count}) for key in keys)
-            if "deepspeed" not in homes:
+            if "deepspeed" not in packages:
                 group = {name: value for name, value in group.items() if name != "step"}
         groups.append(group)
     return {**saved, "state": state, "param_groups": groups}

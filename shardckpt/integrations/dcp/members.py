@@ -18,7 +18,7 @@ Plan = TypeVar("Plan", SavePlan, LoadPlan)
 
 
 @dataclass
-class Seat:
+class Member:
     """A rank's place in the call. It travels in the plan that DCP's coordinator sends to that rank."""
 
     position: int
@@ -27,21 +27,21 @@ class Seat:
     token: str  # keeps apart calls that run side by side, such as a load during an async_save
 
 
-def seated(plans: list[Plan]) -> list[Plan]:
+def with_members(plans: list[Plan]) -> list[Plan]:
     coordinator = dist.get_rank() if len(plans) > 1 else 0
     # A planner with a cache sends no plan to a rank whose last one still holds, so no token would reach that rank.
     token = os.urandom(8).hex() if all(getattr(plan, "usable", True) for plan in plans) else ""
-    return [replace(plan, storage_data=Seat(at, len(plans), coordinator, token)) for at, plan in enumerate(plans)]
+    return [replace(plan, storage_data=Member(at, len(plans), coordinator, token)) for at, plan in enumerate(plans)]
 
 
 def team_of(plan: SavePlan | LoadPlan, call: str, options: Mapping[str, Any]) -> Team:
-    seat, clients, timeout = plan.storage_data, current_session().store_clients, options.get("timeout")
-    if not isinstance(seat, Seat):  # the planner has made a plan of its own
+    member, clients, timeout = plan.storage_data, current_session().store_clients, options.get("timeout")
+    if not isinstance(member, Member):  # the planner has made a plan of its own
         return team_for(call, clients, options)
-    if seat.size == 1:
+    if member.size == 1:
         return Team()
     store = clients.of(dist.group.WORLD, default_store())
-    team = StoreTeam(store, list(range(seat.size)), seat.position, call, seconds_of(timeout))
-    team.name += f"/dcp/{seat.coordinator}/{seat.token}"
-    seat.token = ""  # as it has to be if this plan comes back from a cache
+    team = StoreTeam(store, list(range(member.size)), member.position, call, seconds_of(timeout))
+    team.name += f"/dcp/{member.coordinator}/{member.token}"
+    member.token = ""  # as it has to be if this plan comes back from a cache
     return team
