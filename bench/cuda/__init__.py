@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from bench.cuda import lora, snapshot, training, transfers
+from bench.cuda import comparing, lora, snapshot, training, transfers
 from bench.measure import Settings, in_fresh_processes
 
 DEFAULT_GB = 14.0
@@ -22,6 +22,6 @@ def main(settings: Settings) -> None:
     else:
         print(torch.cuda.get_device_name(settings.device), flush=True)
     # In a process of its own, a part finds nothing pinned or planned, and all of the GPU's memory free.
-    for part in (snapshot, training, transfers, lora):
+    for part in (snapshot, comparing, training, transfers, lora):
         with tempfile.TemporaryDirectory(dir=settings.ram_disk) as folder:
             in_fresh_processes(0, part.main, replace(settings, folder=Path(folder), size=size))

@@ -124,16 +124,18 @@ class Holder:
 
     def _holders_of(self, tensor: torch.Tensor, like: torch.Tensor | None) -> Holders:
         kind, holders = self._kinds.of(tensor), self._holders
-        wrapper = self._kinds.wrapper(tensor)
-        # A mark says nothing new of a part that no other rank can have.
-        may_be_marked = wrapper.may_have_copies(tensor) if wrapper else kind is None
-        if may_be_marked and is_marked_per_rank(tensor if like is None else like):
+        if is_marked_per_rank(tensor if like is None else like) and self._may_have_copies(tensor):
             return UNRELATED
-        if may_be_marked and is_marked_per_rank(tensor):
+        if is_marked_per_rank(tensor) and self._may_have_copies(tensor):
             return Holders(MARKED)  # optimizer state, which suits any world size while it is equal
         if holders.kind == VALUES and (kind or is_marked_sharded(tensor)):
             return holders._replace(kind=WEIGHTS)
         return holders
+
+    def _may_have_copies(self, tensor: torch.Tensor) -> bool:
+        """A mark says nothing new of a part that no other rank can have."""
+        wrapper = self._kinds.wrapper(tensor)
+        return wrapper.may_have_copies(tensor) if wrapper else self._kinds.of(tensor) is None
 
 
 def _has_memory(tensor: torch.Tensor, address: int) -> bool:

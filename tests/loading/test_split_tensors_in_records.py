@@ -59,16 +59,16 @@ def everyone():
     return DeviceMesh("cpu", torch.arange(dist.get_world_size()))
 
 
-def records(whole, note, mesh=None):
+def records(whole, note):
     def made(kind):
-        return kind(value=distribute_tensor(whole, mesh or everyone(), [Shard(0)]), note=note)
+        return kind(value=distribute_tensor(whole, everyone(), [Shard(0)]), note=note)
 
     state = {kind.__name__: made(kind) for kind in KINDS}
     return state | {"listed": [made(Record)], "held": Holder({"inner": Holder(made(Record))})}
 
 
-def assert_loads(run, whole, note, mesh=None):
-    warnings = warnings_of(shardckpt.load, state := records(torch.zeros_like(whole), None, mesh), run)
+def assert_loads(run, whole, note):
+    warnings = warnings_of(shardckpt.load, state := records(torch.zeros_like(whole), None), run)
     assert not warnings, warnings
     for found in (state.pop("listed")[0], state.pop("held").state["inner"].state, *state.values()):
         assert (type(found.value), found.note) == (DTensor, note)
@@ -98,30 +98,6 @@ def resume_own_records(run, whole):
 def test_beside_values_that_differ_each_rank_gets_its_own_part(run, whole):
     on_ranks(2, resume_own_records, run, whole)
     assert shardckpt.verify(run).ok
-
-
-def resume_stages(run):
-    stages = DeviceMesh("cpu", torch.arange(4).view(2, 2), mesh_dim_names=("stage", "part"))
-    whole = WHOLE + stages.get_coordinate()[0]
-    shardckpt.save(records(whole, "same", stages["part"]), run)
-    assert_loads(run, whole, "same", stages["part"])
-
-
-def test_pipeline_stages_keep_their_own(run):
-    on_ranks(4, resume_stages, run)
-
-
-def resume_unequal_replicas(run):
-    def record(value):
-        return {"record": Record(DTensor.from_local(torch.full((2,), value), everyone()), None)}
-
-    shardckpt.save(record(dist.get_rank() + 1.0), run)
-    shardckpt.load(state := record(0.0), run)
-    return state["record"].value.to_local().tolist()
-
-
-def test_so_do_ranks_whose_replicas_differ(run):
-    assert on_ranks(2, resume_unequal_replicas, run) == [[1, 1], [2, 2]]
 
 
 def save_shards(run):

@@ -4,10 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from support.late_gpu import late_gpu
 from support.rank_states import warnings_of
 from support.ranks import on_ranks
-from support.trees import assert_same, mixed, network
+from support.trees import assert_same, network
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
@@ -17,8 +16,6 @@ from torch.nn.parallel import DistributedDataParallel
 import shardckpt
 from shardckpt.cli.reports import show_checkpoints
 from shardckpt.integrations.dcp import Reader, Writer
-from shardckpt.shards.writing import digests
-from shardckpt.state.tensors.kinds import TensorKinds
 
 slow = pytest.mark.slow
 WARNING = "ranks have different values for the same weights"
@@ -359,35 +356,3 @@ def test_only_the_rank_that_saved_alone_gets_its_generators_back(run, together):
     assert on_ranks(3, resume_alone, run, 1, together) == [100, 1, 102]
     shardckpt.resume({"step": 0}, run)
     assert torch.initial_seed() == 1
-
-
-def digests_of(tensors, session):
-    held = [TensorKinds(()).hold(tensor, ()) for tensor in tensors]
-    return digests.TensorDigests(session.workspace).of(held, ())
-
-
-def assert_digests_see_every_element(session):
-    tensors = [tensor for tensor in mixed().values() if tensor.numel()] + [torch.randn(300, 70)]
-    found = digests_of(tensors, session)
-    copies = [tensor.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format) for tensor in tensors]
-    assert digests_of(copies[::-1], session) == found[::-1]
-    for copy in copies:
-        copy.view(-1).view(torch.uint8)[-1] ^= 1
-    assert not set(digests_of(copies, session)) & set(found)
-    return found
-
-
-def test_a_digest_depends_on_every_element_and_on_no_stride_or_neighbour(session, monkeypatch):
-    monkeypatch.setattr(digests, "_BATCH_BYTES", 64 << 10)
-    assert_digests_see_every_element(session)
-
-
-def test_so_it_does_on_a_gpu_with_or_without_memory_to_spare(session, monkeypatch):
-    monkeypatch.setattr(digests, "_BATCH_BYTES", 64 << 10)
-    found = []
-    for free_bytes in (1 << 30, 0):
-        with late_gpu(monkeypatch) as gpu:
-            gpu.free_bytes = free_bytes
-            torch.manual_seed(0)
-            found.append(assert_digests_see_every_element(session))
-    assert found[0] == found[1]

@@ -8,6 +8,7 @@ import torch
 from support.rank_states import Holder, failure_of, warnings_of
 from support.ranks import on_ranks
 from support.setups import DeepSpeed, Model, build, tokens
+from support.trees import assert_same
 
 import shardckpt
 
@@ -157,19 +158,33 @@ def test_channels_last_parameters_at_stage_0(run):
     on_ranks(1, strided_masters, run)
 
 
+def resume_in_a_record(run, kind):
+    first, second = build(kind, 0), build(kind, 1)
+    first.train(range(2))
+    shardckpt.save({"all": SimpleNamespace(engine=first.engine)}, run)
+    assert shardckpt.resume({"all": SimpleNamespace(engine=second.engine)}, run) == 2
+    assert_same(second.gathered(), first.gathered())
+    assert second.train(range(2, 4)) == first.train(range(2, 4))
+
+
+@pytest.mark.parametrize("kind", ["zero2+bf16", "zero3"])
+def test_an_engine_may_be_the_field_of_a_record(run, kind):
+    on_ranks(2, resume_in_a_record, run, kind)
+
+
 def inside_objects(run):
     engine = build("zero2", 0).engine
-    state = {"all": SimpleNamespace(engine=engine)}
-    assert "all.state.engine: only the engine's weights are saved" in warnings_of(shardckpt.save, state, run)
+    state = {"all": Holder({"engine": engine})}
+    assert "all.engine: only the engine's weights are saved" in warnings_of(shardckpt.save, state, run)
     assert "whose next step undoes this load" in warnings_of(shardckpt.load, state, run)
     engine = build("zero3", 0).engine
     for inner in (engine, engine.module):
-        kind, message, _ = failure_of(shardckpt.save, {"all": SimpleNamespace(engine=inner)}, run / "never")
+        kind, message, _ = failure_of(shardckpt.save, {"all": Holder({"engine": inner})}, run / "never")
         assert kind is shardckpt.UnsupportedError and "its state_dict() has no weights" in message
     for entry in (engine.module.state_dict(), Holder({"model": engine.module.state_dict()})):
         assert "saved empty, as a state_dict() has them under ZeRO-3" in warnings_of(shardckpt.save, {"x": entry}, run)
     with deepspeed.zero.GatheredParameters(list(engine.module.parameters())):
-        assert warnings_of(shardckpt.save, {"all": SimpleNamespace(model=engine.module)}, run) == ""
+        assert warnings_of(shardckpt.save, {"all": Holder({"model": engine.module})}, run) == ""
 
 
 def test_an_engine_that_shows_only_its_state_dict_is_reported_or_refused(run):

@@ -35,11 +35,27 @@ def resumes_bit_for_bit(kind, device, folder):
         torch.save(saved, folder / kind / "expected.pt")
 
 
+def keeps_a_drifted_replica(device, folder):
+    """One element of one rank differs, and a kernel that is still queued at the save makes it so."""
+    first, second = Torch("ddp", 0, device), Torch("ddp", 1, device)
+    for step in range(2):
+        busy = torch.randn(4096, 4096, device=device)
+        for _ in range(20):
+            busy = busy @ busy
+        first.module.up.weight.data[3, 4] += step * dist.get_rank()
+        shardckpt.save_async(first.target, folder / "drifted", step=step).result()
+        shardckpt.load(second.target, folder / "drifted")
+        assert_same(second.gathered(), first.gathered())
+    assert [each.unequal for each in shardckpt.checkpoints(folder / "drifted")] == [(), ("model.up.weight",)]
+
+
 def main(device, backend, folder, *kinds):
     os.environ.update(LOCAL_RANK="0", DS_ACCELERATOR=device, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     dist.init_process_group(backend)
     for kind in kinds:
         resumes_bit_for_bit(kind, device, Path(folder))
+    if "ddp" in kinds and dist.get_world_size() > 1:
+        keeps_a_drifted_replica(device, Path(folder))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -1,10 +1,10 @@
 """Which boxes a DTensor holds, and who else holds them."""
 
 import sys
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate, product
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import finalize
 
 import torch
@@ -21,11 +21,19 @@ from shardckpt.text import shown
 _Runs = list[tuple[int, int]]
 
 
+class _Cut(NamedTuple):
+    """How one axis of a mesh splits a tensor."""
+
+    axis: int
+    stripes: int  # more than 1 for a strided shard
+    position: int
+    ranks: int
+
+
 class DTensorKind(WrapperKind):
     def __init__(self) -> None:
-        self._lowest_ranks: dict[
-            tuple[int, Any], tuple[int, int]
-        ] = {}  # by a mesh's id and placements, as a mesh is slow
+        # By a mesh's id and placements, since a mesh is slow to ask.
+        self._lowest_ranks: dict[tuple[int, Any], tuple[int, int]] = {}
 
     def matches(self, tensor: object) -> bool:
         return is_instance(tensor, "torch.distributed.tensor", "DTensor")
@@ -62,7 +70,7 @@ class DTensorKind(WrapperKind):
     def boxes(self, tensor: Any) -> tuple[Box, ...]:
         if tensor.device_mesh.get_coordinate() is None:
             return ()
-        corners = product(*_runs_of(tensor))
+        corners = product(*_runs(*_split_of(tensor)))
         return tuple(Box(tuple(start for start, _ in runs), tuple(size for _, size in runs)) for runs in corners)
 
     def split(self, tensor: Any) -> tuple[object, ...]:
@@ -107,15 +115,33 @@ def _split_factor(placement: Any) -> int | None:
     return 1 if name == "Shard" else int(placement.split_factor) if name == "_StridedShard" else None
 
 
-def _runs_of(tensor: Any) -> list[_Runs]:
-    """The indices that this rank has, on each axis."""
+def _split_of(tensor: Any) -> tuple[Shape, tuple[_Cut, ...]]:
     mesh = tensor.device_mesh
-    runs: list[_Runs] = [[(0, size)] for size in tensor.shape]
-    for placement, position, count in zip(tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True):
-        if factor := _split_factor(placement):
-            stripes = [_chunk(runs[placement.dim], factor, stripe) for stripe in range(factor)]
-            runs[placement.dim] = [run for stripe in stripes for run in _chunk(stripe, count, position)]
-    return runs
+    axes = zip(tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True)
+    cuts = [_Cut(how.dim, factor, position, count) for how, position, count in axes if (factor := _split_factor(how))]
+    return tuple(tensor.shape), tuple(cuts)
+
+
+def _runs(shape: Shape, cuts: tuple[_Cut, ...]) -> tuple[_Runs, ...]:
+    """The indices that this rank has, on each axis."""
+    runs: list[_Runs] = [[(0, size)] for size in shape]
+    for axis, factor, position, count in cuts:
+        stripes = [_chunk(runs[axis], factor, stripe) for stripe in range(factor)]
+        runs[axis] = [run for stripe in stripes for run in _chunk(stripe, count, position)]
+    return tuple(runs)
+
+
+@lru_cache(maxsize=1024)  # a model has few distinct shapes
+def _local_boxes(shape: Shape, cuts: tuple[_Cut, ...]) -> tuple[Box, tuple[tuple[Box, tuple[slice, ...]], ...]]:
+    """The extent of the local tensor, and each box with its place in it."""
+    runs = _runs(shape, cuts)
+    axes = [list(zip(axis, accumulate((size for _, size in axis), initial=0), strict=False)) for axis in runs]
+    boxes = []
+    for corner in product(*axes):
+        box = Box(tuple(start for (start, _), _ in corner), tuple(size for (_, size), _ in corner))
+        if box.volume:
+            boxes.append((box, tuple(slice(at, at + size) for (_, size), at in corner)))
+    return whole(tuple(sum(size for _, size in axis) for axis in runs)), tuple(boxes)
 
 
 def _parts(tensor: Any, local: torch.Tensor, path: Path) -> Parts:
@@ -126,17 +152,10 @@ def _parts(tensor: Any, local: torch.Tensor, path: Path) -> Parts:
             raise UnsupportedError(
                 f"{shown(path)} has the placement {placement}. Redistribute it to Shard or Replicate."
             )
-    runs = _runs_of(tensor)
-    expected = whole(tuple(sum(size for _, size in axis) for axis in runs))
-    if tuple(local.shape) != expected.size and (expected.volume or local.numel()):
+    expected, boxes = _local_boxes(*_split_of(tensor))
+    if local.shape != expected.size and (expected.volume or local.numel()):
         raise UnsupportedError(f"{shown(path)} has a local shape {tuple(local.shape)} that its placements do not give.")
-    axes = [list(zip(axis, accumulate((size for _, size in axis), initial=0), strict=False)) for axis in runs]
-    parts = []
-    for corner in product(*axes):
-        box = Box(tuple(start for (start, _), _ in corner), tuple(size for (_, size), _ in corner))
-        if box.volume:
-            parts.append((box, local[tuple(slice(at, at + size) for (_, size), at in corner)]))
-    return parts
+    return [(box, local if len(boxes) == 1 else local[place]) for box, place in boxes]
 
 
 def _chunk(runs: _Runs, count: int, position: int) -> _Runs:
