@@ -7,7 +7,7 @@ from shardckpt.host.workspace import Workspace
 from shardckpt.run.folders import Committed
 from shardckpt.run.listing import Run
 from shardckpt.run.selectors import again_if_pruned, one_checkpoint, selector
-from shardckpt.run.trainer_output import run_at
+from shardckpt.run.trainer.output import run_at
 from shardckpt.run.verify import findings_in
 from shardckpt.saving.commit.transaction import SaveResult
 from shardckpt.saving.draft import Draft

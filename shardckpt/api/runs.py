@@ -9,7 +9,7 @@ from shardckpt.run.folders import Checkpoint, Committed
 from shardckpt.run.listing import Run
 from shardckpt.run.pins import DEFAULT_PIN, add_pin, move_pin, pin_file
 from shardckpt.run.selectors import again_if_pruned, one_checkpoint, selector
-from shardckpt.run.trainer_output import run_at
+from shardckpt.run.trainer.output import run_at
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 

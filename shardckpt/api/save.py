@@ -18,7 +18,7 @@ from shardckpt.host.workers import ProgressCallback, paused_collection
 from shardckpt.ranks.team import Team
 from shardckpt.run.numbers import check_whole_number, step_number
 from shardckpt.run.retention import KeepBest, Retention
-from shardckpt.run.trainer_output import OutputDir
+from shardckpt.run.trainer.output import OutputDir
 from shardckpt.saving.background.start import SnapshotOptions
 from shardckpt.saving.commit.transaction import SaveResult
 from shardckpt.saving.options import WriteOptions, checked_metrics

@@ -1,4 +1,4 @@
-"""Translates how 1.0 and 1.1 stored what differs between ranks into today's one form.
+"""Translates what 1.0 and 1.1 wrote: above all, how they stored what differs between ranks.
 
 | They wrote | It becomes |
 |---|---|
@@ -20,7 +20,7 @@ from shardckpt.format.manifest import Layout, Manifest, Role
 from shardckpt.format.trees import leaves, lookup
 from shardckpt.format.values import PER_RANK, Path, Tagged, Tree
 from shardckpt.shards.reading.stored import Block, JoinedTensor, StoredTensor
-from shardckpt.text import shown
+from shardckpt.text import dotted, shown
 
 _DRIFTED = "replica"
 
@@ -38,6 +38,20 @@ def remark_on_lost_copies(manifest: Manifest) -> str | None:
         "has only one rank's values of DTensors that differed between the ranks. If those ranks were pipeline stages, "
         "the other stages' values are lost."
     )
+
+
+def weights_of_engines(tree: Tree, places: dict[Path, Path]) -> dict[str, str]:
+    """Of an engine in a record, 1.1 saved only the weights, in the engine's place. They go to its model."""
+    renames = {}
+    for model, engine in places.items():
+        saved = lookup(tree, engine)
+        if (
+            model != engine
+            and isinstance(saved, dict)
+            and {str(name).partition(".")[0] for name in saved} == {"module"}
+        ):
+            renames[dotted(engine)] = dotted(model)
+    return renames
 
 
 class OlderCopies:

@@ -36,7 +36,7 @@ class Withheld(TensorLeaf):
         self.is_missing = is_missing  # the layout is the same, and only other ranks had it
 
     def refusal(self) -> MismatchError:
-        return MismatchError(f"{shown(self.path)}: {self.reason}.")
+        return MismatchError(f"{shown(self.path)}: {self.reason}, or with `convert --rank`.")
 
     def read_into(self, *_: Any) -> None:
         raise self.refusal()

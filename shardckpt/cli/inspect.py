@@ -9,12 +9,13 @@ from shardckpt.api.session import current_session
 from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.cli import display
 from shardckpt.conversion.verify import is_run
-from shardckpt.format.trees import CONTAINERS, children, distinct_tensors, lookup
-from shardckpt.format.values import Path, Tagged, TensorLeaf
+from shardckpt.format.copies import INTERCHANGEABLE
+from shardckpt.format.trees import CONTAINERS, children, distinct_tensors, lookup, replaced, with_records_opened
+from shardckpt.format.values import PER_RANK, Path, Tagged, TensorLeaf
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import Selector, again_if_pruned, one_checkpoint
-from shardckpt.run.stock import Stock
-from shardckpt.run.trainer_output import means_its_model, run_at
+from shardckpt.run.trainer.output import means_its_model, run_at
+from shardckpt.run.trainer.stock import Stock
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location
 from shardckpt.text import byte_size, dotted
@@ -51,11 +52,18 @@ def describe(location: Location, step: Selector) -> dict[str, Any]:
 def _tree_and_facts(opened: OpenCheckpoint | Location) -> tuple[Any, _Facts]:
     if isinstance(opened, OpenCheckpoint):
         step, partial_kind = opened.manifest.step, opened.manifest.partial
-        return opened.tree, _Facts(opened.folder.public, "shardckpt checkpoint", step, opened.ranks, partial_kind)
+        tree = with_records_opened(_with_copies_marked(opened), opened.roles)
+        return tree, _Facts(opened.folder.public, "shardckpt checkpoint", step, opened.ranks, partial_kind)
     from shardckpt.conversion.readers.detect import open_source  # imports torch
 
     source = open_source(opened)
     return source.tree, _Facts(opened.public, source.kind, source.step, 1, source.problem or source.partial)
+
+
+def _with_copies_marked(checkpoint: OpenCheckpoint) -> Any:
+    """No rank's value is shown where it could not stand for the others'."""
+    own = (path for path, each in checkpoint.copies.items() if each.differ and each.kind not in INTERCHANGEABLE)
+    return replaced(checkpoint.tree, dict.fromkeys(own, PER_RANK))
 
 
 def _entries(node: Any, path: Path, seen: dict[int, str]) -> Iterator[dict[str, Any]]:

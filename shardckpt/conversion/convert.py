@@ -10,7 +10,7 @@ from shardckpt.conversion import peft_adapter
 from shardckpt.conversion.destination import ConvertResult, Destination
 from shardckpt.conversion.edits.casting import take_masters
 from shardckpt.conversion.edits.lora import merge_adapters, picks_an_adapted_model
-from shardckpt.conversion.edits.weights import model_path, open_pickled_modules
+from shardckpt.conversion.edits.weights import model_path, open_objects
 from shardckpt.conversion.readers.detect import open_source
 from shardckpt.conversion.readers.hub import folder_or_download
 from shardckpt.conversion.readers.small_files import read_json
@@ -60,7 +60,7 @@ def convert(
         if not picked and step is not None:
             source.step = step_number(step)
         if merge_lora or not destination.holds_any_tree:
-            open_pickled_modules(source)
+            open_objects(source)
         if config is not None:
             add_config(source, locate(config))
         if cast_to:

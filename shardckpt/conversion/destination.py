@@ -136,7 +136,7 @@ def _fit_to_format(source: Source, to: str, is_selection: bool, adapter: str | N
     if to == "hf":
         return as_pretrained(source, dtype, is_selection)
     if dtype:
-        source.tree = cast_weights(source.tree, dtype)
+        source.tree = cast_weights(source.tree, dtype, source.roles)
     if to == "pt":
         refuse_module_hyperparameters(source)
     elif to == "peft":

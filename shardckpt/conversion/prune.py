@@ -12,8 +12,8 @@ from shardckpt.format import names
 from shardckpt.run import claims
 from shardckpt.run.pruning import Pruning
 from shardckpt.run.retention import KeepBest, Retention
-from shardckpt.run.stock import STATE_FILE
-from shardckpt.run.trainer_output import TrainerOutput, outer_of, run_at
+from shardckpt.run.trainer.output import TrainerOutput, outer_of, run_at
+from shardckpt.run.trainer.stock import STATE_FILE
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 

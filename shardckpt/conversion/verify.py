@@ -5,7 +5,7 @@ from shardckpt.errors import DamagedError, NotFoundError, UnsupportedError
 from shardckpt.format.trees import tensors_in
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.selectors import selector
-from shardckpt.run.trainer_output import means_its_model, run_at
+from shardckpt.run.trainer.output import means_its_model, run_at
 from shardckpt.run.verify import Finding, VerifyResult, verify_run
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate

@@ -5,7 +5,7 @@ alike, so `job.model` names the same subtree whether `job` was a dict or a datac
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shardckpt.format.values import MAPPINGS, SCALARS, Path, Tagged, TensorLeaf, Tree
@@ -179,6 +179,14 @@ def replaced(node: Any, changes: dict[Path, Any]) -> Any:
     if is_sequence(node):
         return rebuilt(node, [(key, None if item is ABSENT else item) for key, item in items])
     return with_branches(node, [(key, item) for key, item in items if item is not ABSENT])
+
+
+def with_records_opened(tree: Tree, paths: Iterable[Path]) -> Tree:
+    """The tree with a dict in the place of each record on the way to one of these paths."""
+    for above in sorted({path[:end] for path in paths for end in range(len(path))}, key=len):
+        if (fields := fields_of(lookup(tree, above))) is not None:
+            tree = replaced(tree, {above: fields})
+    return tree
 
 
 def without(tree: Any, paths: list[Path]) -> Any:

@@ -6,7 +6,7 @@ from shardckpt.run.folders import Committed
 from shardckpt.run.scanning import RESCANS
 from shardckpt.run.search import Search
 from shardckpt.run.selectors import Selector, deleted_meanwhile, one_checkpoint, refuse_unreadable, require_newest
-from shardckpt.run.trainer_output import run_at
+from shardckpt.run.trainer.output import run_at
 from shardckpt.storage.location import Location
 
 

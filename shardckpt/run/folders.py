@@ -1,6 +1,6 @@
 """One folder of a run: a committed checkpoint, a damaged one, or the debris of an unfinished save."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
@@ -11,11 +11,14 @@ from shardckpt.errors import DamagedError, UnsupportedError
 from shardckpt.format import names
 from shardckpt.format.digests import digest
 from shardckpt.format.manifest import Manifest, Metrics, Summary, summarize
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.host.workspace import Workspace
 from shardckpt.run import owners
 from shardckpt.shards.reading.reader import size_problem
 from shardckpt.storage.interface import Entry
 from shardckpt.storage.location import Location
+
+StockCheck = Callable[[Location, ProgressCallback | None], dict[str, tuple[str, ...]]]  # gives the tensors by problem
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,8 @@ from typing import Any
 from shardckpt.errors import NotFoundError
 from shardckpt.format import names
 from shardckpt.run import claims
-from shardckpt.run.folders import Committed, Folder, examine, is_checkpoint_folder
+from shardckpt.run.folders import Committed, Folder, StockCheck, examine, is_checkpoint_folder
 from shardckpt.run.scanning import Scanner
-from shardckpt.run.stock import StockCheck
 from shardckpt.storage.location import Location
 from shardckpt.text import some_of
 

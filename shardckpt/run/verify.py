@@ -11,12 +11,12 @@ from shardckpt.format.index import ShardRecord
 from shardckpt.format.trees import tensors_in
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.host.workspace import Workspace
-from shardckpt.run.folders import Committed, Folder
+from shardckpt.run.folders import Committed, Folder, StockCheck
 from shardckpt.run.listing import Run
 from shardckpt.run.scanning import RESCANS
 from shardckpt.run.selectors import Selector, deleted_meanwhile, one_checkpoint, refuse_unreadable
-from shardckpt.run.stock import Stock, StockCheck
-from shardckpt.run.trainer_output import run_at
+from shardckpt.run.trainer.output import run_at
+from shardckpt.run.trainer.stock import Stock
 from shardckpt.shards.reading.ranges import everything
 from shardckpt.shards.reading.reader import Damage, ShardReader, size_problem
 from shardckpt.shards.reading.stored import StoredTensor

@@ -6,7 +6,7 @@ from shardckpt.errors import UsageError
 from shardckpt.format import names
 from shardckpt.ranks.messages import Message
 from shardckpt.run.folders import path_below
-from shardckpt.run.trainer_output import OutputDir
+from shardckpt.run.trainer.output import OutputDir
 from shardckpt.storage.location import Location
 
 

@@ -172,19 +172,8 @@ class Capture:
         return tree
 
     def _module(self, view: ModuleView, path: Path) -> Tree:
-        tree = OrderedDict.fromkeys(view.keys)
-        tree.update(parameters := self._plain_parameters(view))
-        for name, key in view.keys.items() if len(parameters) < len(tree) else ():
-            if name in parameters:
-                continue
-            at = path + (name,)
-            live = entry if (entry := view.state_dict[key]) is view.tensors.get(name) else view.live(name)
-            if live is None:
-                tree[name] = self._made_entry(view, name, at)
-            elif isinstance(live, nn.Parameter):
-                tree[name] = self._weight_holder(live).hold(live, at) or self._by_parts(live, at, self.holders_of(live))
-            else:
-                tree[name] = self._buffers.hold(live, at) or self._by_parts(live, at, Holders(BUFFERS))
+        plain = self._plain_parameters(view)
+        tree = OrderedDict([(name, plain.get(name) or self._entry(view, name, (*path, name))) for name in view.keys])
         for name in view.tensors.keys() - tree.keys():
             if self.tensors.is_placeholder(view.tensors[name]):
                 self._refuse_renamed_placeholder(view, (*path, name))
@@ -205,6 +194,14 @@ class Capture:
         parameters: list[torch.Tensor] = list(found.values())
         held = self._weight_holder(parameters[0]).hold_all(parameters) if self._are_alike(parameters) else None
         return dict(zip(found, held, strict=True)) if held else {}
+
+    def _entry(self, view: ModuleView, name: str, path: Path) -> Tree:
+        live = view.live(name)
+        if live is None:
+            return self._made_entry(view, name, path)
+        if isinstance(live, nn.Parameter):
+            return self._weight_holder(live).hold(live, path) or self._by_parts(live, path, self.holders_of(live))
+        return self._buffers.hold(live, path) or self._by_parts(live, path, Holders(BUFFERS))
 
     def _made_entry(self, view: ModuleView, name: str, path: Path) -> Tree:
         """One that state_dict() has made, such as extra state or a converted weight."""

@@ -1,6 +1,7 @@
 """Gives each distinct live tensor one Held, so that tied tensors are saved once."""
 
 from collections.abc import Hashable
+from functools import lru_cache
 from itertools import compress, count
 from operator import attrgetter, is_not
 from typing import Any
@@ -57,7 +58,7 @@ class Holder:
             known = len(self._held)
             held = self._examine(tensor, path, like)
             if held and held.data and len(self._held) > known:
-                self._forms[kind] = held.form
+                self._forms[kind] = held.form = _interned(held.form)
             return held
         held = self._held[address] = Held(form, (tensor.detach() if _may_be_rebound(tensor) else tensor,))
         return held
@@ -136,6 +137,12 @@ class Holder:
         """A mark says nothing new of a part that no other rank can have."""
         wrapper = self._kinds.wrapper(tensor)
         return wrapper.may_have_copies(tensor) if wrapper else self._kinds.of(tensor) is None
+
+
+@lru_cache(maxsize=4096)
+def _interned(form: Form) -> Form:
+    """The same object from save to save, so that a plan sees at a glance that it still fits."""
+    return form
 
 
 def _has_memory(tensor: torch.Tensor, address: int) -> bool:

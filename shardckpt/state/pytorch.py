@@ -1,6 +1,7 @@
 """torch's modules, optimizers and tensors, and every use of their private attributes."""
 
 import sys
+from collections import OrderedDict
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any
@@ -138,6 +139,10 @@ def is_running_statistic(key: object) -> bool:
 def module_versions(state_dict: Any) -> dict[str, Any] | None:
     versions = getattr(state_dict, "_metadata", None)
     return dict(versions) if isinstance(versions, dict) else None
+
+
+def is_module_state(node: object) -> bool:
+    return type(node) is OrderedDict and module_versions(node) is not None
 
 
 def set_module_versions(state_dict: Any, versions: Any) -> None:

@@ -46,6 +46,7 @@ class Target:
         self.modules: dict[Path, ModuleView] = {}
         self._optimizers: dict[Path, Any] = {}
         self._spread: dict[Path, dict[Any, Any]] = {}  # the entries of each branch that has a bundle, and of bundles
+        self.bundle_places: dict[Path, Path] = {}  # from where each has its model to where the caller has it
         self._search(self.root, ())
         self.optimizers = {path: self._kind_of(each, path) for path, each in self._optimizers.items()}
 
@@ -74,6 +75,7 @@ class Target:
         entries: Mapping[Any, Any] | None = None
         if self.frameworks.is_bundle(node):
             entries = self._spread[path] = self._with_bundles_opened({MODEL: node}, path)
+            self.bundle_places[(*path, MODEL)] = path
         elif isinstance(node, nn.Module):
             self.modules[path] = ModuleView(node, self.frameworks)
         elif isinstance(node, OptimizerKind) or is_usual_optimizer(node):
@@ -103,6 +105,7 @@ class Target:
                     raise UsageError(
                         f"{shown((*path, key))} is saved as {', '.join(inner)}: rename your own {clashes[0]!r}."
                     )
+                self.bundle_places[(*path, MODEL)] = (*path, key)
                 return self._with_bundles_opened({**own, **inner}, path)
         return entries
 

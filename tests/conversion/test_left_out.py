@@ -68,8 +68,9 @@ def save_as_verl_and_as_a_run(root):
     torch.save(model.state_dict(), root / f"actor/model_world_size_3_rank_{rank}.pt")
     torch.save({}, root / f"actor/optim_world_size_3_rank_{rank}.pt")
     shardckpt.save({"w": torch.ones(2), "seen": rank}, root / "ranks")
-    shardckpt.save(layer := frozen_linear(0), root / "drifted")
-    layer.weight.fill_(rank)
+    layer = torch.nn.parallel.DistributedDataParallel(frozen_linear(0).requires_grad_())
+    shardckpt.save(layer, root / "drifted")
+    layer.module.weight.data.fill_(rank)
     shardckpt.save(layer, root / "drifted", metrics={"loss": 1})
 
 
@@ -77,7 +78,8 @@ def save_as_verl_and_as_a_run(root):
 def test_files_and_values_of_single_ranks(tmp_path, run, caplog):
     pytest.importorskip("transformers")
     on_ranks(3, save_as_verl_and_as_a_run, tmp_path)
-    result = shardckpt.convert(tmp_path / "ranks", run)
+    assert shardckpt.convert(tmp_path / "ranks", run).left_out == ()
+    result = shardckpt.convert(tmp_path / "ranks", tmp_path / "ranks.pt")
     assert result.left_out == ("which rank gets which seen", "each rank's random generators")
     drifted, dropped = tmp_path / "drifted", ("the other ranks' copies of model.weight", "the metrics")
     assert shardckpt.convert(drifted, tmp_path / "drifted.safetensors").left_out == dropped

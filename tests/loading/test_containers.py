@@ -1,6 +1,10 @@
 """Every option means the same inside a dict, a list, a dataclass, a named tuple and a namespace."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from support.containers import RECORDS
 from support.rank_states import Holder
@@ -8,6 +12,9 @@ from support.trees import assert_same, state_dicts
 from torch import nn
 
 import shardckpt
+from shardckpt.cli.inspect import describe
+from shardckpt.integrations.dcp import Reader
+from shardckpt.storage.location import locate
 
 
 @pytest.fixture(params=RECORDS)
@@ -118,3 +125,41 @@ def test_trainable_only(run, nested):
         shardckpt.load(nested(model=adapted(1, base=6))[0], run)
     shardckpt.load(nested(model=(model := adapted(1, base=5)))[0], run)
     assert_same(model.state_dict(), adapted(0, base=5).state_dict())
+
+
+def test_without_strict_a_dict_inside_an_object_s_state_is_still_one_value(run):
+    def scheduler(*milestones):
+        return torch.optim.lr_scheduler.MultiStepLR(trained(0)["optimizer"], milestones)
+
+    shardckpt.save({"scheduler": scheduler(3, 6)}, run)
+    shardckpt.load({"scheduler": (live := scheduler(4, 8))}, run, strict=False)
+    assert sorted(live.milestones) == [3, 6]
+
+
+def test_a_fraction_does_not_fit_a_tensor_of_integers(run, nested):
+    shardckpt.save(nested(**trained(0), best=torch.tensor(0.75))[0], run)
+    with pytest.raises(shardckpt.MismatchError, match="float32 in the checkpoint, and int64 in the target"):
+        shardckpt.load(nested(**trained(1), best=torch.tensor(0))[0], run)
+
+
+def test_data_beside_a_generator_takes_the_saved_size(run):
+    first, second = (SimpleNamespace(rows=torch.ones(count), draws=np.random.default_rng(count)) for count in (5, 0))
+    shardckpt.save({"buffer": first}, run)
+    shardckpt.load({"buffer": second}, run)
+    assert_same([second.rows, second.draws.random()], [first.rows, first.draws.random()])
+
+
+@pytest.mark.parametrize("kind", ["dataclass", "named tuple", "namespace"])
+def test_a_model_in_a_record_is_converted_like_one_in_a_dict(tmp_path, kind):
+    def converted(name):
+        folder = tmp_path / name
+        shardckpt.save({"job": RECORDS[name](**trained(0))}, folder / "run")
+        shardckpt.convert(folder / "run", folder / "out.safetensors")
+        shardckpt.average([folder / "run"] * 2, folder / "mean.safetensors")
+        shardckpt.convert(folder / "run", folder / "cast", dtype="bf16")
+        shardckpt.load({"job": RECORDS[name](**(cast := trained(1)))}, folder / "cast")
+        files = [safetensors.torch.load_file(folder / f"{file}.safetensors") for file in ("out", "mean")]
+        keys = [entry["key"] for entry in describe(locate(folder / "run"), None)["entries"]]
+        return *files, state_dicts(cast), keys, list(Reader(folder / "run").read_metadata().state_dict_metadata)
+
+    assert_same(converted(kind), converted("dict"))

@@ -14,8 +14,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import shardckpt
+from shardckpt.cli.inspect import describe
 from shardckpt.cli.reports import show_checkpoints
 from shardckpt.integrations.dcp import Reader, Writer
+from shardckpt.storage.location import locate
 
 slow = pytest.mark.slow
 WARNING = "ranks have different values for the same weights"
@@ -356,3 +358,31 @@ def test_only_the_rank_that_saved_alone_gets_its_generators_back(run, together):
     assert on_ranks(3, resume_alone, run, 1, together) == [100, 1, 102]
     shardckpt.resume({"step": 0}, run)
     assert torch.initial_seed() == 1
+
+
+def resume_what_one_rank_had(run):
+    rank = dist.get_rank()
+    shardckpt.save({"offset": rank, **({} if rank else {"pending": [7, 8]})}, run)
+    with pytest.raises(shardckpt.MismatchError, match="pending: only other ranks saved it"):
+        shardckpt.load({"offset": None, "pending": []}, run)
+    shardckpt.load(own := {"offset": None, "pending": []}, run, strict=False)
+    shardckpt.load(chosen := {"pending": []}, run, rank=0)
+    return own["pending"], chosen["pending"]
+
+
+@slow
+def test_a_value_that_one_rank_had_goes_to_no_other_unasked(run):
+    assert on_ranks(2, resume_what_one_rank_had, run) == [([7, 8], [7, 8]), ([], [7, 8])]
+    assert {"key": "offset", "path": ["offset"], "value": "<per-rank>"} in describe(locate(run), None)["entries"]
+
+
+def write_unequal_weights(run):
+    dcp.save({"model": network(dist.get_rank()).state_dict()}, storage_writer=Writer(run))
+
+
+@slow
+def test_unequal_weights_from_dcp_are_shown_and_not_exported(run, tmp_path):
+    on_ranks(2, write_unequal_weights, run)
+    assert "model.0.weight" in shardckpt.checkpoints(run)[0].unequal
+    with pytest.raises(shardckpt.MismatchError, match="--rank"):
+        shardckpt.convert(run, tmp_path / "out.pt")

@@ -15,7 +15,7 @@ import shardckpt
 from shardckpt.cli.inspect import describe
 from shardckpt.conversion.verify import check_stock
 from shardckpt.run import owners
-from shardckpt.run.trainer_output import OutputDir
+from shardckpt.run.trainer.output import OutputDir
 from shardckpt.storage.local import LocalStorage
 from shardckpt.storage.location import locate
 
@@ -202,7 +202,7 @@ def read_during_a_deletion(read, output, at, monkeypatch):
 )
 def test_a_reader_does_not_take_a_deletion_for_damage(tmp_path, monkeypatch, make, has_ended, is_sound):
     if not has_ended:
-        monkeypatch.setattr("shardckpt.run.trainer_output.remove_tree", lambda _: None)
+        monkeypatch.setattr("shardckpt.run.trainer.output.remove_tree", lambda _: None)
     for at in count():
         make(output := tmp_path / str(at), 1), save(output, 2)
         if (result := read_during_a_deletion(is_sound, output, at, monkeypatch)) is None:

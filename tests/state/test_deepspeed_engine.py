@@ -172,6 +172,17 @@ def test_an_engine_may_be_the_field_of_a_record(run, kind):
     on_ranks(2, resume_in_a_record, run, kind)
 
 
+def load_weights_alone(run):
+    first, second = build("zero2", 0), build("zero2", 1)
+    shardckpt.save({"all": SimpleNamespace(engine=dict(first.engine.state_dict()))}, run)  # as 1.1 saved such a record
+    shardckpt.load({"all": SimpleNamespace(engine=second.engine)}, run, strict=False)
+    assert second.train(range(2)) == first.train(range(2))
+
+
+def test_it_takes_the_weights_that_earlier_releases_saved_there(run):
+    on_ranks(1, load_weights_alone, run)
+
+
 def inside_objects(run):
     engine = build("zero2", 0).engine
     state = {"all": Holder({"engine": engine})}

@@ -1,6 +1,6 @@
 """--dtype: casts the weights, and leaves alone optimizer state and the parts of quantized weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from shardckpt.conversion.source import Source
 from shardckpt.conversion.tensors import Derived
 from shardckpt.format.boxes import Box
-from shardckpt.format.trees import CONTAINERS, children, rebuilt
+from shardckpt.format.trees import CONTAINERS, branches, is_branch, with_branches
 from shardckpt.format.values import Path, TensorLeaf
 from shardckpt.host.tensors import FLOATS, torch_dtype
 from shardckpt.shards.lazy import read_box
@@ -52,25 +52,29 @@ def quantized_names(entries: Mapping[Any, Any]) -> set[str]:
     return {name for name in names if name.rpartition(".")[0] in layers and name.rpartition(".")[2] != "bias"}
 
 
-def _map_weights(tree: Any, change: Callable[[TensorLeaf, Path], TensorLeaf]) -> Any:
+def _map_weights(tree: Any, change: Callable[[TensorLeaf, Path], TensorLeaf], modules: Iterable[Path]) -> Any:
+    """It enters a record only on the way to a module. Any other may be a part of a quantized weight."""
+    on_the_way = {path[:end] for path in modules for end in range(len(path))}
+
     def visit(node: Any, path: Path) -> Any:
         if isinstance(node, TensorLeaf):
             return change(node, path) if node.dtype in FLOATS else node
-        if type(node) not in CONTAINERS or is_optimizer_state(node):
+        if not (type(node) in CONTAINERS or (path in on_the_way and is_branch(node))) or is_optimizer_state(node):
             return node
         fixed = quantized_names(node) if isinstance(node, dict) else ()
-        return rebuilt(node, [(key, x if key in fixed else visit(x, (*path, key))) for key, x in children(node)])
+        return with_branches(node, [(key, x if key in fixed else visit(x, (*path, key))) for key, x in branches(node)])
 
     return visit(tree, ())
 
 
 def take_masters(source: Source, dtype: str) -> None:
     """Puts its fp32 master, where there is one, in the place of each weight that is yet to be cast."""
-    if masters := masters_by_weight(source.tree, source.roles):
-        source.tree = _map_weights(source.tree, lambda x, _: x if x.dtype == dtype else masters.get(id(x), x))
+    roles = source.roles
+    if masters := masters_by_weight(source.tree, roles):
+        source.tree = _map_weights(source.tree, lambda x, _: x if x.dtype == dtype else masters.get(id(x), x), roles)
 
 
-def cast_weights(tree: Any, dtype: str | Callable[[str], str]) -> Any:
+def cast_weights(tree: Any, dtype: str | Callable[[str], str], modules: Iterable[Path] = ()) -> Any:
     """`dtype` may be a function of a tensor's name. Tied tensors stay tied."""
     done: dict[int, TensorLeaf] = {}
 
@@ -80,4 +84,4 @@ def cast_weights(tree: Any, dtype: str | Callable[[str], str]) -> Any:
             done[id(tensor)] = tensor if tensor.dtype == wanted else _Cast(tensor, wanted, shown(path))
         return done[id(tensor)]
 
-    return _map_weights(tree, cast)
+    return _map_weights(tree, cast, modules)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from shardckpt.conversion.edits.casting import quantized_names, take_masters
-from shardckpt.conversion.edits.weights import open_pickled_modules, optimizer_paths, weights_of
+from shardckpt.conversion.edits.weights import open_objects, optimizer_paths, weights_of
 from shardckpt.conversion.source import Source, beside
 from shardckpt.conversion.tensors import Derived
 from shardckpt.errors import MismatchError, UnsupportedError
@@ -36,7 +36,7 @@ def averaged(sources: Sequence[tuple[object, Source]], dtype: str | None) -> Sou
     """From sources with their origins. All else in the model is the last one's. With `dtype`, it is yet to be cast."""
     left_out, found = [], []
     for _, source in sources:
-        open_pickled_modules(source)
+        open_objects(source)
         if dtype:
             take_masters(source, "float32")
         optimizers = optimizer_paths(source.tree)

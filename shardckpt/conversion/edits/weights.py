@@ -6,7 +6,7 @@ from typing import Any
 from shardckpt.conversion.source import Source, beside
 from shardckpt.errors import UsageError
 from shardckpt.format.manifest import MODULE
-from shardckpt.format.trees import children, leaves, lookup, replaced, tensors_in
+from shardckpt.format.trees import children, leaves, lookup, replaced, tensors_in, with_records_opened
 from shardckpt.format.values import Path, Tagged, TensorLeaf
 from shardckpt.shards.joint import Weights
 from shardckpt.state.saved_trees import is_optimizer_state, kind_of, unpickled_weights, weights_path
@@ -78,10 +78,10 @@ def weights_of(source: Source) -> tuple[Path, Weights]:
     return named_weights(source, picked=False)[:2]
 
 
-def open_pickled_modules(source: Source) -> None:
-    """Puts its weights in the place of each module that was pickled whole."""
+def open_objects(source: Source) -> None:
+    """Puts a dict in the place of each record that holds a model, and of each module that was pickled whole."""
     opened = {at: weights for at, leaf in leaves(source.tree) if (weights := unpickled_weights(leaf)) is not leaf}
-    source.tree = replaced(source.tree, opened)
+    source.tree = with_records_opened(replaced(source.tree, opened), source.roles)
 
 
 def optimizer_paths(node: Any, path: Path = ()) -> list[Path]:

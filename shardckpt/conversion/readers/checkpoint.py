@@ -7,7 +7,7 @@ from shardckpt.conversion.source import Source, WantedCopies
 from shardckpt.format import names
 from shardckpt.format.copies import MARKED, REPLICAS, VALUES
 from shardckpt.format.trees import ABSENT, lookup, replaced, tensors_in
-from shardckpt.run.stock import STATE_FILE, STATE_KEY, is_note
+from shardckpt.run.trainer.stock import STATE_FILE, STATE_KEY, is_note
 from shardckpt.storage.location import Location
 from shardckpt.text import dotted, log
 

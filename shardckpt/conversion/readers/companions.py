@@ -11,7 +11,7 @@ from shardckpt.conversion.regions import Region
 from shardckpt.conversion.source import Source, step_in
 from shardckpt.conversion.tensors import file_tensors
 from shardckpt.format.trees import tensors_in
-from shardckpt.run.stock import STATE_FILE
+from shardckpt.run.trainer.stock import STATE_FILE
 from shardckpt.storage.location import Location
 
 # The Trainer's names, and then accelerate's.

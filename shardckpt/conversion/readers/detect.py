@@ -16,8 +16,8 @@ from shardckpt.errors import DamagedError, NotFoundError
 from shardckpt.format.trees import lookup, tensors_in
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import Selector, one_checkpoint
-from shardckpt.run.stock import Stock
-from shardckpt.run.trainer_output import means_its_model, run_at
+from shardckpt.run.trainer.output import means_its_model, run_at
+from shardckpt.run.trainer.stock import Stock
 from shardckpt.storage.location import Location
 from shardckpt.text import log, some_of
 

@@ -17,7 +17,7 @@ from shardckpt.conversion.writers.safetensors import safetensors_file
 from shardckpt.errors import UsageError
 from shardckpt.format.trees import lookup, tensors_in, without
 from shardckpt.format.values import TensorLeaf
-from shardckpt.run.stock import STATE_FILE, STATE_KEY
+from shardckpt.run.trainer.stock import STATE_FILE, STATE_KEY
 from shardckpt.state.optimizers.flat_state import MASTER
 from shardckpt.state.values.leaves import untagged
 from shardckpt.text import log, printable

@@ -7,7 +7,7 @@ from shardckpt.errors import UnsupportedError
 from shardckpt.format.boxes import Box, Shape, checked_shape
 from shardckpt.format.envelope import typed
 from shardckpt.format.manifest import OPTIMIZER, Role
-from shardckpt.format.trees import lookup, replaced
+from shardckpt.format.trees import lookup, replaced, with_records_opened
 from shardckpt.format.values import OMITTED, Path, Tagged, TensorLeaf, Tree
 from shardckpt.state.saved_trees import dicts_in, is_optimizer_state
 from shardckpt.text import dotted, shown
@@ -53,6 +53,7 @@ def entries_of(tree: Tree, roles: dict[Path, Role]) -> dict[str, Entry]:
     """By DCP's dotted names. What is malformed raises what `envelope.parsing` reports as damage."""
     if not isinstance(tree, dict):
         raise UnsupportedError(f"DCP takes only a dict, and this holds a {type(tree).__name__}.")
+    tree = with_records_opened(tree, roles)
     optimizers = [at for at, role in roles.items() if role.kind == OPTIMIZER and is_optimizer_state(lookup(tree, at))]
     tree = replaced(tree, {at: _with_names_in_the_model(lookup(tree, at), tree) for at in optimizers})
     values = {at for at, role in roles.items() if role.kind == WHOLE_VALUE}

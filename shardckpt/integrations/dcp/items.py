@@ -77,7 +77,9 @@ def _items_by_name(plan: SavePlan, own_plan: SavePlan, planner: Any, team: Team)
 def _holders_of(name: str, live: object, item: WriteItem, kinds: TensorKinds) -> Holders:
     if is_running_statistic(name):
         return Holders(BUFFERS)
-    usual = Holders(WEIGHTS if item.type is WriteItemType.SHARD else VALUES)
+    # DCP does not say what is trained. Counters and the states of generators are at least no weights.
+    may_be_trained = isinstance(live, torch.Tensor) and live.is_floating_point() and live.dim() > 0
+    usual = Holders(WEIGHTS if may_be_trained or item.type is WriteItemType.SHARD else VALUES)
     return kind.holders(live, usual) if (kind := kinds.wrapper(live)) else usual
 
 

@@ -15,8 +15,8 @@ from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
 from shardckpt.run.search import Search, warn_of_fallback
 from shardckpt.run.selectors import one_checkpoint, refuse_unreadable
-from shardckpt.run.stock import STATE_FILE, STATE_KEY, Stock, examine_stock
-from shardckpt.run.trainer_output import TrainerOutput, number_of, outer_of, run_at
+from shardckpt.run.trainer.output import TrainerOutput, number_of, outer_of, run_at
+from shardckpt.run.trainer.stock import STATE_FILE, STATE_KEY, Stock, examine_stock
 from shardckpt.run.verify import findings_in
 from shardckpt.storage.location import Location, locate
 from shardckpt.text import log

@@ -14,7 +14,7 @@ from shardckpt.run.claims import Claim
 from shardckpt.run.folders import examine
 from shardckpt.run.listing import Run
 from shardckpt.run.owners import QUIET_SECONDS
-from shardckpt.run.stock import OUTLIVED, STATE_FILE, is_note, is_tensor_file, remove_tree
+from shardckpt.run.trainer.stock import OUTLIVED, STATE_FILE, is_note, is_tensor_file, remove_tree
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import locate
 

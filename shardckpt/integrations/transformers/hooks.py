@@ -18,7 +18,7 @@ from shardckpt.frameworks.huggingface.details import adapter_configs
 from shardckpt.integrations.transformers.files import is_ours
 from shardckpt.integrations.transformers.resume import Resume, StartOver
 from shardckpt.integrations.transformers.saving import Save, Saver, metrics_of, state_as_json
-from shardckpt.run.stock import STATE_KEY
+from shardckpt.run.trainer.stock import STATE_KEY
 from shardckpt.state.module_view import ModuleView
 from shardckpt.state.target import MODEL, Target
 

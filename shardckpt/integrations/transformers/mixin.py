@@ -15,7 +15,7 @@ from shardckpt.integrations.transformers.files import is_ours
 from shardckpt.integrations.transformers.hooks import Hooks, require_private_methods
 from shardckpt.integrations.transformers.resume import Resume, StartOver
 from shardckpt.integrations.transformers.saving import Saver
-from shardckpt.run.stock import tensor_files
+from shardckpt.run.trainer.stock import tensor_files
 from shardckpt.state.target import MODEL
 from shardckpt.storage.location import locate
 from shardckpt.text import log

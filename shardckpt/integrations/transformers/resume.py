@@ -12,7 +12,7 @@ from shardckpt.api.load import load_entries
 from shardckpt.api.runs import delete_run
 from shardckpt.api.session import current_session
 from shardckpt.integrations.transformers.choice import Job, Start, StartChoice
-from shardckpt.run.stock import ARGUMENTS_FILE, STATE_KEY, tensor_files
+from shardckpt.run.trainer.stock import ARGUMENTS_FILE, STATE_KEY, tensor_files
 from shardckpt.state.target import MODEL, Target
 from shardckpt.storage.location import locate
 from shardckpt.text import log

@@ -20,8 +20,8 @@ from shardckpt.integrations.transformers import files
 from shardckpt.integrations.transformers.files import StockFiles
 from shardckpt.run.claims import QUIET_SECONDS
 from shardckpt.run.listing import Run
-from shardckpt.run.stock import STATE_FILE, STATE_KEY, UNFINISHED
-from shardckpt.run.trainer_output import OutputDir, TrainerOutput, number_of
+from shardckpt.run.trainer.output import OutputDir, TrainerOutput, number_of
+from shardckpt.run.trainer.stock import STATE_FILE, STATE_KEY, UNFINISHED
 from shardckpt.run.verify import findings_in
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import locate

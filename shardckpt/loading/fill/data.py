@@ -25,6 +25,7 @@ from shardckpt.loading.match.walk import Destination, Entries, Value
 from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.loading.plan.tensors import is_saved_by_parts, overlaps_itself
 from shardckpt.shards.reading.stored import StoredTensor
+from shardckpt.state.generators import as_stateful
 from shardckpt.state.values import objects
 from shardckpt.text import log, shown
 
@@ -63,7 +64,7 @@ class PlainData(Destination):
     def _keeps(self, branch: Any, live: Any, path: Path) -> bool:
         """Whether an entry that the checkpoint lacks stays. A record cannot do without a field."""
         is_record = not isinstance(branch, dict)
-        if not self._plan.options.strict or (is_record and isinstance(live, torch.Tensor)):
+        if not self._plan.options.strict or (is_record and isinstance(live, torch.Tensor)) or as_stateful(live):
             self._plan.findings.missing(path)
             return True
         if not is_record:

@@ -21,6 +21,7 @@ from shardckpt.loading.plan.reads import Saved
 from shardckpt.loading.plan.tensors import is_saved_by_parts
 from shardckpt.ranks.job import is_distributed
 from shardckpt.shards.reading.stored import StoredTensor
+from shardckpt.state import pytorch
 from shardckpt.state.generators import Stateful
 from shardckpt.state.saved_trees import is_optimizer_state
 from shardckpt.state.tensors import marks, subclasses
@@ -57,11 +58,17 @@ class NewValues(Destination):
 
     def pairs(self, live: Any, ours: Entries, theirs: dict[Any, Tree], path: Path) -> dict[Any, Tree]:
         theirs = without_data_of_others(self.plan, ours, theirs, path)
-        if self._present and not self.plan.options.strict and not is_sequence(live):
+        if self._has_named_entries(live) and not self.plan.options.strict:
             for key in [key for key in ours if key not in theirs]:
                 self.plan.findings.missing((*path, key))
                 theirs[key] = ABSENT
         return theirs
+
+    def _has_named_entries(self, live: Any) -> bool:
+        """True of an object's state itself. A dict further in, such as a scheduler's milestones, is one value."""
+        if not self._present or is_sequence(live):
+            return False
+        return live is self._present.state or pytorch.is_module_state(live)
 
     def in_object(self) -> Destination:
         return NewValues(self.plan) if self._present else self
@@ -138,6 +145,7 @@ def state_for(plan: LoadPlan, owner: Any, stateful: Stateful, saved: Tree, path:
     if stateful.is_per_rank:  # and asking for its state would start a loader's workers
         return new_value(plan, saved, path) if plan.tensors.has_same_ranks(path) else lambda: None
     present = _present_state(plan, owner, stateful, saved, path)
+    plan.findings.objects.add(path)
     return match(present.state, saved, path, NewValues(plan, present=present))
 
 

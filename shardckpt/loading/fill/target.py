@@ -1,16 +1,17 @@
 """Plans the load of a whole target: each entry by its kind, in an order that does not depend on the caller's."""
 
-from collections import OrderedDict
 from collections.abc import Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
 import torch
 
+from shardckpt.checkpoint.older import weights_of_engines
 from shardckpt.checkpoint.view import Withheld
 from shardckpt.errors import UnsupportedError, UsageError
+from shardckpt.format.copies import VALUES
 from shardckpt.format.trees import ABSENT, branches, is_branch, is_sequence, lookup
-from shardckpt.format.values import SCALARS, Path, Tree
+from shardckpt.format.values import SCALARS, Path, TensorLeaf, Tree
 from shardckpt.loading.fill.data import PlainData, with_changes
 from shardckpt.loading.fill.modules import plan_module
 from shardckpt.loading.fill.new_values import NewValues, holds_state_by_position, state_for
@@ -23,7 +24,7 @@ from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.loading.plan.renaming import Renaming
 from shardckpt.state import pytorch
 from shardckpt.state.framework import Engine
-from shardckpt.state.generators import Stateful
+from shardckpt.state.generators import Stateful, as_stateful
 from shardckpt.state.optimizers.flat import FlatOptimizer
 from shardckpt.state.optimizers.kinds import OptimizerKind
 from shardckpt.state.saved_trees import is_optimizer_state, kind_of, unpickled_weights, weights_path
@@ -31,6 +32,7 @@ from shardckpt.state.target import MODEL, plain_loader_problem
 from shardckpt.state.temporary import Changes, with_changes_undone
 from shardckpt.state.tensors.kinds import Step
 from shardckpt.state.values import objects
+from shardckpt.state.values.leaves import torch_name
 from shardckpt.text import dotted, shown, some_of
 
 
@@ -86,7 +88,7 @@ def _as_the_target_names_it(plan: LoadPlan, saved: dict[Any, Tree]) -> Tree:
         at = origins[(MODEL,)] = weights_path(saved)
         saved, prefix = {MODEL: lookup(saved, at)}, dotted((*at, ""))
         pairs = {f"{MODEL}.{old.removeprefix(f'{MODEL}.').removeprefix(prefix)}": new for old, new in pairs.items()}
-    plan.renaming = renaming = Renaming(pairs)
+    plan.renaming = renaming = Renaming(weights_of_engines(saved, target.bundle_places) | pairs)
     renaming.origins.update(origins)
     saved = renaming.applied(saved, target.root, target.entries)
     findings = plan.findings
@@ -142,8 +144,12 @@ class Structure(Destination):
         plan = self.plan
         if pytorch.is_plain_loader(live) and (saved is not ABSENT or plan.options.strict):
             raise UnsupportedError(f"{plain_loader_problem(path)}.")
-        if path[-1] in plan.keys_of_others(path[:-1]) and holds_state_by_position(saved):
+        kind_of_others = plan.keys_of_others(path[:-1]).get(path[-1])
+        if kind_of_others and holds_state_by_position(saved):
             saved = ABSENT  # it is another stage's
+        elif kind_of_others == VALUES:
+            plan.findings.unfit.append(f"{shown(path)}: only other ranks saved it. Take one's with rank=")
+            return ABSENT
         if saved is ABSENT and isinstance(live, Engine):  # saved by another framework
             self._objects.append(partial(plan.steps.append, partial(live.start_at, plan.view.checkpoint.manifest.step)))
         elif saved is ABSENT:
@@ -175,6 +181,10 @@ class Structure(Destination):
         """Plans a tensor, or an object with a state_dict(). False for anything else."""
         plan = self.plan
         if isinstance(live, torch.Tensor) and (plan.kinds.is_dense(live) or hasattr(live, "__tensor_flatten__")):
+            if _would_lose_its_fractions(saved, live):
+                plan.findings.problems.append(
+                    f"{shown(path)}: {saved.dtype} in the checkpoint, and {torch_name(live.dtype)} in the target"
+                )
             plan.tensors.fill(live, saved, path)
         elif not is_data(live) and (stateful := plan.target.frameworks.stateful(live)):
             plan.findings.matched = True
@@ -184,7 +194,7 @@ class Structure(Destination):
         return True
 
     def _holds_more_than_data(self, live: Any, path: Path) -> bool:
-        if type(live) in SCALARS:
+        if type(live) in SCALARS or as_stateful(live):  # a replay buffer has a generator beside its data
             return False
         if isinstance(live, torch.Tensor):
             return is_trained(live) or self.plan.kinds.is_declared(live)
@@ -193,7 +203,7 @@ class Structure(Destination):
             return is_live or self.plan.target.frameworks.stateful(live) is not None
         if id(live) not in self._is_fixed:
             inner = ((item, (*path, key)) for key, item in entries.items() if type(item) not in SCALARS)
-            self._is_fixed[id(live)] = _is_module_state(live) or any(
+            self._is_fixed[id(live)] = pytorch.is_module_state(live) or any(
                 self._holds_more_than_data(*each) for each in inner
             )
         return self._is_fixed[id(live)]
@@ -212,6 +222,11 @@ def _plan_object(plan: LoadPlan, live: Any, stateful: Stateful, saved: Tree, pat
     plan.steps.append(lambda: stateful.load_state_dict(in_group_order(plan, live, state())))
 
 
+def _would_lose_its_fractions(saved: Tree, live: torch.Tensor) -> bool:
+    is_whole_numbers = not (live.is_floating_point() or live.is_complex())
+    return is_whole_numbers and isinstance(saved, TensorLeaf) and "float" in saved.dtype
+
+
 def _suits(optimizer: OptimizerKind, saved: Tree) -> bool:
     """A usual optimizer whose state has another form takes it like any other object."""
     return isinstance(optimizer, FlatOptimizer) or is_optimizer_state(saved)
@@ -221,12 +236,8 @@ def _have_one_form(live: Any, saved: Tree) -> bool:
     return is_branch(saved) and (is_sequence(live) == is_sequence(saved) or objects.is_named_tuple(live))
 
 
-def _is_module_state(node: Any) -> bool:
-    return type(node) is OrderedDict and pytorch.module_versions(node) is not None
-
-
 def warn_of_a_state_dict(plan: LoadPlan, node: Any, path: Path) -> None:
-    if _is_module_state(node) or is_optimizer_state(node):
+    if pytorch.is_module_state(node) or is_optimizer_state(node):
         plan.findings.warnings.append(
             f"{shown(path)} of the target is a state_dict(). Its owner does not learn of the load, so whatever is "
             "not one of its present tensors is not restored. Pass the module or optimizer itself."

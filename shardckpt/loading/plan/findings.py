@@ -20,6 +20,7 @@ class Findings:
         self.warnings: list[str] = []
         self.left_in_parts: list[Path] = []  # subclasses that nothing rebuilds
         self.base_sums: dict[str, tuple[int, sums.PartSums]] = {}  # for the base that trainable_only left out
+        self.objects: set[Path] = set()  # each takes its state as a whole
         self.matched = False
         self.unmatched: str | None = None  # set where this rank loads nothing at all
         self.unused_skips = set(map(str, skip))
@@ -52,7 +53,8 @@ class Findings:
         if withheld.is_missing:
             self.unfit.append(f"{shown(path)}: {withheld.reason}")
         else:
-            self.problems.append(f"{shown(path)}: {withheld.reason}, or go on without it with skip=[{dotted(path)!r}]")
+            whole = next((path[:end] for end in range(len(path)) if path[:end] in self.objects), path)
+            self.problems.append(f"{shown(path)}: {withheld.reason}, or go on without it with skip=[{dotted(whole)!r}]")
 
     def warn_once(self, warning: str) -> None:
         if warning not in self.warnings:

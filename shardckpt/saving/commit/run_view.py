@@ -13,7 +13,7 @@ from shardckpt.run.pins import move_pin
 from shardckpt.run.pruning import Pruning
 from shardckpt.run.retention import Retention
 from shardckpt.run.scanning import RememberingScanner
-from shardckpt.run.trainer_output import TrainerOutput
+from shardckpt.run.trainer.output import TrainerOutput
 from shardckpt.saving.draft import Identity
 from shardckpt.saving.options import WriteOptions
 from shardckpt.storage.location import Location

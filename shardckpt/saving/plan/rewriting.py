@@ -10,7 +10,7 @@ from shardckpt.format.values import Path
 from shardckpt.saving.draft import Draft, ManifestFacts
 from shardckpt.saving.plan.assignment import assign, unequal_weights
 from shardckpt.saving.plan.comparison import Comparison
-from shardckpt.saving.plan.outline import Outline
+from shardckpt.saving.plan.outline import Outline, packed
 from shardckpt.saving.plan.own_part import OwnPart
 from shardckpt.saving.plan.plan import index_of, own_pieces, shared_pieces
 from shardckpt.saving.rank_state import RankState
@@ -28,8 +28,9 @@ def draft_for_all(
     binder: Binder,
 ) -> Draft[LiveShard]:
     """The first rank's index lists every shared box."""
-    outline = Outline(shared)
+    outline = Outline(shared._replace(roles={}))  # they come from a file, and only merging ranks needs them
     assignment, tables = assign(Comparison([outline.structure.holdings()]), {})
+    tables.fields["roles"] = packed({path: tuple(role) for path, role in shared.roles.items()})
     tables.fields["copies"] = envelope.pack(encode_copies(copies))
     contents = tables.contents([outline.values])
     facts = ManifestFacts(step, shared.partial, compress, bool(copies), unequal_weights(copies), contents)

@@ -188,7 +188,8 @@ class TensorKinds:
             return held
         plain, declared = subclasses.unwrapped(tensor), _declaration(tensor, like)
         data = plain.detach() if plain.requires_grad or pace is Pace.FROZEN else plain
-        held = _as_declared(data, declared).held(path, isinstance(declared, tuple), holders, pace, is_trainable)
+        placement = _as_declared(data, declared, plain)
+        held = placement.held(path, isinstance(declared, tuple), holders, pace, is_trainable)
         held.wrapper = None if plain is tensor else tensor
         return held
 
@@ -211,10 +212,10 @@ def _declaration(tensor: torch.Tensor, like: Any) -> Any:
     return of_like if of_like is not declared and like.shape == tensor.shape else declared
 
 
-def _as_declared(data: torch.Tensor, declared: Any) -> Placement:
+def _as_declared(data: torch.Tensor, declared: Any, local: torch.Tensor) -> Placement:
     shape: Shape = tuple(data.shape)
     box = whole(shape)
     if type(declared) is tuple:
         shape, box = declared[0], Box(declared[1], shape)
-    placement = Placement(shape, [] if 0 in box.size else [(box, data)], data)
+    placement = Placement(shape, [] if 0 in box.size else [(box, data)], local)
     return placement.within(declared) if type(declared) is Split else placement

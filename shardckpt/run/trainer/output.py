@@ -5,16 +5,15 @@ from dataclasses import dataclass
 
 from shardckpt.format import names
 from shardckpt.run import claims
-from shardckpt.run.folders import Committed, Folder
+from shardckpt.run.folders import Committed, Folder, StockCheck
 from shardckpt.run.listing import Run
 from shardckpt.run.scanning import RESCANS
 from shardckpt.run.selectors import Selector
-from shardckpt.run.stock import (
+from shardckpt.run.trainer.stock import (
     OUTLIVED,
     STATE_FILE,
     UNFINISHED,
     Stock,
-    StockCheck,
     examine_stock,
     holds_a_model,
     remove_tree,

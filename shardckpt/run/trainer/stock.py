@@ -1,7 +1,7 @@
 """The stock Trainer's checkpoints, as far as the names of their files tell."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
@@ -9,7 +9,6 @@ from typing import NoReturn
 from shardckpt.errors import UnsupportedError
 from shardckpt.format import names
 from shardckpt.format.manifest import Summary
-from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.folders import Checkpoint, Committed, Folder, examine, noted_damage
 from shardckpt.run.scanning import RESCANS
 from shardckpt.storage.interface import Entry
@@ -47,9 +46,6 @@ class Stock(Committed):
 
     def describe(self) -> Checkpoint:
         return replace(super().describe(), status="damaged" if self.problem else "stock")
-
-
-StockCheck = Callable[[Location, ProgressCallback | None], dict[str, tuple[str, ...]]]  # gives the tensors by problem
 
 
 def examine_stock(location: Location) -> Folder:
