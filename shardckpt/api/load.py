@@ -6,6 +6,7 @@ from typing import Any, TypedDict
 
 from typing_extensions import Unpack
 
+import shardckpt.frameworks.built_in  # noqa: F401 (now, so that the first call has nothing left to import)
 from shardckpt.api.session import current_session
 from shardckpt.api.teams import team_for
 from shardckpt.host.workers import ProgressCallback, paused_collection

@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 
 from typing_extensions import Unpack
 
+import shardckpt.frameworks.built_in  # noqa: F401 (now, so that the first call has nothing left to import)
 from shardckpt.api.saving import Policy, run_save
 from shardckpt.api.session import Session, current_session
 from shardckpt.api.teams import team_for
