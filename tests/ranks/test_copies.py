@@ -362,17 +362,15 @@ def test_only_the_rank_that_saved_alone_gets_its_generators_back(run, together):
 
 def resume_what_one_rank_had(run):
     rank = dist.get_rank()
-    shardckpt.save({"offset": rank, **({} if rank else {"pending": [7, 8]})}, run)
-    with pytest.raises(shardckpt.MismatchError, match="pending: only other ranks saved it"):
-        shardckpt.load({"offset": None, "pending": []}, run)
-    shardckpt.load(own := {"offset": None, "pending": []}, run, strict=False)
-    shardckpt.load(chosen := {"pending": []}, run, rank=0)
-    return own["pending"], chosen["pending"]
+    shardckpt.save({"offset": rank, "data": {}} | ({} if rank else {"name": "a", "data": {"pending": [7]}}), run)
+    shardckpt.load(target := {"offset": None, "name": None, "data": {"pending": []}}, run)
+    return target
 
 
 @slow
-def test_a_value_that_one_rank_had_goes_to_no_other_unasked(run):
-    assert on_ranks(2, resume_what_one_rank_had, run) == [([7, 8], [7, 8]), ([], [7, 8])]
+def test_what_one_rank_had_goes_to_another_only_under_the_target_s_own_keys(run):
+    expected = [{"offset": 0, "name": "a", "data": {"pending": [7]}}, {"offset": 1, "name": "a", "data": {}}]
+    assert on_ranks(2, resume_what_one_rank_had, run) == expected
     assert {"key": "offset", "path": ["offset"], "value": "<per-rank>"} in describe(locate(run), None)["entries"]
 
 

@@ -9,7 +9,6 @@ import torch
 from shardckpt.checkpoint.older import weights_of_engines
 from shardckpt.checkpoint.view import Withheld
 from shardckpt.errors import UnsupportedError, UsageError
-from shardckpt.format.copies import VALUES
 from shardckpt.format.trees import ABSENT, branches, is_branch, is_sequence, lookup
 from shardckpt.format.values import SCALARS, Path, TensorLeaf, Tree
 from shardckpt.loading.fill.data import PlainData, with_changes
@@ -144,12 +143,8 @@ class Structure(Destination):
         plan = self.plan
         if pytorch.is_plain_loader(live) and (saved is not ABSENT or plan.options.strict):
             raise UnsupportedError(f"{plain_loader_problem(path)}.")
-        kind_of_others = plan.keys_of_others(path[:-1]).get(path[-1])
-        if kind_of_others and holds_state_by_position(saved):
+        if path[-1] in plan.keys_of_others(path[:-1]) and holds_state_by_position(saved):
             saved = ABSENT  # it is another stage's
-        elif kind_of_others == VALUES:
-            plan.findings.unfit.append(f"{shown(path)}: only other ranks saved it. Take one's with rank=")
-            return ABSENT
         if saved is ABSENT and isinstance(live, Engine):  # saved by another framework
             self._objects.append(partial(plan.steps.append, partial(live.start_at, plan.view.checkpoint.manifest.step)))
         elif saved is ABSENT:
