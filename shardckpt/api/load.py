@@ -26,6 +26,7 @@ class LoadOptions(TypedDict, total=False):
     rename: Mapping[str, str] | None
     resize: Collection[str] | None
     rank: int | None
+    check_first: bool
     fallback: PathLike | None
     progress: ProgressCallback | None
     group: Any
@@ -34,21 +35,27 @@ class LoadOptions(TypedDict, total=False):
 
 
 def load(target: Any, dir: PathLike, *, step: int | str | None = None, **options: Unpack[LoadOptions]) -> LoadResult:
-    """Fills `target` from the newest intact checkpoint in `dir`, or from exactly the one that is named."""
+    """Fills `target` from the newest intact checkpoint in `dir`, or from exactly the one that is named.
+
+    It changes nothing until every byte has matched its digest, unless `check_first` is false.
+    """
     result = _load(target, dir, step, options, resuming=False)
     assert result
     return result
 
 
 def resume(target: Any, dir: PathLike, *, step: int | str | None = None, **options: Unpack[LoadOptions]) -> int:
-    """`load`, and the random generators too. Returns the step, or 0 where nothing was ever committed."""
+    """`load`, and the random generators too. Returns the step, or 0 where nothing was ever committed.
+
+    A job begins with it, so the target has nothing to lose, and is filled as the bytes are checked.
+    """
     result = _load(target, dir, step, options, resuming=True)
     return result.step or 0 if result else 0
 
 
 def load_entries(target: Any, dir: PathLike, keys: Collection[str], **options: Unpack[LoadOptions]) -> None:
     """Loads those entries of `target`. Unlike skipped ones, the parameters of the others get their optimizer state."""
-    _load(target, dir, None, options, resuming=False, keys=keys)
+    _load(target, dir, None, {"check_first": False, **options}, resuming=False, keys=keys)
 
 
 def _load(
@@ -78,6 +85,7 @@ def _load(
             rank=options.get("rank"),
             progress=session.one_at_a_time.as_callback(options.get("progress")),
             resuming=resuming,
+            check_first=options.get("check_first", not resuming),
         )
         target = Target(given, session.frameworks)
         if keys is not None:

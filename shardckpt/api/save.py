@@ -75,7 +75,7 @@ def save_async(
     """
     check_whole_number("memory_budget", memory_budget, limits.STEPS)
     check_whole_number("device_budget", device_budget, limits.STEPS)
-    budget = machine.snapshot_budget() if memory_budget is None else memory_budget
+    budget = machine.memory_budget() if memory_budget is None else memory_budget
     return _save(target, dir, step, options, SnapshotOptions(budget, device_budget or 0, overlap, may_replay=False))
 
 

@@ -134,7 +134,7 @@ def _is_object(leaf: Any) -> bool:
 def _fit_to_format(source: Source, to: str, is_selection: bool, adapter: str | None, dtype: str | None) -> None:
     """Casts the weights, and takes out of the source what the format cannot hold."""
     if to == "hf":
-        return as_pretrained(source, dtype, is_selection)
+        return as_pretrained(source, dtype)
     if dtype:
         source.tree = cast_weights(source.tree, dtype, source.roles)
     if to == "pt":

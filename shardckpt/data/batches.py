@@ -1,112 +1,104 @@
-"""Which samples each rank gets, and making them with random numbers that depend on nothing but the sample."""
+"""Makes a batch, with random numbers that depend on nothing but its samples.
 
-import random
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+Seeding costs more than a small sample does. So a batch is first made as torch makes it. Only where that has moved a
+generator is it made again, and from then on that generator is seeded. Where none is drawn, both ways agree.
+"""
 
-import numpy as np
-import torch
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from shardckpt.format.digests import digest
-
-
-class Position(NamedTuple):
-    seed: int
-    epoch: int
-    samples: int  # of this epoch that have been handed out, by all ranks together
+from shardckpt.data.generators import GENERATORS, States, marks
+from shardckpt.data.order import Order, mix
 
 
-class Order(NamedTuple):
-    """One rank's batch, before it is made."""
+class _Maker:
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
+        self.dataset, self._collate = dataset, collate
+        self._states = States()
+        # Both are positions among GENERATORS.
+        self._for_samples: set[int] = set()
+        self._for_collating: set[int] = set()
+        self._has_made_one = False
+        self._fetches_lists = True  # __getitems__ may also give a batch that is collated already
 
-    seed: int
-    epoch: int
-    indices: list[int]
+    def make(self, order: Order) -> Any:
+        before = self._states.take()
+        try:
+            batch = self._made(order, before)
+            if self._for_samples or self._for_collating:
+                self._states.put_back()  # not in a `finally`, which Ctrl-C could end half way
+        except BaseException:
+            self._states.put_back()
+            raise
+        return batch
+
+    def _made(self, order: Order, before: list[object]) -> Any:
+        seed, epoch, indices = order
+        while True:
+            samples = self._seeded_samples(order) if self._for_samples else self._samples(indices)
+            # Otherwise one look, after collating, is enough to show that nothing was drawn.
+            is_in_question = self._for_collating or self._for_samples or not self._has_made_one
+            if is_in_question and (drawn := _moved(before) - self._for_samples):
+                self._for_samples |= drawn
+                self._fetches_lists = isinstance(samples, list) and len(samples) == len(indices)
+            else:
+                _seed(self._for_collating - self._for_samples, seed, epoch, indices[-1])
+                batch = self._collate(samples)
+                if not (drawn := _moved(before) - self._for_samples - self._for_collating):
+                    self._has_made_one = True
+                    return batch
+                self._for_collating |= drawn
+            self._states.put_back()
+
+    def _samples(self, indices: list[int]) -> Any:
+        if fetch := getattr(self.dataset, "__getitems__", None):
+            return fetch(indices)
+        dataset = self.dataset
+        return [dataset[index] for index in indices]
+
+    def _seeded_samples(self, order: Order) -> Any:
+        seed, epoch, indices = order
+        if not self._fetches_lists:
+            _seed(self._for_samples, seed, epoch, *indices)
+            return self._samples(indices)
+        samples = []
+        for index in indices:
+            _seed(self._for_samples, seed, epoch, index)
+            samples += self._samples([index])
+        return samples
 
 
-class Orders:
-    """This rank's part of each global batch, from `start` to the end of its epoch."""
+def _moved(before: list[object]) -> set[int]:
+    now = marks()
+    return set() if now == before else {at for at, mark in enumerate(now) if mark != before[at]}
 
-    def __init__(self, batch_size: int, shuffle: bool, drop_last: bool, rank: int, ranks: int) -> None:
-        self.global_size = batch_size * ranks
-        self.start, self.length = Position(0, 0, 0), 0
-        self._shuffle, self._drop_last, self._rank, self._ranks = shuffle, drop_last, rank, ranks
 
-    def starts(self, samples: int, length: int) -> range:
-        """Where each global batch after the first `samples` begins."""
-        return range(samples, length - self.global_size + 1 if self._drop_last else length, self.global_size)
-
-    def __iter__(self) -> Iterator[Order]:
-        seed, epoch, samples = self.start
-        order = torch.arange(self.length, device="cpu")
-        if self._shuffle:
-            order = torch.randperm(
-                self.length, generator=torch.Generator().manual_seed(_mix(seed, epoch)), device="cpu"
-            )
-        for start in self.starts(samples, self.length):
-            batch = order[start : start + self.global_size]
-            own = batch.tensor_split(self._ranks)[self._rank].tolist()
-            # A rank without a batch would leave the others waiting for its gradients.
-            yield Order(seed, epoch, own or [int(batch[self._rank % len(batch)])])
+def _seed(generators: Iterable[int], *numbers: int) -> None:
+    seed = mix(*numbers) if generators else 0
+    for at in generators:
+        GENERATORS[at].seed(seed)
 
 
 class BatchMaker:
     """The dataset as a worker sees it. Its attributes are those of the user's, for the sake of worker_init_fn."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
-        vars(self).update(_dataset=dataset, _collate=collate)
+        vars(self).update(_maker=_Maker(dataset, collate))
 
     def __getitem__(self, order: Order) -> Any:
-        seed, epoch, indices = order
-
-        def make() -> Any:
-            samples = []
-            for index in indices:
-                _seed_generators(_mix(seed, epoch, index))
-                samples.append(self._dataset[index])
-            return self._collate(samples)
-
-        return _with_own_generators(make)
+        return self._maker.make(order)
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self._maker.dataset)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_dataset" not in vars(self):
+        if name.startswith("__") or "_maker" not in vars(self):
             raise AttributeError(name)
-        return getattr(self._dataset, name)
+        return getattr(self._maker.dataset, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._dataset, name, value)
+        setattr(self._maker.dataset, name, value)
 
 
 def as_it_is(batch: Any) -> Any:
     return batch
-
-
-def _mix(*numbers: int) -> int:
-    return int.from_bytes(digest(repr(numbers).encode())[:8], "little")
-
-
-def _seed_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(divmod(seed, 1 << 32))
-    torch.default_generator.manual_seed(seed)  # not torch.manual_seed, which would seed the GPUs too
-
-
-def _with_own_generators(work: Callable[[], Any]) -> Any:
-    """Without workers, batches are made in the training loop's own process."""
-    python, numpy, pytorch = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
-
-    def put_back() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(pytorch)
-
-    try:
-        result = work()
-        put_back()  # not in a `finally`, which Ctrl-C could end half way
-    except BaseException:
-        put_back()
-        raise
-    return result

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from shardckpt.frameworks.accelerate import bare_loader
+from shardckpt.frameworks.accelerate.accelerator import bare_loader
 from shardckpt.state.framework import Framework
 from shardckpt.state.generators import Stateful
 from shardckpt.state.pytorch import is_instance

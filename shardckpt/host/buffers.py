@@ -12,7 +12,7 @@ from shardckpt.storage.linux import IS_LINUX, address_of
 SHARD_BYTES = 64 << 20  # of data
 SLOT_BYTES = SHARD_BYTES + (4 << 20)  # with its header
 WINDOW_BYTES = SLOT_BYTES // 4
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
 _MADV_WIPEONFORK = 18
 _MADV_POPULATE_WRITE = 23
 _SMALL_COPY_BYTES = 64 << 10
@@ -54,14 +54,14 @@ def memory_at(address: int, length: int) -> memoryview:
 class Buffer:
     def __init__(self, size: int) -> None:
         if IS_LINUX:
-            memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+            memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
             # Data loader workers fork. Copy-on-write would move pages from under a DMA in flight.
             for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
                 with suppress(OSError):
                     memory.madvise(advice)
         else:
-            memory = mmap.mmap(-1, size + _HUGE_PAGE)
-        start = -address_of(memoryview(memory)) % _HUGE_PAGE
+            memory = mmap.mmap(-1, size + HUGE_PAGE)
+        start = -address_of(memoryview(memory)) % HUGE_PAGE
         self.view = memoryview(memory)[start : start + size]
         self.address = address_of(self.view)
         self.unpin: Callable[[], object] | None = None

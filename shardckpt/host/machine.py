@@ -27,7 +27,8 @@ def threads(in_background: bool = False) -> int:
     return max(3, count // 2) if in_background else count
 
 
-def snapshot_budget() -> int:
+def memory_budget() -> int:
+    """The most that a call may take for a copy of the state."""
     return host_memory() // 4 // _local_ranks()
 
 

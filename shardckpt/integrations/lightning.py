@@ -8,6 +8,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 import shardckpt
 from shardckpt.api.runs import delete_run
+from shardckpt.integrations.lightning_checks import refuse_unused_hyperparameters, refuse_uploads
 from shardckpt.integrations.lightning_folders import (
     Saves,
     is_folder,
@@ -15,7 +16,6 @@ from shardckpt.integrations.lightning_folders import (
     staging_for,
     with_plain_hyperparameters,
 )
-from shardckpt.integrations.lightning_warnings import warn_of_unused_hyperparameters, warn_of_uploads
 from shardckpt.storage.location import PathLike
 
 __all__ = ["CheckpointIO"]
@@ -26,24 +26,23 @@ class CheckpointIO(TorchCheckpointIO):
 
     def __init__(self, *, save_options: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        self._saves, self._is_first_save = Saves(save_options), True
+        self._saves = Saves(save_options)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
-        if self._is_first_save:
-            self._is_first_save = False
-            warn_of_uploads()
         # Lightning calls this on rank 0 only.
         options: dict[str, Any] = {"alone": True, **self._saves.options_for(checkpoint, storage_options)}
         staged = staging_for(path)
         shardckpt.save(with_plain_hyperparameters(checkpoint), staged or path, **options)
         if staged:
             move_into_place(staged, path)
+        if self._saves.previous is None:
+            refuse_uploads()  # after the save, so that the training so far is not lost
         self._saves.previous = path
 
     def load_checkpoint(self, path: PathLike, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if is_folder(path):
             checkpoint = shardckpt.read(path)
-            warn_of_unused_hyperparameters(checkpoint, path)
+            refuse_unused_hyperparameters(checkpoint, path)
             return checkpoint
         return super().load_checkpoint(path, *args, **kwargs)
 

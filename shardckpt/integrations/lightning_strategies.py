@@ -149,5 +149,6 @@ class DeepSpeedStrategy(_Storing, strategies.DeepSpeedStrategy):
         shardckpt.save(target, path, **options)
 
     def _read(self, path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
-        loaded = shardckpt.load(self.deepspeed_engine, path, strict=self.lightning_module.strict_loading)
+        strict = self.lightning_module.strict_loading
+        loaded = shardckpt.load(self.deepspeed_engine, path, strict=strict, check_first=not self._is_fitting)
         return shardckpt.read(loaded.path, keys=[_TRAINER])[_TRAINER]

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardckpt.errors import DamagedError, MismatchError, StorageError, UsageError
 from shardckpt.loading.choice import Choice
-from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore, Unlike
+from shardckpt.loading.messages import Check, Damaged, Loaded, Prepare, Prepared, Read, Restore, Unlike
 from shardckpt.loading.options import ReadOptions
 from shardckpt.loading.plan.collectives import agreed_on
 from shardckpt.loading.plan.findings import LISTED_PROBLEMS
@@ -16,8 +16,10 @@ from shardckpt.run.fresh import is_fresh
 from shardckpt.state.tensors import sums
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.location import Location
+from shardckpt.text import shown
 
 TOUCHED = "Part of the target has been overwritten, so do not train on it."
+UNTOUCHED = "Nothing was changed."
 
 
 class Leader:
@@ -35,7 +37,7 @@ class Leader:
             return None
         return self._offer()
 
-    def judge(self, reports: list[Prepared | Damaged | Unlike]) -> Read | Prepare:
+    def judge(self, reports: list[Prepared | Damaged | Unlike]) -> Check | Read | Prepare:
         if fallen_back := self._after_damage(reports):
             return fallen_back
         if unlike := [report for report in reports if isinstance(report, Unlike)]:
@@ -48,8 +50,10 @@ class Leader:
             self._order = Prepare(self._order.in_fallback, self._order.name, self._order.manifest, known)
             return self._order
         _judge(self._folder.location, prepared, self._options.strict, self._touched)
+        if any(report.is_to_be_checked for report in prepared):
+            return Check()
         self._touched = True
-        return Read()
+        return Read(max(report.risk for report in prepared))
 
     def confirm(self, reports: list[Damaged | None]) -> Restore | Prepare:
         return self._after_damage(reports) or Restore(self._choice.damage, self._choice.remarks_on(self._folder))
@@ -57,8 +61,7 @@ class Leader:
     def conclude(self, reports: list[Prepared]) -> Loaded:
         """Judges again, since a module that adapts names says only as it loads which it has taken."""
         skipped = _judge(self._folder.location, reports, self._options.strict, touched=True)
-        unused = [key for key in reports[0].unused_skips if all(key in report.unused_skips for report in reports)]
-        return Loaded(skipped, unused, agreed_on(offer for report in reports for offer in report.collectives))
+        return Loaded(skipped, agreed_on(offer for report in reports for offer in report.collectives))
 
     def _offer(self) -> Prepare:
         try:
@@ -121,6 +124,9 @@ def _judge(folder: Location, reports: list[Prepared], strict: bool, touched: boo
         for (name, digest), part_sums in shares.items()
         if sums.combined(part_sums) != digest
     ]
+    # On several ranks, a name may be of something that only one of them has.
+    unused = set.intersection(*(set(report.unused_skips) for report in reports))
+    problems += [f"{shown([name])}: named in skip=, and not in the target or the checkpoint" for name in sorted(unused)]
     if all(report.unmatched for report in reports):
         problems.append(f"nothing matches. {reports[0].unmatched}")
     if not problems and not (strict and unfit):
@@ -130,5 +136,5 @@ def _judge(folder: Location, reports: list[Prepared], strict: bool, touched: boo
     advice = (
         "Change the target, or leave entries out with skip=." if problems else "Pass strict=False to load the rest."
     )
-    state = TOUCHED if touched else "Nothing was changed."
+    state = TOUCHED if touched else UNTOUCHED
     raise MismatchError("\n".join((f"{folder} does not fit the target:", *lines, f"{state} {advice}")))

@@ -1,4 +1,4 @@
-"""The path of a load, which every rank follows: plan, read, restore. All finish each before any begins the next."""
+"""The path of a load, which every rank follows: plan, check, fill, restore. All finish each before the next."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,10 +17,11 @@ from shardckpt.format.manifest import Manifest
 from shardckpt.host.tensors import tell_autograd
 from shardckpt.host.workspace import Workspace
 from shardckpt.loading.fill.target import plan_load
-from shardckpt.loading.leader import TOUCHED, Leader
-from shardckpt.loading.messages import Damaged, Loaded, Prepare, Prepared, Read, Restore, Unlike
+from shardckpt.loading.leader import TOUCHED, UNTOUCHED, Leader
+from shardckpt.loading.messages import Check, Damaged, Loaded, Prepare, Prepared, Read, Restore, Unlike
 from shardckpt.loading.options import ReadOptions
 from shardckpt.loading.plan.plan import LoadPlan
+from shardckpt.loading.plan.undo import Risk, Undo
 from shardckpt.ranks.team import Team
 from shardckpt.run.search import warn_of_fallback
 from shardckpt.state import generators
@@ -45,12 +46,13 @@ class Loader:
     def __init__(self, team: Team, target: Target, options: ReadOptions, workspace: Workspace) -> None:
         self._team, self._target, self._options, self._workspace = team, target, options, workspace
         self._overwritten: set[values.Path] = set()
+        self._undos: list[Callable[[], object] | None] = []  # one for each time that the target was filled
 
     def run(self) -> LoadResult | None:
         """None where a resume finds that nothing was ever committed."""
         team, leader = self._team, Leader(self._options, self._team.patience)
         try:
-            if not (order := follow(team, leader, self._prepare, self._read)):
+            if not (order := follow(team, leader, self._prepare, self._read, self._check)):
                 return None
             self._plan.findings.warnings += (*self._plan.view.remarks, *order.remarks)
             self._restore()
@@ -59,8 +61,21 @@ class Loader:
             with self._restoring():
                 self._plan.collectives.run(loaded.collectives)
             return self._result(loaded, order.damage)
+        except BaseException as error:
+            if self._undo() and isinstance(error, ShardckptError):
+                error.args = (str(error).replace(TOUCHED, UNTOUCHED),)
+            raise
         finally:
+            self._undos.clear()
             self._discard_plan()
+
+    def _undo(self) -> bool:
+        """Returns whether the target is as it was."""
+        if not all(self._undos):
+            return False
+        for undo in filter(None, reversed(self._undos)):
+            undo()
+        return True
 
     def _discard_plan(self) -> None:
         if plan := vars(self).pop("_plan", None):
@@ -78,18 +93,33 @@ class Loader:
                 f"{some_of(map(shown, stale), 3)}: read from a damaged checkpoint, and not in this one"
             )
         if not plan.findings.problems and not view.split_otherwise:
-            plan.reads.locate()
-        return plan.report()
+            plan.reads.locate(options.check_first, plan.findings.problems.append)
+        return plan.report(is_to_be_checked=plan.reads.has_first_pass)
 
-    def _read(self) -> None:
-        self._overwritten |= self._plan.tensors.overwritten
-        self._plan.reads.run(self._options.progress)
+    def _check(self) -> Prepared:
+        self._plan.reads.check(self._options.progress)
+        return self._plan.report()
+
+    def _read(self, order: Read) -> None:
+        plan = self._plan
+        self._undos.append(self._way_back(Risk(order.risk)) if order.risk and self._options.check_first else None)
+        self._overwritten |= plan.tensors.overwritten
+        plan.reads.fill(self._options.progress)
+
+    def _way_back(self, risk: Risk) -> Callable[[], None] | None:
+        undo, replacements = Undo(self._target, self._plan.exposure), self._plan.tensors.replacements
+
+        def go_back() -> None:
+            replacements.undo()
+            undo.run()
+
+        return go_back if undo.prepare(self._plan.reads.overwritten, risk) else None
 
     def _restore(self) -> None:
         plan = self._plan
         with self._restoring():
             tell_autograd(plan.reads.requests)
-            for step in plan.steps:
+            for step in (*plan.steps, *plan.last_steps):
                 step()
             if isinstance(self._generators, dict):
                 generators.restore_globals(untagged(self._generators))
@@ -115,11 +145,8 @@ class Loader:
             tuple(dict.fromkeys((*self._plan.findings.skipped, *loaded.skipped))),
         )
         warn_of_fallback(checkpoint.folder, damage)
-        self._plan.reviver.warn_of_inert_objects()
         for warning in self._plan.findings.warnings:
             log.warning("%s", warning)
-        if loaded.unused_skips:
-            log.warning("skip= names %s, which is not in the target or the checkpoint.", some_of(loaded.unused_skips))
         if skipped and self._options.resuming:  # which returns only the step
             log.warning("Not restored from %s: %s.", checkpoint.folder, some_of(skipped))
         log.info("Loaded %s.", checkpoint.folder)
@@ -127,14 +154,20 @@ class Loader:
 
 
 def follow(
-    team: Team, leader: Leader, prepare: Callable[[Prepare], Prepared | Unlike], read: Callable[[], None]
+    team: Team,
+    leader: Leader,
+    prepare: Callable[[Prepare], Prepared | Unlike],
+    read: Callable[[Read], None],
+    check: Callable[[], Prepared | Unlike] | None = None,
 ) -> Restore | None:
     """Prepares and reads until all ranks have read one checkpoint without damage. None where there is none to read."""
-    order: Prepare | Read | Restore | None = team.exchange(None, leader.choose)
+    order: Prepare | Check | Read | Restore | None = team.exchange(None, leader.choose)
     while isinstance(order, Prepare):  # again for each checkpoint that proves damaged
         order = team.exchange(_unless_damaged(partial(prepare, order)), leader.judge)
+        if check and isinstance(order, Check):
+            order = team.exchange(_unless_damaged(check), leader.judge)
         if isinstance(order, Read):
-            order = team.exchange(_unless_damaged(read), leader.confirm)
+            order = team.exchange(_unless_damaged(partial(read, order)), leader.confirm)
     return order if isinstance(order, Restore) else None
 
 

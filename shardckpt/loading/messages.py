@@ -15,8 +15,14 @@ class Prepare(Message):
     split_otherwise: Sequence[int] = ()  # what all ranks have reported of that so far
 
 
+class Check(Message):
+    """It fits on all ranks, so check its bytes, and still change nothing."""
+
+
 class Read(Message):
-    """It fits on all ranks, so fill the tensors."""
+    """Nothing is known to be wrong on any rank, so fill the tensors."""
+
+    risk: int = 0  # the highest Risk of any rank
 
 
 class Restore(Message):
@@ -30,7 +36,6 @@ class Loaded(Message):
     """All ranks' objects have taken their state."""
 
     skipped: Sequence[str]  # mismatches that strict=False lets pass
-    unused_skips: Sequence[str]  # entries of skip= that match nothing on any rank
     collectives: Sequence[bytes]  # those that are to run now, in this order
 
 
@@ -45,6 +50,8 @@ class Prepared(Message):
     unused_skips: Sequence[str]
     collectives: Sequence[tuple[bytes, int]] = ()
     split_otherwise: Sequence[int] = ()  # the unequal copies of which this rank now has other boxes than it saved
+    is_to_be_checked: bool = False
+    risk: int = 0
 
 
 class Unlike(Message):

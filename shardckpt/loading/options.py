@@ -22,6 +22,7 @@ class ReadOptions:
     rank: int | None = None
     progress: ProgressCallback | None = None
     resuming: bool = False
+    check_first: bool = False
 
     def __post_init__(self) -> None:
         rename = self.rename

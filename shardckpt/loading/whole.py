@@ -14,6 +14,7 @@ from shardckpt.host.tensors import FLOATS, Request, allocate, float_name
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.loading.match.reviving import Reviver
 from shardckpt.loading.match.walk import revived
+from shardckpt.loading.plan.casts import CastGuard
 from shardckpt.run.verify import reasons_lost
 from shardckpt.shards.reading.reader import Damage
 from shardckpt.shards.reading.scatter import Scatter
@@ -61,6 +62,7 @@ def materialize(
         out = placing.new_tensor(tensor, places[key]) if key in places else allocate(tensor.dtype, tensor.shape)
         requests[key] = Request(tensor, whole(tensor.shape), out)
     scatter = Scatter(checkpoint, list(requests.values()))
+    CastGuard(tree).watch(scatter, requests.values())
     damage: list[Damage] = []
     if not skip_damaged:
         checkpoint.require(shard.name for shard in scatter.wanted)

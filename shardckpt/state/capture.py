@@ -20,7 +20,7 @@ from shardckpt.state.module_view import ModuleView
 from shardckpt.state.target import Target, plain_loader_problem
 from shardckpt.state.tensors.axis_orders import Noticing
 from shardckpt.state.values import leaves, objects
-from shardckpt.text import log, shown, some_of
+from shardckpt.text import shown
 
 
 class Capture:
@@ -36,12 +36,6 @@ class Capture:
         self._buffers = Holder(self._ties, Holders(BUFFERS))
         self._holders: dict[tuple[int | None, Pace | None], Holder] = {}
         self.tree = self.walk(target.root, ())
-        if self._ties.simplified:
-            log.warning(
-                "%s: only the values are saved, without the tensors that they are made from, such as a mask or a "
-                "scale. To save those, give the tensor's class a __tensor_flatten__.",
-                some_of(self._ties.simplified, 3),
-            )
         # Last, because a state_dict() call may draw random numbers.
         self.generators = self.walk(generators.capture_globals(), ("generators", None))
 
@@ -79,7 +73,8 @@ class Capture:
         if (special := leaves.tagged(node, path)) is not None:
             return self._tagged(special, path, depth)
         if stateful := self._frameworks.stateful(node):
-            self.objects.add(path)
+            if stateful.is_one_value:
+                self.objects.add(path)
             if isinstance(node, nn.Module):
                 self._check_inner_state(node, path)
             return self.walk(stateful.state_dict(), path, depth + 1)
@@ -146,6 +141,7 @@ class Capture:
     def _tensor(self, tensor: torch.Tensor, path: Path) -> Tree:
         if self.noticing:
             self.noticing.notice(tensor, path)
+        self._frameworks.check_loose_tensor(tensor, path)
         holder = self._weight_holder(tensor) if isinstance(tensor, nn.Parameter) else self._values
         return holder.hold(tensor, path) or self._by_parts(tensor, path)
 
@@ -161,11 +157,11 @@ class Capture:
     def _state_dict(self, state: dict[str, Any], versions: dict[str, Any], path: Path, depth: int) -> Tree:
         """A module's own, in which parameters and buffers look alike."""
         self.roles[path] = Role(MODULE, {"versions": versions})
-        self._check_inner_state(state, path)
         tree = OrderedDict()
         for key, item in state.items():
             held, at = None, (*path, key)
             if isinstance(item, torch.Tensor):
+                self._frameworks.check_loose_tensor(item, at)
                 holder = self._buffers if pytorch.is_running_statistic(key) else self._weight_holder(item)
                 held = holder.hold(item, at)
             tree[self._key(key, path)] = held or self.walk(item, at, depth + 1)

@@ -10,6 +10,7 @@ from torch import nn
 from shardckpt.format.values import Path
 from shardckpt.state.generators import Stateful, as_stateful
 from shardckpt.state.tensors.kinds import TensorKind, TensorKinds
+from shardckpt.state.tensors.subclasses import PLAIN_TYPES
 
 T = TypeVar("T")
 Layers = Sequence[tuple[str, nn.Module]]  # a module's parts, each with the prefix of its names
@@ -112,8 +113,11 @@ class Framework:
     def check_tensor(self, tensor: torch.Tensor, path: Path) -> None:
         """Raises where it cannot be saved by itself."""
 
+    def check_empty_tensor(self, tensor: torch.Tensor, path: Path) -> None:
+        """For one that no module of the target holds."""
+
     def check_inner_state(self, value: object, path: Path) -> None:
-        """For a module, or a module's state dict, that the target shows only through another object's state."""
+        """For a module that the target shows only through another object's state."""
 
 
 class Frameworks:
@@ -133,6 +137,12 @@ class Frameworks:
         if hooks not in self._having:
             self._having[hooks] = [each for each in self._frameworks if isinstance(each, hooks)]
         return self._having[hooks]
+
+    def check_loose_tensor(self, tensor: torch.Tensor, path: Path) -> None:
+        """For one that no module of the target holds."""
+        if type(tensor) in PLAIN_TYPES and not tensor.numel() and not self.tensors.of(tensor):
+            for framework in self._frameworks:
+                framework.check_empty_tensor(tensor, path)
 
     def is_bundle(self, value: object) -> bool:
         return any(bundle.matches(value) for bundle in self.bundles)

@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from shardckpt.format.trees import ABSENT
 from shardckpt.gpu import cuda
 
 
@@ -14,6 +16,14 @@ class Stateful(NamedTuple):
     state_dict: Callable[[], Any]
     load_state_dict: Callable[[Any], object]
     is_per_rank: bool = False  # even equal states mean something else at another world size
+    is_one_value: bool = True  # False where the ranks' entries add up, as those of a plain dict do
+    problem_with: Callable[[Any], str | None] | None = None  # for an object that can tell beforehand what it refuses
+
+
+def present_state(stateful: Any) -> Any:
+    with suppress(Exception):  # some objects have no state before their first use
+        return stateful.state_dict()
+    return ABSENT
 
 
 def as_stateful(value: Any) -> Stateful | None:
@@ -38,9 +48,10 @@ def capture_globals() -> dict[str, Any]:
     return {
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
-        "torch": torch.get_rng_state().numpy().tobytes(),
-        "cuda": [state.numpy().tobytes() for state in on_gpus],
+        "torch": _bytes(torch.get_rng_state()),
+        "cuda": [_bytes(state) for state in on_gpus],
         "cuda_device": current_gpu,
+        **_other_accelerators(),
         "job": place_in_job(),
     }
 
@@ -50,6 +61,32 @@ def restore_globals(saved: dict[str, Any]) -> None:
     np.random.set_state(saved["numpy"])
     torch.set_rng_state(_byte_tensor(saved["torch"]))
     cuda.set_generator_states(list(map(_byte_tensor, saved["cuda"])), saved["cuda_device"])
+    if saved.get("mps") and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(_byte_tensor(saved["mps"][0]))
+    if saved.get("xpu") and torch.xpu.is_available():
+        _restore_xpus(list(map(_byte_tensor, saved["xpu"])), saved["xpu_device"])
+
+
+def _other_accelerators() -> dict[str, Any]:
+    """Like CUDA, an idle XPU is not asked, since that would start it."""
+    found: dict[str, Any] = {}
+    if torch.backends.mps.is_available():
+        found["mps"] = [_bytes(torch.mps.get_rng_state())]
+    if torch.xpu.is_initialized():
+        found["xpu"] = [_bytes(torch.xpu.get_rng_state(device)) for device in range(torch.xpu.device_count())]
+        found["xpu_device"] = torch.xpu.current_device()
+    return found
+
+
+def _restore_xpus(states: list[torch.Tensor], was_current: int) -> None:
+    current = torch.xpu.current_device()  # which starts it, or the states would only be queued
+    for device, state in enumerate(states[: torch.xpu.device_count()]):
+        torch.xpu.set_rng_state(state, device)
+    torch.xpu.set_rng_state(states[was_current], current)
+
+
+def _bytes(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
 
 
 def _byte_tensor(data: bytes) -> torch.Tensor:

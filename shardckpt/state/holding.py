@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardckpt.errors import ShardckptError, UsageError
+from shardckpt.errors import ShardckptError, UnsupportedError, UsageError
 from shardckpt.format.copies import MARKED, VALUES, WEIGHTS
 from shardckpt.format.values import Path
 from shardckpt.host.tensors import UNRELATED, Form, Held, Holders, Pace, is_opaque, tensors_inside
@@ -29,7 +29,6 @@ class Ties:
         self.frameworks = frameworks
         self.held: dict[Hashable, Held] = {}
         self.examined: list[torch.Tensor] = []  # kept alive, so that no other tensor gets their ids
-        self.simplified: list[str] = []  # wrappers that hold more than the values that are saved
 
 
 class Holder:
@@ -108,7 +107,10 @@ class Holder:
             self._held[key] = self._kinds.hold(tensor, path, self._holders_of(tensor, like), like)
             self._ties.examined.append(tensor)
             if _holds_more_than_its_values(tensor):
-                self._ties.simplified.append(shown(path))
+                raise UnsupportedError(
+                    f"Cannot save {shown(path)}: its {type(tensor).__name__} holds more than its values, such as a "
+                    "mask or a scale, which would be lost. Give that class a __tensor_flatten__."
+                )
         held = self._held[key]
         if self._pace is not None and held.form.pace is not self._pace:
             held.form = held.form._replace(pace=self._pace)

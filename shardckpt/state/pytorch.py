@@ -54,6 +54,10 @@ def wrapped_child(module: nn.Module) -> str | None:
 
 
 def classes_in(module: nn.Module) -> set[type]:
+    return set(map(type, layers_of(module)))
+
+
+def layers_of(module: nn.Module) -> list[nn.Module]:
     """Quicker than modules(), which makes every name."""
     parts, seen = [module], {id(module), id(None)}
     for part in parts:
@@ -61,7 +65,7 @@ def classes_in(module: nn.Module) -> set[type]:
             if id(child) not in seen:
                 seen.add(id(child))
                 parts.append(child)  # type: ignore[arg-type]
-    return set(map(type, parts))
+    return parts
 
 
 def submodules(module: nn.Module) -> dict[str, Any]:
@@ -71,6 +75,12 @@ def submodules(module: nn.Module) -> dict[str, Any]:
 def own_tensors(module: nn.Module) -> Iterable[tuple[str, Any]]:
     parameters, buffers = module._parameters, module._buffers
     return chain(parameters.items(), buffers.items()) if buffers else parameters.items()
+
+
+def with_tensors(module: nn.Module, tensors: dict[str, torch.Tensor]) -> dict[str, dict[str, Any]]:
+    """The attributes that it would have, with these in the place of its own parameters and buffers."""
+    own: dict[str, dict[str, Any]] = {"_parameters": module._parameters, "_buffers": module._buffers}
+    return {kind: {name: tensors.get(name, each) for name, each in found.items()} for kind, found in own.items()}
 
 
 def defining_module(hook: Any) -> str:
@@ -143,6 +153,21 @@ def module_versions(state_dict: Any) -> dict[str, Any] | None:
 
 def is_module_state(node: object) -> bool:
     return type(node) is OrderedDict and module_versions(node) is not None
+
+
+def is_scheduler_state(state: dict[Any, Any]) -> bool:
+    return "_last_lr" in state or ("last_epoch" in state and "base_lrs" in state)
+
+
+def is_scaler_state(state: dict[Any, Any]) -> bool:
+    return "_growth_tracker" in state
+
+
+def is_alias(tensor: torch.Tensor) -> bool:
+    """Whether it was detached from a tensor that is still there, as the entries of a state_dict() are."""
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor._base is not None:
+        return False
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2  # the tensor, and the object just made
 
 
 def set_module_versions(state_dict: Any, versions: Any) -> None:

@@ -137,6 +137,14 @@ class Target:
         return any(group.get("capturable") for each in self.optimizers.values() for group in each.param_groups)
 
     @cached_property
+    def accelerator(self) -> torch.device:
+        """Where a new tensor goes that was saved from a GPU. "cuda" alone is GPU 0 for a rank that has not set one."""
+        devices = dict.fromkeys(self.tensors.local(tensor).device for _, tensor in self.named_tensors)
+        real = [device for device in devices if device.type != "meta"]
+        usual = torch.device("cuda" if not real and torch.cuda.is_available() else "cpu")
+        return next((device for device in real if device.type != "cpu"), usual)
+
+    @cached_property
     def replica_groups(self) -> dict[int, int]:
         """By the id of each parameter that a framework keeps the same on several ranks."""
         owners = (*self.engines, *(wrapper for view in self.modules.values() for wrapper in view.wrappers))

@@ -10,9 +10,11 @@ from pathlib import Path
 from shardckpt.format.shard import ALIGNMENT
 
 IS_LINUX = sys.platform == "linux"
+_LOCAL_FILESYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "tmpfs", "ramfs", "overlay")
 
 if sys.platform != "win32":
     import fcntl
+    import resource
 
 if IS_LINUX:
     _libc = ctypes.PyDLL(None)  # keeps the GIL: these calls take microseconds
@@ -64,6 +66,11 @@ def drop_cached(descriptor: int) -> None:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def reserve(descriptor: int, size: int) -> None:
+    """So that writing through a mapping cannot run out of room, which would kill the process."""
+    os.posix_fallocate(descriptor, 0, size) if IS_LINUX else os.ftruncate(descriptor, size)
+
+
 def flush_to_device(descriptor: int) -> None:
     os.fsync(descriptor)
     if sys.platform == "darwin":  # where fsync leaves the data in the drive's cache
@@ -71,14 +78,35 @@ def flush_to_device(descriptor: int) -> None:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
-def describe_filesystem(folder: str) -> str:
+def _mount_of(folder: str) -> tuple[str, str | None]:
+    """Where its filesystem is mounted, and of which kind that is."""
     kinds = {}
     with suppress(OSError), open("/proc/self/mounts", errors="replace") as table:
         kinds = {fields[1]: fields[2] for fields in map(str.split, table)}
     path = Path(folder).resolve()
     # A btrfs subvolume passes for a mount point, so the table comes first.
     mount = next(str(at) for at in (path, *path.parents) if (str(at) in kinds if "/" in kinds else os.path.ismount(at)))
-    return f"{kinds.get(mount, 'the filesystem')} at {mount}"
+    return mount, kinds.get(mount)
+
+
+def describe_filesystem(folder: str) -> str:
+    mount, kind = _mount_of(folder)
+    return f"{kind or 'the filesystem'} at {mount}"
+
+
+def is_on_a_local_disk(path: str) -> bool:
+    return _mount_of(path)[1] in _LOCAL_FILESYSTEMS
+
+
+def spare_descriptors(wanted: int) -> int:
+    """How many files a call may keep open. It raises the process's own limit for that, as far as it is allowed to."""
+    if sys.platform == "win32":
+        return 0
+    limit, highest = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < limit < 2 * wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(2 * wanted, highest), highest))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
 
 
 def pid_namespace() -> str:

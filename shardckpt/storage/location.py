@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from shardckpt.errors import UsageError
+from shardckpt.storage import linux
 from shardckpt.storage.buckets import BucketStorage
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.interface import Entry, File, Passing, Space, Storage
@@ -74,6 +75,11 @@ class Location:
     def is_in_a_bucket(self) -> bool:
         """Where a file appears whole or not at all, and a listing costs a request."""
         return isinstance(self.storage, BucketStorage)
+
+    @property
+    def is_on_a_local_disk(self) -> bool:
+        """Where no other machine can delete a file that this one has open."""
+        return not self.is_remote and linux.is_on_a_local_disk(self.path)
 
     @property
     def name(self) -> str:

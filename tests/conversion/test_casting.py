@@ -9,12 +9,12 @@ from support.trees import assert_same
 import shardckpt
 
 
-def test_an_overflow_is_named_and_an_infinity_is_not(tmp_path, run, caplog):
+def test_an_overflow_is_refused_and_an_infinity_is_not(tmp_path, run):
     shardckpt.save({"mask": torch.tensor([1, -torch.inf]), "large": torch.tensor([torch.nan, 1e5])}, run)
     shardckpt.convert(run, tmp_path / "wide.safetensors", dtype="bf16")
-    assert not caplog.text
-    shardckpt.convert(run, tmp_path / "narrow.safetensors", dtype="fp16")
-    assert "large overflows float16: values such as 100000" in caplog.text and "mask" not in caplog.text
+    with pytest.raises(shardckpt.MismatchError, match="large overflows float16, in which 100000"):
+        shardckpt.convert(run, tmp_path / "narrow.safetensors", dtype="fp16")
+    assert not list(tmp_path.glob("*narrow*"))
 
 
 def test_the_scales_of_quantized_layers_stay(tmp_path, run):

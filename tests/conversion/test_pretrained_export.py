@@ -113,14 +113,19 @@ def test_weights_that_do_not_fit_the_config_are_refused(tmp_path, stock, out, ch
     assert not out.exists()
 
 
-def test_a_model_that_was_changed_is_written_as_save_pretrained_does_with_warnings(tmp_path, run, out, caplog):
+def test_a_changed_model_is_written_as_save_pretrained_does_unless_it_lacks_weights(tmp_path, run, out, caplog):
     model = tiny_mixtral()
-    model.model.norm, model.value_head = nn.Identity(), nn.Linear(16, 1)
+    model.value_head = nn.Linear(16, 1)
     model.save_pretrained(tmp_path / "stock")
     shardckpt.save(model, run)
     shardckpt.convert(run, out, to="hf")
     assert_same(saved_weights(out), saved_weights(tmp_path / "stock"))
-    assert "lacks model.norm.weight" in caplog.text and "no place for value_head.weight" in caplog.text
+    assert "no place for value_head.weight" in caplog.text
+
+    model.model.norm = nn.Identity()
+    shardckpt.save(model, run)
+    with pytest.raises(shardckpt.MismatchError, match="lacks model.norm.weight, which from_pretrained would fill"):
+        shardckpt.convert(run, tmp_path / "incomplete", to="hf")
 
 
 def test_the_base_models_config_serves_for_another_head(tmp_path, stock, out, caplog):

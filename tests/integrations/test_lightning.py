@@ -1,6 +1,8 @@
 """Real training with Lightning's Trainer and ModelCheckpoint."""
 
+import contextlib
 import inspect
+from pathlib import Path
 
 import pytest
 import torch
@@ -101,7 +103,7 @@ def test_an_unfinished_save_does_not_take_the_name(run):
     assert names(run) == ["hpc_ckpt_1.ckpt"]
 
 
-def test_a_logger_that_would_upload_nothing_is_warned_of_once(run, caplog):
+def test_a_logger_that_would_upload_nothing_is_refused_once_the_checkpoint_is_safe(run):
     class Uploading(lightning.loggers.CSVLogger):
         _log_model: str  # as in WandbLogger and MLFlowLogger
 
@@ -109,8 +111,10 @@ def test_a_logger_that_would_upload_nothing_is_warned_of_once(run, caplog):
         logger = Uploading(run)
         logger._log_model = log_model
         trainer = lightning.Trainer(max_epochs=2, logger=logger, plugins=[CheckpointIO()], accelerator="cpu")
-        trainer.fit(Model(), torch.utils.data.DataLoader(DATA, 8))
-        assert caplog.text.count("Uploading uploads only checkpoints that are files") == bool(log_model)
+        refusal = pytest.raises(shardckpt.UsageError, match="Uploading uploads only checkpoints that are files")
+        with refusal if log_model else contextlib.nullcontext():
+            trainer.fit(Model(), torch.utils.data.DataLoader(DATA, 8))
+        assert shardckpt.verify(*Path(trainer.checkpoint_callback.dirpath).glob("*.ckpt")).ok
     for real in (lightning.loggers.WandbLogger, lightning.loggers.MLFlowLogger):
         assert "self._log_model = log_model" in inspect.getsource(real)
 
@@ -123,7 +127,7 @@ class ModelWithData(Model):
         return torch.utils.data.DataLoader(DATA, 8)
 
 
-def test_lightning_cli_warns_of_hyperparameters_that_it_has_not_taken(run, caplog, monkeypatch):
+def test_lightning_cli_refuses_hyperparameters_that_it_has_not_taken(run, monkeypatch):
     from lightning.pytorch.cli import LightningCLI
 
     def fit_by_cli(*arguments):
@@ -136,6 +140,5 @@ def test_lightning_cli_warns_of_hyperparameters_that_it_has_not_taken(run, caplo
     monkeypatch.setattr("sys.argv", ["train.py"])
     path = fit_by_cli("--model.rate=0.5").trainer.checkpoint_callback.best_model_path
     fit_by_cli("--model.rate=0.5", "--ckpt_path", path)
-    assert "LightningCLI" not in caplog.text
-    fit_by_cli("--ckpt_path", path)
-    assert "was saved with rate=0.5" in caplog.text
+    with pytest.raises(shardckpt.MismatchError, match="was saved with rate=0.5"):
+        fit_by_cli("--ckpt_path", path)

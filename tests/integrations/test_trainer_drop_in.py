@@ -241,9 +241,9 @@ def test_a_plain_module_has_its_small_files_too(run, caplog):
     assert names(run / "checkpoint-2") == ["step-00000002", "trainer_state.json", "training_args.bin"]
 
 
-def test_a_subclass_behind_our_trainer_is_warned_of(caplog):
-    type("Wrong", (Trainer, Counting), {})
-    assert "hooks of Counting will not run" in caplog.text
+def test_a_subclass_whose_hooks_would_lie_behind_our_trainer_is_refused():
+    with pytest.raises(shardckpt.UsageError, match="The _save of Counting would never run"):
+        type("Wrong", (Trainer, Counting), {})
 
 
 def large_model():

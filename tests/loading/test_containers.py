@@ -138,7 +138,7 @@ def test_without_strict_a_dict_inside_an_object_s_state_is_still_one_value(run):
 
 def test_a_fraction_does_not_fit_a_tensor_of_integers(run, nested):
     shardckpt.save(nested(**trained(0), best=torch.tensor(0.75))[0], run)
-    with pytest.raises(shardckpt.MismatchError, match="float32 in the checkpoint, and int64 in the target"):
+    with pytest.raises(shardckpt.MismatchError, match="float32 in the checkpoint, and int64 here"):
         shardckpt.load(nested(**trained(1), best=torch.tensor(0))[0], run)
 
 

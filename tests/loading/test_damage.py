@@ -54,7 +54,7 @@ def test_a_fallback_that_cannot_cover_what_was_overwritten_fails(run):
     shardckpt.save({"t0": torch.ones(50_000)}, run, step=1)
     flip(shards(shardckpt.save(tensors(2), run, step=2).path)[0])
     with pytest.raises(shardckpt.MismatchError, match="do not train on it"):
-        shardckpt.load(blank(tensors(0)), run, strict=False)
+        shardckpt.resume(blank(tensors(0)), run, strict=False)
 
 
 def test_verify_gives_every_finding_and_read_the_intact_rest(run, small_shards, caplog):

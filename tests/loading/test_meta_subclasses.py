@@ -75,11 +75,20 @@ def test_a_wrapper_takes_a_plain_weight(run, kind):
 
 
 @pytest.mark.parametrize("kind", [Doubled, Flattening])
-def test_a_class_that_cannot_be_kept_is_not_dropped_in_silence(run, kind, caplog):
+def test_a_class_that_cannot_be_kept_is_refused(run, kind):
     shardckpt.save(holding(torch.arange(4.0)), run)
-    shardckpt.load(model := holding(kind(torch.empty(4, device="meta"))), run)
-    assert model["weight"].tolist() == [0, 1, 2, 3]
-    assert f"{kind.__name__} leaves the meta device as a torch.nn.parameter.Parameter" in caplog.text
+    with pytest.raises(shardckpt.MismatchError, match=f"{kind.__name__} would leave the meta device as"):
+        shardckpt.load(model := holding(kind(torch.empty(4, device="meta"))), run)
+    assert type(model["weight"]) is kind
+
+
+def test_a_subclass_of_parameter_keeps_its_class(run):
+    class Marked(torch.nn.Parameter):
+        pass
+
+    shardckpt.save(holding(torch.arange(4.0)), run)
+    shardckpt.load(model := torch.nn.ParameterDict({"weight": Marked(torch.empty(4, device="meta"))}), run)
+    assert type(model["weight"]) is Marked and model["weight"].tolist() == [0, 1, 2, 3]
 
 
 def test_inner_tensors_are_refused_where_the_class_cannot_be_kept(run):
@@ -151,11 +160,10 @@ def test_empty_like_serves_where_unflatten_does_not(run, kind, has_hook):
 
 
 @pytest.mark.parametrize("kind", [torch.clone, Passing, float8])
-def test_growth_through_a_hook_warns_of_the_part_without_values(run, kind, caplog):
+def test_growth_through_a_hook_is_refused_since_the_new_part_has_no_values(run, kind):
     shardckpt.save(holding(torch.ones(1, 4)), run)
-    shardckpt.load(model := training(kind, "meta", has_hook=True)["model"], run, resize=["model.weight"])
-    assert "model.weight: it is on the meta device, so its new part has no initial values" in caplog.text
-    assert torch.zeros(2, 4).copy_(model["weight"])[0].tolist() == [1] * 4
+    with pytest.raises(shardckpt.MismatchError, match="model.weight: it is on the meta device, so its new part has no"):
+        shardckpt.load(training(kind, "meta", has_hook=True)["model"], run, resize=["model.weight"])
 
 
 def test_nf4_loads_through_a_hook_and_is_refused_on_the_meta_device(run):

@@ -174,7 +174,8 @@ def swap_inside_an_object(run):
 
     shardckpt.save({"object": Holder({f"part{rank}": moment})}, run)
     target = {"object": Holder({f"part{1 - rank}": moment})}
-    assert_is_missing(target, run, f"object.part{1 - rank}")
+    with pytest.raises(shardckpt.MismatchError, match=f"object.part{1 - rank}: {REMARK}"):
+        shardckpt.load(target, run)
 
 
 def test_it_is_reported_inside_an_object_too(run):

@@ -92,14 +92,15 @@ def test_objects_are_rebuilt_from_the_live_types(tmp_path, run, converted, caplo
     assert target["config"] is config and type(config.size) is Size and caplog.text == ""
 
 
-def test_without_a_live_type_the_rest_is_inert_and_named(run, caplog):
+def test_read_leaves_the_rest_inert_and_names_it(run, caplog):
     shardckpt.save({**ordinary(0), "size": Size(3, 4)}, run)
-    shardckpt.load(target := dict.fromkeys((*ordinary(0), "size")), run)
-    for found in (target, shardckpt.read(run)):
-        assert_same({key: found[key] for key in without_a_class(0)}, without_a_class(0))
-        assert found["size"]._asdict() == {"width": 3, "mode": 4}
-        assert isinstance(found["config"], shardckpt.ForeignObject) and found["config"].state["rate"] == 0
-    assert caplog.text.count(f"config ({__name__}.Config)") == 2
+    found = shardckpt.read(run)
+    assert_same({key: found[key] for key in without_a_class(0)}, without_a_class(0))
+    assert found["size"]._asdict() == {"width": 3, "mode": 4}
+    assert isinstance(found["config"], shardckpt.ForeignObject) and found["config"].state["rate"] == 0
+    assert f"config ({__name__}.Config)" in caplog.text
+    shardckpt.load(target := dict.fromkeys(without_a_class(0)), run)
+    assert_same(target, without_a_class(0))
 
 
 def test_a_zone_returns_from_the_live_date_or_as_its_offset(run):
@@ -118,11 +119,13 @@ def test_omegaconf_keeps_its_interpolations_and_flags(run):
     assert library.is_struct(target["config"])
 
 
-def test_a_placeholder_or_a_bare_dict_never_replaces_a_live_object(run, caplog):
+def test_a_placeholder_or_a_bare_dict_never_replaces_a_live_object(run):
     shardckpt.save({"mode": Name("x"), "lock": {"a": 1}, "config": {"rate": 0.5}}, run)
     target = {"mode": Mode.SLOW, "lock": (lock := object()), "config": Config(0, None)}
-    assert [line.split(":")[0] for line in shardckpt.load(target, run).skipped] == ["mode", "lock"]
-    assert target == {"mode": Mode.SLOW, "lock": lock, "config": Config(0.5, None)} and "left as it is" in caplog.text
+    with pytest.raises(shardckpt.MismatchError, match="mode: a Mode cannot be made"):
+        shardckpt.load(target, run)
+    assert [line.split(":")[0] for line in shardckpt.load(target, run, strict=False).skipped][:2] == ["mode", "lock"]
+    assert target == {"mode": Mode.SLOW, "lock": lock, "config": Config(0.5, None)}
 
 
 def test_live_objects_inside_a_dataclass_take_their_state(run):
@@ -179,15 +182,16 @@ def test_a_state_dict_may_be_an_ordinary_object(run, around, caplog):
     assert holder.state == Progress(1, 2) and not caplog.text
 
 
-def test_an_optimizer_s_helper_is_rebuilt_only_from_its_own_loaded_library(run, caplog):
+def test_an_optimizer_s_helper_is_never_a_class_of_torch_or_python_or_one_to_import(run):
     model = nn.Linear(2, 2, bias=False)
     optimizer = torch.optim.SGD(model.parameters())
     names = ("subprocess.Popen", "torch.nn.modules.linear.Linear", "this.Thing")
     optimizer.state[model.weight] = {name: shardckpt.ForeignObject(name, (), {"a": 1}) for name in names}
     shardckpt.save({"model": model, "optimizer": optimizer}, run)
-    shardckpt.load({"model": model, "optimizer": (optimizer := torch.optim.SGD(model.parameters()))}, run)
-    assert {type(value) for value in optimizer.state[model.weight].values()} == {shardckpt.ForeignObject}
-    assert "this" not in sys.modules and "came back as ForeignObject" in caplog.text
+    with pytest.raises(shardckpt.MismatchError) as raised:
+        shardckpt.load({"model": model, "optimizer": torch.optim.SGD(model.parameters())}, run)
+    assert all(f"{name} in the checkpoint, which is no plain class" in str(raised.value) for name in names)
+    assert "this" not in sys.modules
 
 
 def transitions(count):

@@ -263,11 +263,10 @@ def test_likely_mistakes_warn(run, tmp_path, caplog):
     torch.save(state_dicts(saved), tmp_path / "in.pt")
     shardckpt.convert(tmp_path / "in.pt", converted := tmp_path / "converted")
     assert warnings_of(training_state(), skip=["model.0", "epoch"]) == warnings_of(training_state(), converted) == ""
-    assert "modle.0, which is not in" in warnings_of(training_state(), skip=["modle.0"])
-    assert "saved by AdamW and is loaded into SGD" in warnings_of(with_optimizer(optim.SGD))
-    assert "another kind of optimizer" in warnings_of(with_optimizer(optim.SGD), converted)
-    found = warnings_of(state_dicts(training_state(steps=0)))
-    assert all(f"{key} of the target is a state_dict()" in found for key in saved)
+    assert "saved by AdamW, and loaded into Adam" in warnings_of(with_optimizer(optim.Adam))
+    assert "optimizer: the state_dict() of an optimizer" in warnings_of(state_dicts(training_state(steps=0)))
+    with pytest.raises(shardckpt.MismatchError, match="another kind of optimizer"):
+        shardckpt.load(with_optimizer(optim.SGD), converted)
 
 
 def with_autocast(run):

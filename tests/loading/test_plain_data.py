@@ -46,10 +46,12 @@ def test_a_fraction_is_not_cut_to_fit_an_integer_that_was_in_its_place(run):
     assert [reward.item() for reward in target["rewards"]] == [0.75, 0.5]
 
 
-@pytest.mark.parametrize("saved", [{"module.weight": torch.ones(2, 2)}, {"weight": torch.ones(3, 2)}])
-def test_a_named_tensor_that_is_not_loaded_is_warned_of(run, saved, caplog):
-    round_trip({"weights": saved}, {"weights": {"weight": torch.zeros(2, 2)}}, run)
-    assert "weights.weight" in caplog.text and "not loaded" in caplog.text
+def test_a_named_tensor_of_another_shape_is_replaced_only_if_it_is_nobody_else_s(run, caplog):
+    round_trip({"data": {"rows": torch.ones(3, 2)}}, target := {"data": {"rows": torch.zeros(2, 2)}}, run)
+    assert target["data"]["rows"].tolist() == [[1, 1]] * 3 and "A new tensor takes its place" in caplog.text
+    weight = nn.Parameter(torch.zeros(2, 2))
+    with pytest.raises(shardckpt.MismatchError, match="data.rows: .* shares its memory"):
+        shardckpt.load({"data": {"rows": weight.detach()}}, run)
 
 
 @dataclass
@@ -70,7 +72,7 @@ def test_objects_that_a_list_gains_share_no_module_and_take_no_other_type(run):
     target = {"pool": [Rival(nn.Linear(1, 1))], "marks": [Color.RED]}
     round_trip({"pool": pool, "marks": [Color.RED, Phase.TEST, Color.GREEN]}, target, run)
     assert [each.net.weight.item() for each in target["pool"]] == [each.net.weight.item() for each in pool]
-    assert isinstance(target["marks"][1], shardckpt.ForeignObject) and target["marks"][2] is Color.GREEN
+    assert target["marks"] == [Color.RED, Phase.TEST, Color.GREEN]
 
 
 def test_a_trained_tensor_in_a_dataclass_stays_the_one_that_the_optimizer_has(run):

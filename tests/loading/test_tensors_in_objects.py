@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from support.rank_states import Holder, rows, warnings_of
+from support.rank_states import Holder, rows
 from support.ranks import on_ranks
 from support.trees import assert_same
 from torch.distributed.device_mesh import init_device_mesh
@@ -42,11 +42,11 @@ def test_a_subclass_comes_back_as_its_class(run):
     ],
 )
 @pytest.mark.parametrize("saved", [pair(1.0), SimpleNamespace(pair=pair(1.0))])
-def test_a_subclass_that_comes_back_as_a_dict_is_reported(run, saved, target):
+def test_a_subclass_that_nothing_can_rebuild_is_refused(run, saved, target):
     shardckpt.save({"object": Holder({"pair": saved})}, run)
-    found = warnings_of(shardckpt.load, {"object": target()}, run)
     name = "object.pair.pair" if type(saved) is SimpleNamespace else "object.pair"
-    assert f"{name}: a tensor subclass came back as a dict of parts" in found
+    with pytest.raises(shardckpt.MismatchError, match=f"{name}: .*TwoTensor in the checkpoint, and the target has no"):
+        shardckpt.load({"object": target()}, run)
 
 
 def test_the_object_s_own_tensor_stays_on_the_meta_device(run):

@@ -143,13 +143,13 @@ class Copying(Several):
 
 
 def load_copies(run):
-    return warnings_of(shardckpt.load, TARGETS["beside"](*build(kind=Copying)), run)
+    with pytest.raises(shardckpt.MismatchError, match="optimizers.0: saved split over ranks, and nothing shows how"):
+        shardckpt.load(TARGETS["beside"](*build(kind=Copying)), run)
 
 
-def test_state_whose_optimizer_cannot_be_told_is_reported(run):
+def test_state_whose_optimizer_cannot_be_told_is_refused(run):
     on_ranks(2, save, run, "beside", True)
-    for found in on_ranks(2, load_copies, run):
-        assert "optimizers.0: saved split over ranks and loaded whole" in found
+    on_ranks(2, load_copies, run)
 
 
 class Gathering(Trainer):

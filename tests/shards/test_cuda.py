@@ -64,7 +64,6 @@ def test_training_with_dropout_resumes_bit_for_bit(run, how):
     assert_same(state_dicts(second), state_dicts(first))
 
 
-@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
 @pytest.mark.parametrize("how", SAVES)
 def test_wrappers_are_saved_as_their_values(run, how):
     SAVES[how](model := wrapped(values := torch.randn(30, 40, device="cuda")), run)

@@ -124,7 +124,6 @@ def test_a_gpu_without_spare_memory_still_saves(run, gpu, options):
     assert_same(shardckpt.read(run), expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
 @pytest.mark.parametrize("free_bytes", [0, 1 << 40])
 @pytest.mark.parametrize("options", SAVES, ids=str)
 def test_wrappers_are_saved_as_their_values(run, gpu, options, free_bytes):
@@ -218,7 +217,6 @@ def test_overlap_beside_writes_through_data(run, gpu, write, budget):
     assert not list(run.rglob("manifest"))
 
 
-@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
 def test_overlap_beside_a_write_inside_a_wrapper(run, gpu):
     model, gpu.is_slow = wrapped(torch.ones(30, 40)), True
     future = shardckpt.save_async(model, run, overlap=True)

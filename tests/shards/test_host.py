@@ -22,6 +22,6 @@ def test_reading_and_writing_share_their_slots(run, monkeypatch, small_shards):
     state = {"t": torch.randn(3_000_000)}
     for compress in (False, True):
         shardckpt.save(state, run, compress=compress)
-        shardckpt.load(state, run)
+        shardckpt.load(state, run, check_first=False)
         assert shardckpt.verify(run).ok
     assert set(made) == {buffers.SLOT_BYTES} and len(made) <= machine.threads()

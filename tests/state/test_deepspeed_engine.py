@@ -5,12 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from support.rank_states import Holder, failure_of, warnings_of
 from support.ranks import on_ranks
 from support.setups import DeepSpeed, Model, build, tokens
 from support.trees import assert_same
 
 import shardckpt
+from shardckpt.integrations.dcp import Writer
 
 deepspeed = pytest.importorskip("deepspeed")
 pytestmark = pytest.mark.slow
@@ -185,19 +187,29 @@ def test_it_takes_the_weights_that_earlier_releases_saved_there(run):
 
 def inside_objects(run):
     engine = build("zero2", 0).engine
-    state = {"all": Holder({"engine": engine})}
-    assert "all.engine: only the engine's weights are saved" in warnings_of(shardckpt.save, state, run)
-    assert "whose next step undoes this load" in warnings_of(shardckpt.load, state, run)
+    with pytest.raises(shardckpt.UnsupportedError, match="all.engine is an engine, whose state_dict.. lacks its optim"):
+        shardckpt.save({"all": Holder({"engine": engine})}, run / "never")
+    shardckpt.save(state := {"all": Holder({"model": engine.module})}, run)
+    with pytest.raises(shardckpt.MismatchError, match="whose next step would undo this load"):
+        shardckpt.load(state, run)
+
     engine = build("zero3", 0).engine
     for inner in (engine, engine.module):
         kind, message, _ = failure_of(shardckpt.save, {"all": Holder({"engine": inner})}, run / "never")
         assert kind is shardckpt.UnsupportedError and "its state_dict() has no weights" in message
-    for entry in (engine.module.state_dict(), Holder({"model": engine.module.state_dict()})):
-        assert "saved empty, as a state_dict() has them under ZeRO-3" in warnings_of(shardckpt.save, {"x": entry}, run)
+    empty = engine.module.state_dict()
+    for entry in (empty, Holder({"model": empty}), {name: each.clone() for name, each in empty.items()}):
+        with pytest.raises(
+            shardckpt.UnsupportedError, match="is empty, as a state_dict.. has the weights under ZeRO-3"
+        ):
+            shardckpt.save({"x": entry}, run / "never")
+    with pytest.raises(dcp.CheckpointException, match="under ZeRO-3"):
+        dcp.save({"model": empty}, storage_writer=Writer(run / "never"))
+    shardckpt.save({"weights": dict(engine.module.named_parameters()), "losses": torch.empty(0)}, run)
     with deepspeed.zero.GatheredParameters(list(engine.module.parameters())):
         assert warnings_of(shardckpt.save, {"all": Holder({"model": engine.module})}, run) == ""
 
 
-def test_an_engine_that_shows_only_its_state_dict_is_reported_or_refused(run):
+def test_an_engine_that_shows_only_its_state_dict_is_refused(run):
     on_ranks(1, inside_objects, run)
     assert not (run / "never").exists()

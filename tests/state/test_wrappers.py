@@ -85,10 +85,10 @@ def test_overlap_saves_a_wrapper_as_it_was_at_the_call(run):
 
 
 @pytest.mark.filterwarnings("ignore:.*MaskedTensor")
-def test_a_mask_is_not_dropped_in_silence(run, caplog):
+def test_a_mask_is_not_dropped_in_silence(run):
     masked = torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False]))
-    shardckpt.save(nn.ParameterDict({"whole": Passing(torch.ones(2)), "masked": masked}), run)
-    assert "model.masked: only the values are saved" in caplog.text and "model.whole" not in caplog.text
+    with pytest.raises(shardckpt.UnsupportedError, match="model.masked: its MaskedTensor holds more than its values"):
+        shardckpt.save(nn.ParameterDict({"whole": Passing(torch.ones(2)), "masked": masked}), run)
 
 
 def with_hook(model):

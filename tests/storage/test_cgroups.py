@@ -87,7 +87,7 @@ def test_budgets_and_threads_follow_the_smallest_limit(tmp_path, name):
     for path, content in files.items():
         (tmp_path / "c groups" / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "c groups" / path).write_text(f"{content}\n")
-    assert (machine.snapshot_budget(), machine.cores(), machine.threads()) == (GIB // 2, 5, 5)
+    assert (machine.memory_budget(), machine.cores(), machine.threads()) == (GIB // 2, 5, 5)
 
 
 def test_without_groups_the_whole_machine_counts():

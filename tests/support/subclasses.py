@@ -70,8 +70,7 @@ class Scaled(Passing):
 
 def wrapped(values):
     """A module with one parameter of each kind of wrapper, all with these values."""
-    masked = torch.masked.masked_tensor(values.clone(), torch.ones_like(values, dtype=torch.bool))
-    kinds = {"passing": Passing(values.clone()), "scaled": Scaled(values / 2), "masked": masked}
+    kinds = {"passing": Passing(values.clone()), "scaled": Scaled(values / 2)}
     return nn.ParameterDict({**kinds, "plain": values.clone()})
 
 

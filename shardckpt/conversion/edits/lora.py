@@ -5,12 +5,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from shardckpt.checkpoint.selection import Key, select
-from shardckpt.conversion.edits.casting import cast_weights, quantized_names
+from shardckpt.conversion.edits.casting import cast_weights
 from shardckpt.conversion.edits.lora_base import Base
 from shardckpt.conversion.edits.lora_merge import adapted_names, merge_into, plain_name, require_mergeable
 from shardckpt.conversion.edits.recorded_models import recorded_model, recorded_models
 from shardckpt.conversion.edits.weights import model_path, named_weights
-from shardckpt.conversion.peft_adapter import DEFAULT, PREFIX, adapter_part, adapters_of
+from shardckpt.conversion.peft_adapter import PREFIX, adapter_part, adapters_of
 from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source, beside, json_object
 from shardckpt.errors import NotFoundError, UnsupportedError, UsageError
 from shardckpt.format.manifest import MODULE, SALVAGED, TRAINABLE_ONLY, Role
@@ -19,6 +19,7 @@ from shardckpt.format.values import TensorLeaf
 from shardckpt.frameworks.huggingface.weights import AS_IN_FILES
 from shardckpt.shards.joint import Weights
 from shardckpt.state.pytorch import WRAPPER_NAMES
+from shardckpt.state.quantized import quantized_names
 from shardckpt.state.target import MODEL
 from shardckpt.text import dotted, log, some_of
 
@@ -96,10 +97,10 @@ def _chosen(details: dict[str, Any], wanted: str | None, partial: str | None) ->
     if wanted is None and (active := [name for name in details.get("active", ()) if name in adapters]):
         adapters = {name: adapters[name] for name in active}
     elif len(adapters) > 1:
-        if DEFAULT not in adapters:
-            raise UsageError(f"The source has the adapters {some_of(adapters)}. Choose one with --adapter.")
-        log.warning("The source does not record which of %s was active, so %s is merged.", some_of(adapters), DEFAULT)
-        adapters = {DEFAULT: adapters[DEFAULT]}
+        raise UsageError(
+            f"The source has the adapters {some_of(adapters)}, and does not record which was active. Choose one with "
+            "--adapter."
+        )
     if irregular := adapters.keys() & set(details.get("irregular", ())):
         raise UnsupportedError(
             f"The adapter {some_of(irregular)} was rescaled, or was merged or active in only some layers. Load the "

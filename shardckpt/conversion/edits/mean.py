@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardckpt.conversion.edits.casting import quantized_names, take_masters
+from shardckpt.conversion.edits.casting import take_masters
 from shardckpt.conversion.edits.weights import open_objects, optimizer_paths, weights_of
 from shardckpt.conversion.source import Source, beside
 from shardckpt.conversion.tensors import Derived
@@ -15,6 +15,7 @@ from shardckpt.format.trees import lookup, map_leaves, tensors_in, without
 from shardckpt.format.values import Path, TensorLeaf
 from shardckpt.host.tensors import FLOATS
 from shardckpt.shards.lazy import is_equal, read_box
+from shardckpt.state.quantized import quantized_names
 from shardckpt.state.target import MODEL
 from shardckpt.text import dotted, log, shown, some_of
 

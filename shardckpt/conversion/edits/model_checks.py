@@ -9,11 +9,10 @@ from shardckpt.frameworks.huggingface.pretrained import Blueprint
 from shardckpt.frameworks.huggingface.weights import Fitted
 from shardckpt.shards.joint import Weights
 from shardckpt.shards.lazy import is_equal
-from shardckpt.text import log, some_of
+from shardckpt.text import some_of
 
 
-def check_fit(fit: Fitted, config: dict[str, Any], is_trusted: bool) -> None:
-    """Weights that were saved with their config are trusted: save_pretrained would write them as they are, too."""
+def check_fit(fit: Fitted, config: dict[str, Any]) -> None:
     blueprint, missing, misshapen = fit.blueprint, fit.missing, fit.misshapen
     if config.get("quantization_config"):  # a quantized layer has names and shapes of its own
         layers = {".".join(parts[:end]) for parts in (x.split(".") for x in fit.weights) for end in range(len(parts))}
@@ -27,10 +26,10 @@ def check_fit(fit: Fitted, config: dict[str, Any], is_trusted: bool) -> None:
         problems.append(f"The shapes differ: {some_of(shapes, 2)}.")
     if not problems:
         return
-    text = f"The weights do not fit the config's {blueprint.name}. {' '.join(problems)}"
-    if not is_trusted or 2 * len(missing) > len(blueprint.shapes):
-        raise MismatchError(f"{text} Pass the right config.json with --config, or use --to safetensors.")
-    log.warning("%s", text)
+    raise MismatchError(
+        f"The weights do not fit the config's {blueprint.name}. {' '.join(problems)} Pass the right config.json with "
+        "--config, or use --to safetensors."
+    )
 
 
 def with_ties(weights: Weights, blueprint: Blueprint) -> tuple[Weights, list[str]]:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from shardckpt.conversion.edits import model_config
-from shardckpt.conversion.edits.casting import cast_weights, quantized_names
+from shardckpt.conversion.edits.casting import cast_weights
 from shardckpt.conversion.edits.model_checks import check_fit, untied, with_ties
 from shardckpt.conversion.edits.model_search import Found, Inventory, Search, named_class
 from shardckpt.conversion.edits.recorded_models import recorded_model, recorded_models
@@ -18,14 +18,15 @@ from shardckpt.format.values import Tagged
 from shardckpt.frameworks.huggingface.pretrained import NoAnswer
 from shardckpt.frameworks.huggingface.weights import AS_IN_FILES
 from shardckpt.shards.joint import Joint, Weights
+from shardckpt.state.quantized import quantized_names
 from shardckpt.state.saved_trees import kind_of
 from shardckpt.text import dotted, log, shown
 
 
-def as_pretrained(source: Source, dtype: str | None, is_selection: bool = False) -> None:
+def as_pretrained(source: Source, dtype: str | None) -> None:
     """Afterwards its tree is the weights by name, and the details at its root have the config to write."""
     require_whole(source)
-    _Export(source, dtype, is_selection).run()
+    _Export(source, dtype).run()
 
 
 def require_whole(source: Source) -> None:
@@ -36,8 +37,8 @@ def require_whole(source: Source) -> None:
 
 
 class _Export:
-    def __init__(self, source: Source, dtype: str | None, is_selection: bool) -> None:
-        self._source, self._dtype, self._is_selection = source, dtype, is_selection
+    def __init__(self, source: Source, dtype: str | None) -> None:
+        self._source, self._dtype = source, dtype
         self._inventory = Inventory(source.tree)
         if not self._inventory.paths:
             raise no_plain_tensors(source.tree)
@@ -108,7 +109,7 @@ class _Export:
     def _checked(self, found: Found) -> Weights:
         fit, blueprint, config = found.fit, found.fit.blueprint, self._config
         try:
-            check_fit(fit, config, is_trusted=self._scope is not None and not self._is_selection)
+            check_fit(fit, config)
         except MismatchError:
             if "auto_map" in config:
                 raise NoAnswer("the config names code of its own, which is never run here") from None
@@ -125,10 +126,9 @@ class _Export:
         if named_class(config) != blueprint.name:
             model_config.set_class(config, blueprint.name)
         weights, differing = with_ties(weights, blueprint)
-        if differing and "untied" in self._details:  # which a merge sets
+        is_given = self._scope is None and config.get("tie_word_embeddings", True)
+        if differing and (is_given or "untied" in self._details):  # which a merge sets
             weights = untied(weights, blueprint, config)
-        elif differing and self._scope is None and config.get("tie_word_embeddings", True):
-            log.warning("The config ties %s to other values. Set tie_word_embeddings to false.", differing[0])
         weights = cast_weights(weights, blueprint.dtype_of) if self._dtype else weights
         first = next((weights[name] for name in blueprint.parameters if name in weights), None)
         model_config.set_dtype(config, self._dtype, first)

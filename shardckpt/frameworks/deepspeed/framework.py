@@ -10,7 +10,7 @@ from shardckpt.format.values import Path, Tree
 from shardckpt.frameworks.deepspeed.engine import aliases, entries, is_engine
 from shardckpt.frameworks.deepspeed.engine_state import EngineState
 from shardckpt.frameworks.deepspeed.loading_parts import arranged
-from shardckpt.frameworks.deepspeed.parameters import Zero3Kind, has_hidden_master, splits
+from shardckpt.frameworks.deepspeed.parameters import Zero3Kind, has_hidden_master, may_be_a_placeholder, splits
 from shardckpt.frameworks.deepspeed.saving_parts import capture_of_parts
 from shardckpt.loading.hooks import LoadHooks, ModuleState
 from shardckpt.loading.plan.plan import LoadPlan
@@ -21,7 +21,7 @@ from shardckpt.state.framework import Bundle, Framework, Replicas
 from shardckpt.state.module_view import ModuleView
 from shardckpt.state.target import Target
 from shardckpt.state.temporary import Changes
-from shardckpt.text import log, shown, some_of
+from shardckpt.text import shown
 
 _REMEDY = "Put the engine itself in the target, and not behind another object's state_dict()"
 
@@ -39,8 +39,13 @@ class DeepSpeed(Framework, SaveHooks, LoadHooks):
     def check_inner_state(self, value: object, path: Path) -> None:
         if isinstance(value, nn.Module):
             _check_inner_module(value, path)
-        elif isinstance(value, dict):
-            _check_weights(value, path)
+
+    def check_empty_tensor(self, tensor: torch.Tensor, path: Path) -> None:
+        if may_be_a_placeholder(tensor) and _is_named_like_a_weight(path):
+            raise UnsupportedError(
+                f"{shown(path)} is empty, as a state_dict() has the weights under ZeRO-3. Put the engine itself in the "
+                "target, or its module for the weights alone."
+            )
 
     def capture(self, target: Target, team: Team) -> Capture | None:
         return capture_of_parts(target, team)
@@ -57,8 +62,8 @@ class DeepSpeed(Framework, SaveHooks, LoadHooks):
 
     def check_inner_module(self, plan: LoadPlan, module: nn.Module, path: Path) -> None:
         if not plan.target.engines and any(map(has_hidden_master, module.parameters())):
-            plan.findings.warnings.append(
-                f"{shown(path)} belongs to a ZeRO engine, whose next step undoes this load. {_REMEDY}."
+            plan.findings.problems.append(
+                f"{shown(path)}: it belongs to a ZeRO engine, whose next step would undo this load. {_REMEDY}"
             )
 
     def kept_settings(self, group: dict[str, Any]) -> tuple[str, ...]:
@@ -69,11 +74,10 @@ def _check_inner_module(module: nn.Module, path: Path) -> None:
     if any(each.requires_grad and splits(each) and not each.numel() for each in module.parameters()):
         raise UnsupportedError(f"{shown(path)} is split by ZeRO-3, so its state_dict() has no weights. {_REMEDY}.")
     if is_engine(module):
-        log.warning("%s: only the engine's weights are saved, without its optimizer. %s.", shown(path), _REMEDY)
+        raise UnsupportedError(f"{shown(path)} is an engine, whose state_dict() lacks its optimizer. {_REMEDY}.")
 
 
-def _check_weights(state_dict: dict[Any, Any], path: Path) -> None:
+def _is_named_like_a_weight(path: Path) -> bool:
     """Once it is in a state_dict(), a parameter of ZeRO-3 is an empty tensor like any other."""
-    empty = (name for name, value in state_dict.items() if type(value) is torch.Tensor and value.shape == (0,))
-    if weights := [shown((*path, name)) for name in empty if str(name).rpartition(".")[2] == "weight"]:
-        log.warning("%s: saved empty, as a state_dict() has them under ZeRO-3. %s.", some_of(weights, 3), _REMEDY)
+    name = path[-1] if path else None
+    return isinstance(name, str) and ("." in name or name in ("weight", "bias"))

@@ -1,5 +1,6 @@
 """The parameters of ZeRO-3, which are empty between steps."""
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,12 @@ class Partition(NamedTuple):
     start: int
     stop: int
     flat: torch.Tensor
+
+
+def may_be_a_placeholder(tensor: torch.Tensor) -> bool:
+    """Whether it looks like a parameter of ZeRO-3 between steps, in a process that has made such parameters."""
+    partitioning = getattr(sys.modules.get("deepspeed.runtime.zero.partition_parameters"), "Init", None)
+    return bool(getattr(partitioning, "param_id", 0)) and tensor.shape == (0,) and tensor.is_floating_point()
 
 
 def has_hidden_master(parameter: torch.Tensor) -> bool:

@@ -46,7 +46,7 @@ class WrappedOptimizers:
         """An optimizer's saved state, with the split tensors planned that `live`, its present one, does not have."""
         optimizer, _ = self._made.get(_identity(live), (None, None))
         if optimizer is None or not self._can_follow(optimizer, saved, live):
-            self._warn_of_whole_tensors(saved, live, path)
+            self._refuse_whole_tensors(saved, live, path)
             return saved
         plan, groups = self._plan, optimizer.param_groups
         if not (split := [(group, p) for group in groups for p in group["params"] if self._kinds.wrapper(p)]):
@@ -76,7 +76,7 @@ class WrappedOptimizers:
             and all(not p.is_meta or id(p) in self._plan.target.parameter_paths for group in groups for p in group)
         )
 
-    def _warn_of_whole_tensors(self, saved: Any, live: Any, path: Path) -> None:
+    def _refuse_whole_tensors(self, saved: Any, live: Any, path: Path) -> None:
         """Beside DTensors they fail at the next step, with an error that names no cause."""
         keys = chain.from_iterable(_positions(live)) if is_optimizer_state(live) else ()
         state = (found for key in keys for found in leaves(saved["state"].get(key), ("state", key)))
@@ -84,9 +84,9 @@ class WrappedOptimizers:
             isinstance(leaf, StoredTensor) and leaf.sharded and lookup(live, at) is ABSENT for at, leaf in state
         )
         if lacks_parts and (self._takes_dtensors or self._has_dtensors(self._plan.target.named_tensors)):
-            self._plan.findings.warnings.append(
-                f"{shown(path)}: saved split over ranks and loaded whole, since nothing shows how its optimizer is "
-                "split. Put the optimizer itself in the target."
+            self._plan.findings.problems.append(
+                f"{shown(path)}: saved split over ranks, and nothing shows how its optimizer is split now. Put the "
+                "optimizer itself in the target"
             )
 
 

@@ -22,6 +22,7 @@ from shardckpt.integrations.dcp.nesting import nested
 from shardckpt.integrations.dcp.plain import PlainValues, held_whole, is_dense
 from shardckpt.ranks.team import Team
 from shardckpt.saving.rank_state import RankState
+from shardckpt.state.framework import Frameworks
 from shardckpt.state.pytorch import is_running_statistic
 from shardckpt.state.tensors.kinds import Placement, TensorKinds
 from shardckpt.state.tensors.subclasses import elements_of
@@ -35,7 +36,7 @@ def paths_in(planner_data: Any) -> dict[str, Path]:
     return {name: path for name, path in found if type(path) is tuple and dotted(path) == name}
 
 
-def state_of(plan: SavePlan, own_plan: SavePlan, planner: SavePlanner, team: Team, kinds: TensorKinds) -> RankState:
+def state_of(plan: SavePlan, own_plan: SavePlan, planner: SavePlanner, team: Team, frameworks: Frameworks) -> RankState:
     """`plan` is what DCP has left to this rank, and `own_plan` what the rank had before copies were struck out."""
     by_name = _items_by_name(plan, own_plan, planner, team)
     values, live = PlainValues(team.size), getattr(planner, "state_dict", {})
@@ -44,7 +45,12 @@ def state_of(plan: SavePlan, own_plan: SavePlan, planner: SavePlanner, team: Tea
         items = by_name[name]
         if items[0].tensor_data is None:
             return _value(items[0], planner, values)
-        return _tensor(items, planner, _holders_of(name, live.get(name), items[0], kinds), is_opaque)
+        return _tensor(items, planner, _holders_of(name, live.get(name), items[0], frameworks.tensors), is_opaque)
+
+    paths = paths_in(plan.planner_data)
+    for name in by_name:
+        if isinstance(tensor := live.get(name), torch.Tensor):
+            frameworks.check_loose_tensor(tensor, paths.get(name, (name,)))
 
     tree = {name: entry(name) for name in by_name}
     # A low-bit optimizer quantizes a shard or not by its size. All ranks have to store such a tensor alike.
@@ -52,7 +58,6 @@ def state_of(plan: SavePlan, own_plan: SavePlan, planner: SavePlanner, team: Tea
     for name in team.exchange(tuple(opaque), _union):
         if name in tree and name not in opaque and by_name[name][0].tensor_data:
             tree[name] = entry(name, is_opaque=True)
-    paths = paths_in(plan.planner_data)
     return nested({paths.get(name, (name,)): node for name, node in tree.items()})
 
 

@@ -20,7 +20,7 @@ from shardckpt.integrations.dcp.reads import Reads
 from shardckpt.loading.choice import Choice
 from shardckpt.loading.leader import Leader
 from shardckpt.loading.loader import LoadResult, follow, viewed
-from shardckpt.loading.messages import Prepare, Prepared, Unlike
+from shardckpt.loading.messages import Prepare, Prepared, Read, Unlike
 from shardckpt.loading.options import ReadOptions
 from shardckpt.run.listing import Run
 from shardckpt.run.search import warn_of_fallback
@@ -137,7 +137,7 @@ class Reader(StorageReader):
         self._reads = Reads(seen, entries, plan, planner)
         return Prepared((), (), {}, None, {}, (), split_otherwise=sorted(seen.split_otherwise))
 
-    def _read(self) -> None:
+    def _read(self, _: Read) -> None:
         self._reads.fill_tensors(self._progress)
 
 

@@ -15,11 +15,14 @@ from shardckpt.format.boxes import Box, intersect, whole
 from shardckpt.format.trees import ABSENT, leaves, map_leaves
 from shardckpt.format.values import Path, Tagged, Tree
 from shardckpt.frameworks.dcp.entries import Entry, OpaqueBytes, OpaqueTensor
+from shardckpt.host.casts import may_change_values
 from shardckpt.host.tensors import Request, allocate, require_memory, tell_autograd
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.integrations.dcp.batches import in_batches, without_overlap
+from shardckpt.integrations.dcp.plain import is_dense
 from shardckpt.loading.match.reviving import Reviver
 from shardckpt.loading.match.walk import revived
+from shardckpt.loading.plan.casts import CastGuard, cast_problem, refuse
 from shardckpt.shards.lazy import read_box
 from shardckpt.shards.reading.scatter import Scatter
 from shardckpt.shards.reading.stored import StoredTensor
@@ -45,7 +48,10 @@ class Reads:
             elif 0 not in item.lengths:
                 self._plan_tensor(item, content, path)
         self._note_reads(view)
-        self._scatters = [Scatter(checkpoint, requests) for requests in without_overlap(self._requests)]
+        self._scatters = []
+        for requests in without_overlap(self._requests):
+            self._scatters.append(Scatter(checkpoint, requests))
+            CastGuard(view.tree).watch(self._scatters[-1], requests)
         checkpoint.require({shard.name for scatter in self._scatters for shard in scatter.wanted})
 
     def _note_reads(self, view: View) -> None:
@@ -97,6 +103,9 @@ class Reads:
         tell_autograd(self._requests)
         for item, data in self._one_by_one():
             out = self._target(item)
+            if type(data) is torch.Tensor and is_dense(data) and may_change_values(data.dtype, out.dtype):
+                if problem := cast_problem(shown([item.dest_index.fqn]), data, out.dtype):
+                    refuse(problem)
             out.copy_(data)
             self._planner.commit_tensor(item, out)
 
@@ -111,7 +120,10 @@ class Reads:
 
     def give_values(self) -> None:
         """Call it once all ranks have filled their tensors."""
-        reviver, present = Reviver(current_session().frameworks), getattr(self._planner, "state_dict", {})
+        reviver, present = (
+            Reviver(current_session().frameworks, refuse, refuse),
+            getattr(self._planner, "state_dict", {}),
+        )
         for item, content in self._values:
             name = item.dest_index.fqn
             if isinstance(content, OpaqueBytes):
@@ -122,7 +134,6 @@ class Reads:
                 torch.save(value, file := io.BytesIO())
                 file.seek(0)
             self._planner.load_bytes(item, file)
-        reviver.warn_of_inert_objects()
 
 
 def _box_of(item: ReadItem) -> Box:

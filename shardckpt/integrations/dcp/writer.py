@@ -23,7 +23,6 @@ from shardckpt.run.numbers import step_number
 from shardckpt.saving.commit.transaction import SaveResult
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike
-from shardckpt.text import log
 
 
 class Writer(StorageWriter):
@@ -65,6 +64,8 @@ class Writer(StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        for plan in plans:
+            _refuse_data_of_its_own(plan.planner_data)
         return with_members(plans)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
@@ -79,7 +80,7 @@ class Writer(StorageWriter):
             options = checked_options(session, self._options, self.dir)
             policy = Policy(self.step, options, is_repeated=False)
             with paused_collection():
-                state = state_of(plan, vars(self).pop("_own_plan", plan), planner, team, session.frameworks.tensors)
+                state = state_of(plan, vars(self).pop("_own_plan", plan), planner, team, session.frameworks)
                 state = state._replace(values_are_replicas=self.values_are_replicas)
                 self.result = run_save(session, stack, team, policy, state).result()
         done: Future[list[WriteResult]] = Future()
@@ -87,8 +88,12 @@ class Writer(StorageWriter):
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        if metadata.planner_data and paths_in(metadata.planner_data) != metadata.planner_data:
-            log.warning("The planner has put data of its own in planner_data, which is not saved.")
+        _refuse_data_of_its_own(metadata.planner_data)  # the first sight of what it adds to the global plan
+
+
+def _refuse_data_of_its_own(planner_data: Any) -> None:
+    if planner_data and paths_in(planner_data) != planner_data:
+        raise UnsupportedError("What a planner adds to planner_data cannot be saved. Put it in the state dict.")
 
 
 class FrameworkWriter(Writer):

@@ -169,6 +169,11 @@ class Hooks(transformers.Trainer):
         self._has_loaded_weights = True
 
 
+def hooks_of(subclass: type) -> list[str]:
+    """Those of its own methods that `Hooks` has too."""
+    return [name for name in vars(subclass) if name in vars(Hooks) and name in (*_PRIVATE_METHODS, "save_model")]
+
+
 def require_private_methods() -> None:
     for name, parameters in _PRIVATE_METHODS.items():
         method = getattr(transformers.Trainer, name, None)

@@ -12,7 +12,7 @@ import transformers
 import shardckpt
 from shardckpt.integrations.transformers.choice import Job
 from shardckpt.integrations.transformers.files import is_ours
-from shardckpt.integrations.transformers.hooks import Hooks, require_private_methods
+from shardckpt.integrations.transformers.hooks import Hooks, hooks_of, require_private_methods
 from shardckpt.integrations.transformers.resume import Resume, StartOver
 from shardckpt.integrations.transformers.saving import Saver
 from shardckpt.run.trainer.stock import tensor_files
@@ -37,11 +37,12 @@ class TrainerMixin(_Base):
             bases = tuple(Hooks if base is transformers.Trainer else base for base in cls.__bases__)
             cls.__bases__ = bases if Hooks in bases else (*bases, Hooks)
         beneath = takewhile(lambda kind: kind is not transformers.Trainer, cls.__mro__[cls.__mro__.index(Hooks) + 1 :])
-        if hidden := [kind.__name__ for kind in beneath if issubclass(kind, transformers.Trainer)]:
-            log.warning(
-                "The save and load hooks of %s will not run. Put TrainerMixin before it, in place of Trainer.",
-                hidden[0],
-            )
+        for kind in beneath:
+            if issubclass(kind, transformers.Trainer) and (hidden := hooks_of(kind)):
+                raise shardckpt.UsageError(
+                    f"The {hidden[0]} of {kind.__name__} would never run. Put TrainerMixin before it, in place of "
+                    "Trainer."
+                )
 
     def __init__(
         self, *args: Any, async_save: bool = False, save_options: Mapping[str, Any] | None = None, **kwargs: Any

@@ -19,15 +19,20 @@ from shardckpt.format.trees import ABSENT, is_sequence, leaves, rebuilt
 from shardckpt.format.values import Path, Tree
 from shardckpt.host.tensors import torch_dtype
 from shardckpt.loading.fill.new_values import NewValues, without_data_of_others
+from shardckpt.loading.fill.scales import check_scales
+from shardckpt.loading.fill.state_dicts import check_state_dict
 from shardckpt.loading.fill.views import Views, has_values_of
 from shardckpt.loading.match.reviving import with_attributes, with_items
 from shardckpt.loading.match.walk import Destination, Entries, Value
 from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.loading.plan.tensors import is_saved_by_parts, overlaps_itself
 from shardckpt.shards.reading.stored import StoredTensor
+from shardckpt.state import pytorch
 from shardckpt.state.generators import as_stateful
+from shardckpt.state.saved_trees import kind_of
 from shardckpt.state.values import objects
-from shardckpt.text import log, shown
+from shardckpt.state.values.leaves import torch_name
+from shardckpt.text import log, shown, some_of
 
 
 class PlainData(Destination):
@@ -44,13 +49,20 @@ class PlainData(Destination):
         if isinstance(live, torch.Tensor) and type(saved) is not Withheld:
             if self._fits(live, saved):
                 return self._in_place(live, saved, path)
-            self._warn_of_a_loss(live, path, "does not fit the saved value, which takes its place")
+            self._note_replacement(live, saved, path)
             if isinstance(saved, StoredTensor) and not live.is_meta:
                 self._plan.reads.new_tensor(saved, live.device)
         return self._new.take(live, saved, path)
 
     def pairs(self, live: Any, ours: Entries, theirs: dict[Any, Tree], path: Path) -> dict[Any, Tree]:
         findings = self._plan.findings
+        check_state_dict(self._plan, live, path)
+        check_scales(self._plan, ours, theirs, path)
+        if theirs.keys().isdisjoint(ours) and (names := _named_tensors(ours, path)):
+            findings.problems.append(
+                f"{shown(path)}: no name matches. The checkpoint has {some_of(theirs, 3) or 'none'}; the target has "
+                f"{some_of(names, 3)}"
+            )
         theirs = without_data_of_others(self._plan, ours, theirs, path)
         if objects.is_container(live) and len(ours) != len(theirs):
             log.info("%s had %d entries, and takes the %d that were saved.", shown(path), len(ours), len(theirs))
@@ -64,17 +76,23 @@ class PlainData(Destination):
     def _keeps(self, branch: Any, live: Any, path: Path) -> bool:
         """Whether an entry that the checkpoint lacks stays. A record cannot do without a field."""
         is_record = not isinstance(branch, dict)
-        if not self._plan.options.strict or (is_record and isinstance(live, torch.Tensor)) or as_stateful(live):
+        is_needed = (is_record and isinstance(live, torch.Tensor)) or _named_tensors({path[-1]: live}, path[:-1])
+        if not self._plan.options.strict or is_needed or as_stateful(live):
             self._plan.findings.missing(path)
             return True
-        if not is_record:
-            self._warn_of_a_loss(live, path, "is not in the checkpoint, and is dropped")
         return is_record
 
-    def _warn_of_a_loss(self, live: Any, path: Path, what: str) -> None:
-        """A tensor with a name may be a model's weight, which then stays as it was."""
-        if isinstance(live, torch.Tensor) and live.numel() and path and all(type(key) is str for key in path):
-            self._plan.findings.warnings.append(f"The target's tensor {shown(path)} {what}. Its memory is not loaded.")
+    def _note_replacement(self, live: torch.Tensor, saved: Tree, path: Path) -> None:
+        if not _named_tensors({path[-1]: live}, path[:-1]):
+            return
+        found = f"{saved.dtype} {saved.shape}" if isinstance(saved, StoredTensor) else kind_of(saved)
+        said = (
+            f"{shown(path)}: {found} in the checkpoint, and {torch_name(live.dtype)} {tuple(live.shape)} in the target"
+        )
+        if pytorch.is_alias(live):
+            self._plan.findings.problems.append(f"{said}, where it shares its memory with another tensor")
+        else:
+            self._plan.findings.warnings.append(f"{said}. A new tensor takes its place.")
 
     def built(self, live: Any, saved: Tree, items: dict[Any, Any], path: Path) -> Any:
         """A dict or a list that holds tensors keeps its own class."""
@@ -111,6 +129,19 @@ class PlainData(Destination):
                 return self._views.share(live, plan.reads.new_tensor(saved, live.device))
         plan.tensors.fill(live, saved, path)
         return lambda: live
+
+
+def _named_tensors(entries: Entries, path: Path) -> list[str]:
+    """Those that may be a model's weights, which only their names lead to."""
+    if not all(type(key) is str for key in path):
+        return []
+    found = []
+    for key, item in entries.items():
+        if type(key) is str and isinstance(item, dict):
+            found += _named_tensors(item, (*path, key))
+        elif type(key) is str and isinstance(item, torch.Tensor) and item.numel():
+            found.append(shown((*path, key)))
+    return found
 
 
 def with_changes(branch: Any, changed: dict[Any, Any]) -> Any:

@@ -15,18 +15,24 @@ from shardckpt.errors import UnsupportedError
 from shardckpt.format.manifest import MODULE, TRAINABLE_ONLY
 from shardckpt.format.trees import ABSENT, lookup
 from shardckpt.format.values import OMITTED, Path, Tagged, Tree
+from shardckpt.host.casts import may_change_values
+from shardckpt.host.tensors import as_bits
 from shardckpt.loading.fill.new_values import new_value
+from shardckpt.loading.fill.scales import check_scales
 from shardckpt.loading.hooks import ModuleState, hooks_of
 from shardckpt.loading.match.walk import Value
+from shardckpt.loading.plan.casts import cast_problem
 from shardckpt.loading.plan.names import DottedPaths
 from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.loading.plan.reads import Saved
 from shardckpt.loading.plan.tensors import is_saved_by_parts, unset_growth
+from shardckpt.loading.plan.undo import Risk
 from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state import pytorch
 from shardckpt.state.module_view import ModuleView
 from shardckpt.state.saved_trees import kind_of, unpickled_weights
 from shardckpt.state.tensors import subclasses, sums
+from shardckpt.state.tensors.kinds import is_plain_dense
 from shardckpt.state.values.leaves import torch_name, untagged
 from shardckpt.text import dotted, log, shown, some_of
 
@@ -100,6 +106,7 @@ class _ModuleLoad:
             plan.findings.problems.append(self._nothing_matches())
             return
         plan.findings.note_unexpected(path, [name for name in strange if name not in self._adapting])
+        self._check_scales()
         present = {id(view.tensors[name]) for name in saved if name in view.tensors}
         for name in (*view.keys, *offered):
             live = view.live(name) if name in view.keys else None
@@ -120,10 +127,29 @@ class _ModuleLoad:
                 plan.tensors.adapted.add(id(live))
                 plan.tensors.real(live)
                 plan.steps += plan.kinds.after_filling(live)
+        if self._staged or self._adapting.prefixes:
+            plan.exposure.modules.add(path)
+            plan.exposure.raise_to(Risk.HIGH if self._is_in_doubt() else Risk.SOME)
         if self._staged or self._adapting.prefixes or any(pytorch.has_post_load_hooks(part) for _, part in view.parts):
             plan.steps.append(lambda: view.stand_ins.during(self._call_load_state_dict))
         plan.collectives.add(path, (each for hooks in hooks_of(plan) for each in hooks.collectives(view.parts)))
         plan.steps.append(lambda: _warn_of_meta_tensors(view, path))
+
+    def _check_scales(self) -> None:
+        """A load hook may take codes and scales in its own way."""
+        view, saved = self._view, self._saved
+        if saved.keys() != view.keys.keys() or self._plan.options.skip:
+            live = {name: view.state_dict[key] for name, key in view.keys.items()}
+            plain = {name: value for name, value in saved.items() if name not in self._transforming}
+            check_scales(self._plan, live, plain, self._path)
+
+    def _is_in_doubt(self) -> bool:
+        """Whether only the module's own code can say if the checkpoint fits."""
+        view, saved = self._view, self._saved
+        if any(name in self._adapting for name in saved.keys() ^ view.keys.keys()):
+            return True
+        pairs = ((view.tensors[name], saved[name]) for name in self._staged if name in view.tensors)
+        return any(not nn.parameter.is_lazy(live) and getattr(new, "shape", None) != live.shape for live, new in pairs)
 
     def _nothing_matches(self) -> str:
         return (
@@ -186,7 +212,7 @@ class _ModuleLoad:
                 held := plan.kinds.hold(copy, path, like=like), saved, path, plan.tensors.may_resize(live)
             )
             if entry.is_meta and plan.tensors.may_resize(live):
-                plan.findings.warnings += unset_growth(saved, held.shape, path)
+                plan.findings.problems += unset_growth(saved, held.shape, path)
             return lambda: copy
         if isinstance(saved, StoredTensor) and isinstance(live, nn.Parameter) and saved.shape == entry.shape:
             saved = saved if saved.dtype == torch_name(entry.dtype) else plan.tensors.master_of(saved)
@@ -222,10 +248,21 @@ class _ModuleLoad:
                 self._plan.findings.missing((*self._path, name))
         if view.keys and view.keys.keys() <= set(missing):
             self._plan.findings.problems.append(self._nothing_matches())
+        self._check_casts(given)
         now = view.module.state_dict() if unexpected else {}
         # Some layers write entries that they cannot load, which does no harm where they have those values already.
         refused = [name for name in unexpected if not _is_same(now.get(view.key_for(name)), given.get(name, ABSENT))]
         self._plan.findings.note_unexpected(self._path, refused)
+
+    def _check_casts(self, given: dict[str, Any]) -> None:
+        """A hook may convert a value as it should. One that has only been cast must have survived that."""
+        for name, value in given.items():
+            live = self._view.tensors.get(name)
+            if live is None or not all(map(_is_plain, (live, value))) or not may_change_values(value.dtype, live.dtype):
+                continue
+            if live.shape == value.shape and torch.equal(*as_bits(live.detach(), value.to(live))):
+                problem = cast_problem(shown((*self._path, name)), value, live.dtype)
+                self._plan.findings.problems += [problem] if problem else []
 
     def _saved_versions(self) -> dict[str, Any] | None:
         """The versions that the submodules had when they were saved, by the prefixes that they have now."""
@@ -276,6 +313,10 @@ def _can_fill(plan: LoadPlan, tensor: torch.Tensor, saved: Tree) -> bool:
     if not tensor.dim() and getattr(saved, "shape", None) == (1,):  # how old files hold a scalar, which torch takes
         return False
     return plan.kinds.is_dense(tensor) or hasattr(tensor, "__tensor_flatten__")
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in subclasses.PLAIN_TYPES and is_plain_dense(value) and not value.is_meta
 
 
 def _is_same(a: Any, b: Any) -> bool:

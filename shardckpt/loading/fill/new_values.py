@@ -1,7 +1,5 @@
 """Makes new values for a load_state_dict. Tensors get the class and the split of the live ones in their places."""
 
-from collections.abc import Collection
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,25 +17,27 @@ from shardckpt.loading.plan.meta_device import usual_device
 from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.loading.plan.reads import Saved
 from shardckpt.loading.plan.tensors import is_saved_by_parts
+from shardckpt.loading.plan.undo import Risk
 from shardckpt.ranks.job import is_distributed
 from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state import pytorch
-from shardckpt.state.generators import Stateful
+from shardckpt.state.framework import Engine
+from shardckpt.state.generators import Stateful, as_stateful, present_state
 from shardckpt.state.saved_trees import is_optimizer_state
 from shardckpt.state.tensors import marks, subclasses
 from shardckpt.state.values.leaves import flattened, is_object, is_saved_subclass, torch_name, type_name
 from shardckpt.text import shown
 
 
-def new_value(plan: LoadPlan, saved: Tree, path: Path, live: Any = ABSENT, libraries: Collection[str] = ()) -> Value:
+def new_value(plan: LoadPlan, saved: Tree, path: Path, live: Any = ABSENT) -> Value:
     """Reads a subtree into new tensors and containers. Its objects are rebuilt from those in `live`."""
-    return match(live, saved, path, NewValues(plan, libraries))
+    return match(live, saved, path, NewValues(plan))
 
 
 class NewValues(Destination):
-    def __init__(self, plan: LoadPlan, libraries: Collection[str] = (), present: PresentState | None = None) -> None:
+    def __init__(self, plan: LoadPlan, present: PresentState | None = None) -> None:
         """`present` is given inside an object's state."""
-        super().__init__(plan.reviver.knowing(libraries) if libraries else plan.reviver)
+        super().__init__(plan.reviver)
         self.plan, self._present = plan, present
 
     def take(self, live: Any, saved: Tree, path: Path) -> Value | None:
@@ -88,7 +88,7 @@ class NewValues(Destination):
         if self.plan.kinds.is_split(live) and isinstance(saved, StoredTensor):
             new = self._like(live, saved, path)
         else:
-            new = self.plan.reads.new_tensor(saved)
+            new = self.plan.reads.new_tensor(saved, _device_for(saved, live))
         if is_trained(live) and live.shape == new.shape and not live.is_meta:
             return partial(live.copy_, new)  # optimizers refer to it
         return lambda: new
@@ -102,8 +102,11 @@ class NewValues(Destination):
             new = self._like(live, saved, path)
         if new is not None:
             return partial(live.copy_, new) if is_trained(live) and live.shape == new.shape else lambda: new
-        plan.findings.left_in_parts.append(path)
-        return None
+        plan.findings.problems.append(
+            f"{shown(path)}: a {shown([lookup(saved.value, ('type',))])} in the checkpoint, and the target has no "
+            "tensor like it there to rebuild it from. For an optimizer's state, put the optimizer itself in the target"
+        )
+        return lambda: live
 
     def _can_carry(self, template: Any, saved: Tree) -> bool:
         """Whether a copy of it can take the saved values. A misfit is no error: the object may not use that entry."""
@@ -125,9 +128,17 @@ class NewValues(Destination):
             plan.tensors.fill(new := subclasses.copy_of(template.detach()), saved, path)
             return new
         new = torch.empty_like(template, device=usual_device(template, kinds) if template.is_meta else None)
+        plan.reads.note_new(kinds.local(new))
         plan.tensors.read_into(kinds.hold(new, path, like=template), saved, path)
         marks.copy_marks(new, template)
         return new
+
+
+def _device_for(saved: Saved, live: Any) -> torch.device | None:
+    """What was on a GPU goes where the live tensor in its place is. An empty one is only a placeholder."""
+    has_memory = isinstance(live, torch.Tensor) and not (live.is_meta or torch.nn.parameter.is_lazy(live))
+    is_placed = has_memory and (live.numel() or not live.is_cpu)
+    return live.device if is_placed and getattr(saved, "device", "cpu") != "cpu" else None
 
 
 def without_data_of_others(plan: LoadPlan, ours: Entries, theirs: dict[Any, Tree], path: Path) -> dict[Any, Tree]:
@@ -142,11 +153,36 @@ def state_for(plan: LoadPlan, owner: Any, stateful: Stateful, saved: Tree, path:
     """What the object's load_state_dict is to be given."""
     if plan.findings.skips_inside(path):
         raise UsageError(f"{shown(path)} takes its state as a whole, so skip= cannot name a part of it.")
+    if stateful.problem_with and (problem := stateful.problem_with(saved)):
+        plan.findings.problems.append(f"{shown(path)}: {problem}")
     if stateful.is_per_rank:  # and asking for its state would start a loader's workers
+        _note_exposure(plan, owner, stateful, ABSENT, saved)
         return new_value(plan, saved, path) if plan.tensors.has_same_ranks(path) else lambda: None
     present = _present_state(plan, owner, stateful, saved, path)
     plan.findings.objects.add(path)
+    _note_exposure(plan, owner, stateful, present.state, saved)
     return match(present.state, saved, path, NewValues(plan, present=present))
+
+
+def _note_exposure(plan: LoadPlan, owner: Any, stateful: Stateful, present: Any, saved: Tree) -> None:
+    """torch's own objects, such as schedulers, take any state that has the form of theirs."""
+    if not plan.options.check_first:
+        return
+    if not (stateful.problem_with or isinstance(owner, Engine)):
+        if present is ABSENT and not stateful.is_per_rank:
+            present = present_state(stateful)
+        is_torchs = pytorch.defining_module(stateful.load_state_dict).startswith(("torch.optim.", "torch.amp."))
+        if present is not ABSENT and not _have_one_form(present, saved):
+            plan.exposure.raise_to(Risk.HIGH)
+        elif not (is_torchs or as_stateful(owner)):
+            plan.exposure.raise_to(Risk.SOME)
+    plan.exposure.objects.append((owner, stateful, present))
+
+
+def _have_one_form(present: Any, saved: Tree) -> bool:
+    if isinstance(present, dict):
+        return isinstance(saved, dict) and present.keys() <= saved.keys()
+    return getattr(present, "shape", None) == getattr(saved, "shape", None) or type(saved) is Tagged
 
 
 def _present_state(plan: LoadPlan, owner: Any, stateful: Stateful, saved: Tree, path: Path) -> PresentState:
@@ -156,13 +192,9 @@ def _present_state(plan: LoadPlan, owner: Any, stateful: Stateful, saved: Tree, 
         watched = (hooks.present_state(plan, owner, saved, ask) for hooks in hooks_of(plan))
         return next(filter(None, watched), None) or PresentState(ask())
     may_hold_objects = any(is_branch(item) or type(item) is Tagged for _, item in branches(saved))
-    return PresentState(ask() if may_hold_objects or is_object(saved) or not plan.options.strict else ABSENT)
-
-
-def present_state(stateful: Any) -> Any:
-    with suppress(Exception):  # some objects have no state before their first use
-        return stateful.state_dict()
-    return ABSENT
+    needs_devices = any(getattr(item, "device", "cpu") != "cpu" for _, item in branches(saved))
+    is_needed = may_hold_objects or needs_devices or is_object(saved) or not plan.options.strict
+    return PresentState(ask() if is_needed else ABSENT)
 
 
 def _is_of_the_type(saved: Tree, live: Any) -> bool:

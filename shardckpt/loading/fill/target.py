@@ -1,6 +1,6 @@
 """Plans the load of a whole target: each entry by its kind, in an order that does not depend on the caller's."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,14 @@ from shardckpt.checkpoint.older import weights_of_engines
 from shardckpt.checkpoint.view import Withheld
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.trees import ABSENT, branches, is_branch, is_sequence, lookup
-from shardckpt.format.values import SCALARS, Path, TensorLeaf, Tree
+from shardckpt.format.values import SCALARS, Path, Tree
 from shardckpt.loading.fill.data import PlainData, with_changes
 from shardckpt.loading.fill.modules import plan_module
 from shardckpt.loading.fill.new_values import NewValues, holds_state_by_position, state_for
 from shardckpt.loading.fill.optimizers.choice import plan_masters, plan_optimizer_of_any_kind
 from shardckpt.loading.fill.optimizers.pairing import in_group_order
+from shardckpt.loading.fill.scales import check_scales
+from shardckpt.loading.fill.state_dicts import check_state_dict
 from shardckpt.loading.hooks import hooks_of
 from shardckpt.loading.match.reviving import is_data, is_trained
 from shardckpt.loading.match.walk import Destination, Entries, Value, descend, match
@@ -27,11 +29,10 @@ from shardckpt.state.generators import Stateful, as_stateful
 from shardckpt.state.optimizers.flat import FlatOptimizer
 from shardckpt.state.optimizers.kinds import OptimizerKind
 from shardckpt.state.saved_trees import is_optimizer_state, kind_of, unpickled_weights, weights_path
-from shardckpt.state.target import MODEL, plain_loader_problem
+from shardckpt.state.target import MODEL, Target, plain_loader_problem
 from shardckpt.state.temporary import Changes, with_changes_undone
 from shardckpt.state.tensors.kinds import Step
 from shardckpt.state.values import objects
-from shardckpt.state.values.leaves import torch_name
 from shardckpt.text import dotted, shown, some_of
 
 
@@ -47,22 +48,25 @@ def plan_load(plan: LoadPlan, is_one_of_several: bool) -> None:
         ]
     with_changes_undone(partial(_plan_entries, plan, saved))
     plan.steps += [engine.refresh for engine in plan.target.engines]
-    if findings.left_in_parts:
-        names = some_of(map(shown, findings.left_in_parts), 3)
-        findings.warnings.append(
-            f"{names}: a tensor subclass came back as a dict of parts, since the "
-            "target shows no tensor like it there. For an optimizer's state, put the optimizer itself in the target."
-        )
-    _find_other_skips(plan, saved, ())
+    _find_other_skips(plan, saved, (), lambda node, _: dict(branches(node)))
+    _find_other_skips(plan, plan.target.root, (), partial(_names_in, plan.target))
     if not findings.matched and not findings.problems:
         findings.unmatched = f"The checkpoint has {some_of(saved)}; the target has {some_of(plan.target.keys)}"
 
 
-def _find_other_skips(plan: LoadPlan, saved: Tree, path: Path) -> None:
-    """A name in skip= may be of something that the target lacks."""
-    for key, item in branches(saved) if plan.findings.unused_skips else ():
-        if not plan.findings.is_skipped(at := (*path, key)) and plan.findings.skips_inside(at):
-            _find_other_skips(plan, item, at)
+def _find_other_skips(plan: LoadPlan, node: Any, path: Path, entries: Callable[[Any, Path], Entries | None]) -> None:
+    """A name in skip= may be of something that only one side has, or that lies in something else that is skipped."""
+    for key, item in (entries(node, path) or {}).items() if plan.findings.unused_skips else ():
+        plan.findings.is_skipped(at := (*path, key))
+        if plan.findings.skips_inside(at):
+            _find_other_skips(plan, item, at, entries)
+
+
+def _names_in(target: Target, node: Any, path: Path) -> Entries | None:
+    if path in target.modules:
+        view = target.modules[path]
+        return dict.fromkeys((*view.keys, *view.tensors, *(prefix[:-1] for prefix, _ in view.parts)))
+    return target.entries(node, path)
 
 
 def _plan_entries(plan: LoadPlan, saved: Tree, changes: Changes) -> None:
@@ -121,12 +125,16 @@ class Structure(Destination):
     def looks_at_scalars(self, path: Path) -> bool:
         return True
 
+    def check(self, live: Any, saved: Tree, path: Path) -> None:
+        """Its branches stay the caller's own, so none is rebuilt."""
+
     def in_object(self) -> Destination:
         return NewValues(self.plan)
 
     def pairs(self, live: Any, ours: Entries, theirs: dict[Any, Tree], path: Path) -> dict[Any, Tree]:
         findings = self.plan.findings
-        warn_of_a_state_dict(self.plan, live, path)
+        check_state_dict(self.plan, live, path)
+        check_scales(self.plan, ours, theirs, path)
         gained = {key: theirs[key] for key in self.reviver.likes_for_gained(live, theirs)}
         if path:
             others = (
@@ -167,7 +175,6 @@ class Structure(Destination):
             )
         elif not self._takes_as_one(live, saved, path):
             plan.findings.matched = True
-            warn_of_a_state_dict(plan, live, path)
             _require_a_writable_top(plan, live, path)
             return match(live, saved, path, self._data)
         return lambda: live
@@ -176,10 +183,6 @@ class Structure(Destination):
         """Plans a tensor, or an object with a state_dict(). False for anything else."""
         plan = self.plan
         if isinstance(live, torch.Tensor) and (plan.kinds.is_dense(live) or hasattr(live, "__tensor_flatten__")):
-            if _would_lose_its_fractions(saved, live):
-                plan.findings.problems.append(
-                    f"{shown(path)}: {saved.dtype} in the checkpoint, and {torch_name(live.dtype)} in the target"
-                )
             plan.tensors.fill(live, saved, path)
         elif not is_data(live) and (stateful := plan.target.frameworks.stateful(live)):
             plan.findings.matched = True
@@ -217,11 +220,6 @@ def _plan_object(plan: LoadPlan, live: Any, stateful: Stateful, saved: Tree, pat
     plan.steps.append(lambda: stateful.load_state_dict(in_group_order(plan, live, state())))
 
 
-def _would_lose_its_fractions(saved: Tree, live: torch.Tensor) -> bool:
-    is_whole_numbers = not (live.is_floating_point() or live.is_complex())
-    return is_whole_numbers and isinstance(saved, TensorLeaf) and "float" in saved.dtype
-
-
 def _suits(optimizer: OptimizerKind, saved: Tree) -> bool:
     """A usual optimizer whose state has another form takes it like any other object."""
     return isinstance(optimizer, FlatOptimizer) or is_optimizer_state(saved)
@@ -229,14 +227,6 @@ def _suits(optimizer: OptimizerKind, saved: Tree) -> bool:
 
 def _have_one_form(live: Any, saved: Tree) -> bool:
     return is_branch(saved) and (is_sequence(live) == is_sequence(saved) or objects.is_named_tuple(live))
-
-
-def warn_of_a_state_dict(plan: LoadPlan, node: Any, path: Path) -> None:
-    if pytorch.is_module_state(node) or is_optimizer_state(node):
-        plan.findings.warnings.append(
-            f"{shown(path)} of the target is a state_dict(). Its owner does not learn of the load, so whatever is "
-            "not one of its present tensors is not restored. Pass the module or optimizer itself."
-        )
 
 
 def _require_a_writable_top(plan: LoadPlan, live: Any, path: Path) -> None:

@@ -1,12 +1,13 @@
-"""Rebuilds described objects from the types that the live target has in their places. Nothing is imported."""
+"""Rebuilds described objects from the live target's types, or else from plain classes. Nothing is imported."""
 
 import copy
 import dataclasses
 import enum
 from argparse import Namespace
 from collections import deque, namedtuple
-from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
+from operator import or_
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -14,11 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardckpt.errors import MismatchError
 from shardckpt.format.trees import ABSENT, CONTAINERS, children, lookup
 from shardckpt.format.values import SCALARS, Path, Tagged, Tree
 from shardckpt.state.framework import Frameworks
 from shardckpt.state.values import objects
-from shardckpt.state.values.leaves import ForeignObject, type_name
+from shardckpt.state.values.leaves import ForeignObject, type_name, untag
 from shardckpt.text import log, shown, some_of
 
 _OTHER_DATA = (
@@ -28,19 +30,28 @@ _OTHER_DATA = (
 _CANNOT_REBUILD = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
+class _Unfit(Exception):
+    """Says why a saved object cannot be rebuilt in its place."""
+
+
+Recipe = Callable[[], Any]
+
+
 class Reviver:
-    """It gives a node its type, once the walk has done its parts. `note` is told of each live object that stays."""
+    """It gives a node its type, once the walk has done its parts. `check` tells beforehand whether it can.
 
-    def __init__(self, frameworks: Frameworks, note: Callable[[str], object] = lambda _: None) -> None:
-        self.frameworks, self._note = frameworks, note
+    `unfit` is told of each live object that stays as it is, and `refused` of each saved one that has no class here.
+    Without `refused`, as for `read`, no class is looked up, and such an object stays a ForeignObject.
+    """
+
+    def __init__(
+        self,
+        frameworks: Frameworks,
+        unfit: Callable[[str], object] = lambda _: None,
+        refused: Callable[[str], object] | None = None,
+    ) -> None:
+        self.frameworks, self._unfit, self._refused = frameworks, unfit, refused
         self._inert: list[str] = []
-        self._libraries: Collection[str] = ()
-
-    def knowing(self, libraries: Collection[str]) -> "Reviver":
-        """One that also rebuilds the helper objects of these packages, where no live one is there."""
-        other = copy.copy(self)
-        other._libraries = libraries
-        return other
 
     def parts_of(self, live: Any) -> Any:
         """The parts of a live object, each where a saved object has its own."""
@@ -81,95 +92,143 @@ class Reviver:
         parts = (found.args, found.state, found.items) if found else (item for _, item in children(live))
         return any(map(self._is_loaded_in_place, parts))
 
+    def check(self, saved: Tree, live: Any, path: Path) -> None:
+        """For a node whose parts are yet to be read."""
+        is_object = type(saved) is Tagged and saved.kind == "object"
+        if is_object or (isinstance(saved, dict | list | tuple) and not is_data(live)):
+            node = untag(saved, path)
+            try:
+                self._recipe(node, live)
+            except _Unfit as why:
+                if report := self._unfit if _has_a_type(live) else self._refused:
+                    report(f"{shown(path)}: {why}")
+
     def typed(self, saved: Any, live: Any, path: Path) -> Any:
-        if type(saved) is ForeignObject:
-            has_type = isinstance(live, Namespace) or not is_data(live)
-            return self._as_the_type_of(live, saved, path) if has_type else self._without_a_type(saved, path)
-        if not is_data(live) and isinstance(saved, dict | list | tuple):
-            return self._from_bare_container(live, saved, path)
-        return saved
+        if type(saved) is not ForeignObject and (is_data(live) or not isinstance(saved, dict | list | tuple)):
+            return saved
+        try:
+            return self._recipe(saved, live)()
+        except _Unfit:
+            if _has_a_type(live):
+                return live
+            self._inert.append(f"{shown(path)} ({vars(saved)['type_name']})")
+            return saved
+        except _CANNOT_REBUILD as error:
+            if self._refused is None:
+                return saved
+            raise MismatchError(f"{shown(path)} cannot be made from what was saved: {error!r}") from error
 
     def warn_of_inert_objects(self) -> None:
         if self._inert:
-            log.warning(
-                "%s came back as ForeignObject, since no live object of the type was there to rebuild from.",
-                some_of(self._inert),
-            )
+            log.warning("%s came back as ForeignObject, since `read` rebuilds no class.", some_of(self._inert))
 
-    def _without_a_type(self, saved: ForeignObject, path: Path) -> Any:
-        with suppress(*_CANNOT_REBUILD):
-            if saved.type_name in objects.DATES:
-                return objects.DATES[saved.type_name](*saved.args)
-            if saved.type_name == "types.SimpleNamespace":
-                return with_attributes(SimpleNamespace(), saved.state or {})
-            if helper := objects.helper_class(saved.type_name, self._libraries):
-                if issubclass(helper, enum.Enum):
-                    return _member(helper, saved)
-                return with_attributes(object.__new__(helper), saved.state or {})
-            if isinstance(saved.state, dict) and saved.state.keys() == {"_fields"}:
-                return _named_tuple(saved.type_name.rpartition(".")[2], saved.state["_fields"], saved.args)
-        self._inert.append(f"{shown(path)} ({saved.type_name})")
-        return saved
-
-    def _as_the_type_of(self, live: Any, saved: ForeignObject, path: Path) -> Any:
-        own_name = (
-            f"{getattr(live, '__module__', '')}.{getattr(live, '__qualname__', '')}" if saved.args is None else ""
-        )
-        if saved.type_name == own_name:
-            return live  # the same class or function
+    def _recipe(self, saved: Any, live: Any) -> Recipe:
+        """It goes by names and lengths alone, so it gives the same answer before the reads as after them."""
         try:
-            return self._rebuilt(live, saved)
+            if type(saved) is not ForeignObject:
+                recipe = self._from_bare_container(live, saved)
+            elif _has_a_type(live):
+                recipe = self._as_the_type_of(live, saved)
+            elif type(live) is ForeignObject:
+                return lambda: saved
+            else:
+                return self._without_a_type(saved)
         except _CANNOT_REBUILD:
-            return self._left(live, saved.type_name, path)
+            recipe = None
+        found = shown([saved.type_name if type(saved) is ForeignObject else type(saved).__name__])
+        if recipe is None and _has_a_type(live):
+            raise _Unfit(f"a {type(live).__name__} cannot be made from the saved {found}")
+        if recipe is None:
+            raise _Unfit(f"the saved {found} does not fit its class as that is now")
+        return recipe
 
-    def _rebuilt(self, live: Any, saved: ForeignObject) -> Any:
+    def _without_a_type(self, saved: ForeignObject) -> Recipe:
+        name, state = saved.type_name, saved.state or {}
+        if name in objects.DATES:
+            return lambda: objects.DATES[name](*saved.args)
+        if name == "types.SimpleNamespace":
+            return lambda: with_attributes(SimpleNamespace(), state)
+
+        kind = objects.imported_class(name) if self._refused and saved.args is not None else None
+        if isinstance(state, dict) and state.keys() == {"_fields"}:
+            if kind and issubclass(kind, tuple) and getattr(kind, "_fields", None) == state["_fields"]:
+                return lambda: tuple.__new__(kind, saved.args)
+            return lambda: _named_tuple(name.rpartition(".")[2], state["_fields"], saved.args)
+        if kind and issubclass(kind, enum.Enum):
+            return _constant(_member(kind, saved))
+        if kind and objects.is_only_attributes(kind) and not (saved.args or saved.items) and _are_attributes(state):
+            return lambda: with_attributes(object.__new__(kind), state)
+
+        raise _Unfit(
+            f"{shown([name])} in the checkpoint, which is no plain class that the program has imported. Put an object "
+            "of that type in its place, or get its fields with read()"
+        )
+
+    def _as_the_type_of(self, live: Any, saved: ForeignObject) -> Recipe | None:
         kind: Any = type(live)
+        name, state = saved.type_name, saved.state or {}
+        if saved.args is None:  # a class or a function
+            is_the_same = name == f"{getattr(live, '__module__', '')}.{getattr(live, '__qualname__', '')}"
+            return _constant(live) if is_the_same else None
         if isinstance(live, enum.Enum):
-            return _member(kind, saved)
+            return _constant(_member(kind, saved))
         if objects.is_named_tuple(live):
-            names = saved.state["_fields"] if saved.state else live._fields
-            return live._replace(**dict(zip(names, saved.args, strict=True)))
-        if saved.type_name in objects.DATES and type_name(live) in objects.DATES:
-            new = objects.DATES[saved.type_name](*saved.args)
-            zone = getattr(live, "tzinfo", None)
-            return new.astimezone(zone) if hasattr(new, "astimezone") and zone and str(zone) == str(new.tzinfo) else new
+            fields = state["_fields"] if state else live._fields
+            return _with_fields(live, dict(zip(fields, saved.args, strict=True)))
+        if name in objects.DATES and type_name(live) in objects.DATES:
+            return lambda: _in_the_zone_of(live, objects.DATES[name](*saved.args))
         if config := self.frameworks.config(live):
             (contents,) = saved.args
-            return config.rebuilt(live, contents)
+            return partial(config.rebuilt, live, contents)
+        if not _are_attributes(state):
+            return None
         if (plain := objects.plain_scalar(live)) is not None:
             (value,) = saved.args
-            return with_attributes(type(plain).__new__(kind, value), saved.state or {})
+            return lambda: with_attributes(type(plain).__new__(kind, value), state)
+
         is_described = objects.described(live, self.frameworks) is not None
-        if saved.args != () or (saved.type_name != type_name(live) and not is_described):
-            raise TypeError("only its own code could rebuild it")
+        if saved.args != () or (name != type_name(live) and not is_described):
+            return None  # only its own code could rebuild it
         if isinstance(live, dict | list):
-            new = with_items(copy.copy(live), dict(saved.items) if isinstance(live, dict) else saved.items)
-        elif saved.items or self.frameworks.stateful(live) or not (hasattr(live, "__dict__") or is_described):
-            raise TypeError("it is more than its attributes")
-        else:
-            new = copy.copy(live)
-        return with_attributes(new, saved.state or {})
+            items = dict if isinstance(live, dict) else list
+            return lambda: with_attributes(with_items(copy.copy(live), items(saved.items)), state)
+        if saved.items or self.frameworks.stateful(live) or not (hasattr(live, "__dict__") or is_described):
+            return None  # it is more than its attributes
+        return lambda: with_attributes(copy.copy(live), state)
 
-    def _from_bare_container(self, live: Any, saved: Any, path: Path) -> Any:
+    def _from_bare_container(self, live: Any, saved: Any) -> Recipe | None:
         """The writer had a dict or a list where the target now has an object."""
-        with suppress(*_CANNOT_REBUILD):
-            if config := self.frameworks.config(live):
-                return config.rebuilt(live, saved)
-            if isinstance(live, dict | list) and isinstance(live, dict) == isinstance(saved, dict):
-                return with_items(copy.copy(live), saved)
-            if objects.is_named_tuple(live):
-                return live._replace(
-                    **saved if isinstance(saved, dict) else dict(zip(live._fields, saved, strict=True))
-                )
-            if isinstance(saved, dict) and (isinstance(live, SimpleNamespace) or dataclasses.is_dataclass(live)):
-                return with_attributes(copy.copy(live), saved)
-        return self._left(live, type(saved).__name__, path)
+        is_dict = isinstance(saved, dict)
+        if config := self.frameworks.config(live):
+            return partial(config.rebuilt, live, saved)
+        if isinstance(live, dict | list) and isinstance(live, dict) == is_dict:
+            return lambda: with_items(copy.copy(live), saved)
+        if objects.is_named_tuple(live):
+            return _with_fields(live, saved if is_dict else dict(zip(live._fields, saved, strict=True)))
+        if _are_attributes(saved) and (isinstance(live, SimpleNamespace) or dataclasses.is_dataclass(live)):
+            return lambda: with_attributes(copy.copy(live), saved)
+        return None
 
-    def _left(self, live: Any, found: str, path: Path) -> Any:
-        problem = f"{shown(path)}: left as it is, since a {type(live).__name__} cannot be made from the saved {found}"
-        log.warning("%s.", problem)
-        self._note(problem)
-        return live
+
+def _has_a_type(live: Any) -> bool:
+    return isinstance(live, Namespace) or not is_data(live)
+
+
+def _constant(value: Any) -> Recipe:
+    return lambda: value
+
+
+def _are_attributes(state: Any) -> bool:
+    return isinstance(state, dict) and all(isinstance(name, str) and not name.startswith("__") for name in state)
+
+
+def _with_fields(named_tuple: Any, fields: dict[Any, Any]) -> Recipe | None:
+    return partial(named_tuple._replace, **fields) if fields.keys() <= set(named_tuple._fields) else None
+
+
+def _in_the_zone_of(live: Any, new: Any) -> Any:
+    zone = getattr(live, "tzinfo", None)
+    return new.astimezone(zone) if hasattr(new, "astimezone") and zone and str(zone) == str(new.tzinfo) else new
 
 
 def with_items(container: Any, items: Any) -> Any:
@@ -210,9 +269,16 @@ def _named_tuple(name: str, fields: Any, values: Any) -> Any:
 
 
 def _member(kind: Any, saved: ForeignObject) -> enum.Enum:
-    if saved.type_name == "builtins.getattr":  # how some versions of Python pickle a member
-        return kind[saved.args[1]]
-    return kind(*saved.args) if saved.args else kind[saved.state["_name_"]]
+    """By its name, since values shift where members are numbered automatically. A pickle may have only the value."""
+    name = saved.args[1] if saved.type_name == "builtins.getattr" else lookup(saved.state, ("_name_",))
+    if not isinstance(name, str):
+        return kind(*saved.args)
+    parts = name.split("|") if issubclass(kind, enum.Flag) else [name]
+    if gone := [part for part in parts if part not in kind.__members__]:
+        if issubclass(kind, enum.IntFlag) and not any(map(str.isidentifier, gone)):  # bits that have no name
+            return kind(*saved.args)
+        raise _Unfit(f"{kind.__name__} has no member {shown(gone[:1])}, which was saved")
+    return reduce(or_, (kind[part] for part in parts))
 
 
 def is_trained(live: Any) -> bool:

@@ -47,6 +47,10 @@ class Destination:
         """For the parts of a saved object that is no record."""
         return self
 
+    def check(self, live: Any, saved: Tree, path: Path) -> None:
+        """Notes now whatever `finished` will not be able to rebuild."""
+        self.reviver.check(saved, live, path)
+
     def built(self, live: Any, saved: Tree, items: dict[Any, Any], path: Path) -> Any:
         """What belongs in the place of a branch, from its finished entries."""
         return self.finished(live, with_branches(saved, list(items.items())), path)
@@ -66,6 +70,7 @@ def match(live: Any, saved: Tree, path: Path, into: Destination) -> Value:
 
 def descend(live: Any, saved: Tree, path: Path, into: Destination) -> Value:
     """`match`, for a pair that the destination has already been asked about."""
+    into.check(live, saved, path)
     if is_branch(saved):
         return _branch(live, saved, path, into)
     if type(saved) is Tagged:

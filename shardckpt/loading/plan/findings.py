@@ -18,7 +18,6 @@ class Findings:
         self.unexpected: dict[str, list[str]] = {}  # by entry: saved names that this rank has no place for
         self.skipped: list[str] = []
         self.warnings: list[str] = []
-        self.left_in_parts: list[Path] = []  # subclasses that nothing rebuilds
         self.base_sums: dict[str, tuple[int, sums.PartSums]] = {}  # for the base that trainable_only left out
         self.objects: set[Path] = set()  # each takes its state as a whole
         self.matched = False

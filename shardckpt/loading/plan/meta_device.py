@@ -7,6 +7,7 @@ import torch
 
 from shardckpt.errors import UnsupportedError
 from shardckpt.loading.plan.findings import Findings
+from shardckpt.loading.plan.reads import Reads
 from shardckpt.state.target import Target
 from shardckpt.state.tensors import subclasses
 from shardckpt.state.tensors.kinds import TensorKinds
@@ -14,8 +15,9 @@ from shardckpt.state.values.leaves import type_name
 
 
 class Replacements:
-    def __init__(self, target: Target, steps: list[Callable[[], object]], findings: Findings) -> None:
+    def __init__(self, target: Target, steps: list[Callable[[], object]], findings: Findings, reads: Reads) -> None:
         self._target, self._steps, self._findings = target, steps, findings
+        self._reads = reads
         self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # the old one is kept, and so is its id
         self._swapped: set[int] = set()
 
@@ -28,12 +30,18 @@ class Replacements:
             self._steps.append(lambda: torch.utils.swap_tensors(tensor, new))
         return new
 
+    def undo(self) -> None:
+        for tensor, new in self._made.values():
+            if id(tensor) in self._swapped and new.is_meta and not tensor.is_meta:
+                torch.utils.swap_tensors(tensor, new)
+
     def _memory_for(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         if id(tensor) not in self._made:
             new = self._empty_like(tensor, device)
             if isinstance(tensor, torch.nn.Parameter):
                 new = torch.nn.Parameter(new, tensor.requires_grad)
-            self._warn_of_another_class(tensor, new)
+            self._keep_class(tensor, new)
+            self._reads.note_new(self._target.tensors.local(new))
             vars(new).update(vars(tensor) | vars(new))  # a new wrapper keeps its own inner tensors
             self._made[id(tensor)] = tensor, new
         return self._made[id(tensor)][1]
@@ -55,9 +63,15 @@ class Replacements:
         # Detached, because the target may hold the part too, and a swap puts its replacement on the meta device.
         return self._memory_for(part, device).detach() if part.is_meta else part
 
-    def _warn_of_another_class(self, tensor: torch.Tensor, new: torch.Tensor) -> None:
-        if type(new) is not type(tensor):
-            self._findings.warn_once(f"A {type_name(tensor)} leaves the meta device as a {type_name(new)}.")
+    def _keep_class(self, tensor: torch.Tensor, new: torch.Tensor) -> None:
+        if type(new) is type(tensor):
+            return
+        if type(new) in subclasses.PLAIN_TYPES and not subclasses.has_own_dispatch(tensor):
+            new.__class__ = type(tensor)
+        else:
+            self._findings.problems.append(
+                f"a {type_name(tensor)} would leave the meta device as a {type_name(new)}. Build it on a real device"
+            )
 
     @cached_property
     def _devices(self) -> dict[int, torch.device]:

@@ -14,6 +14,7 @@ from shardckpt.loading.plan.findings import LISTED_PROBLEMS, Findings
 from shardckpt.loading.plan.reads import Reads
 from shardckpt.loading.plan.renaming import Renaming
 from shardckpt.loading.plan.tensors import LiveTensors
+from shardckpt.loading.plan.undo import Exposure
 from shardckpt.state.target import Target
 from shardckpt.state.tensors.kinds import Step
 
@@ -22,18 +23,22 @@ class LoadPlan:
     def __init__(self, target: Target, view: View, options: ReadOptions) -> None:
         self.target, self.view, self.options, self.kinds = target, view, options, target.tensors
         self.findings = Findings(options.skip)
-        self.reads = Reads(view)
+        self.reads = Reads(view, lambda: target.accelerator)
+        self.exposure = Exposure()
         self.steps: list[Step] = []
+        self.last_steps: list[Step] = []
         self.collectives = Collectives()
         self.tensors = LiveTensors(target, view, self.findings, self.reads, self.steps)
         self.renaming = Renaming({})
-        self.reviver = Reviver(target.frameworks, self.findings.skipped.append)
+        self.reviver = Reviver(target.frameworks, self.findings.unfit.append, self.findings.problems.append)
         self.group_order: dict[int, tuple[list[int], int]] = {}  # see pairing.group_key
 
     def discard(self) -> None:
         """Frees its tensors now. Its steps refer back to it, and training stacks turn the garbage collector off."""
+        self.reads.close()
         self.view.checkpoint.forget_contents()
         self.steps.clear()
+        self.last_steps.clear()
         vars(self).clear()
 
     def role_at(self, path: Path) -> Role | None:
@@ -52,7 +57,7 @@ class LoadPlan:
         kept = [(key, self.without_others(item, (*path, key))) for key, item in branches(saved) if key not in others]
         return with_branches(saved, kept)
 
-    def report(self) -> Prepared:
+    def report(self, is_to_be_checked: bool = False) -> Prepared:
         findings = self.findings
         return Prepared(
             problems=findings.problems[:LISTED_PROBLEMS],
@@ -63,4 +68,6 @@ class LoadPlan:
             unused_skips=sorted(findings.unused_skips),
             collectives=self.collectives.offers,
             split_otherwise=sorted(self.view.split_otherwise),
+            is_to_be_checked=is_to_be_checked,
+            risk=int(self.exposure.risk),
         )

@@ -1,39 +1,57 @@
-"""The reads of one load, as data."""
+"""The reads of one load, as data.
 
+To check first, a first pass reads everything and fills only new tensors. The second pass then fills the live ones.
+"""
+
+from collections.abc import Callable
 from itertools import repeat
 
 import torch
 
 from shardckpt.checkpoint.view import View
 from shardckpt.format.boxes import intersect, whole
-from shardckpt.host.tensors import Held, Request, allocate
+from shardckpt.format.index import ShardRecord
+from shardckpt.host.tensors import CPU, Held, Request, allocate
 from shardckpt.host.workers import ProgressCallback
+from shardckpt.loading.plan.casts import CastGuard, narrowing, stored_boxes
 from shardckpt.shards.joint import Joint, fill_by_group
+from shardckpt.shards.reading.kept import HELD_FROM_A_LOCAL_DISK, KeptShards
 from shardckpt.shards.reading.scatter import Scatter
 from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state.tensors.axis_orders import Order
+from shardckpt.state.tensors.subclasses import PLAIN_TYPES
 
 Saved = StoredTensor | Joint  # a tensor of the checkpoint, or one that is made from several
 
 
 class Reads:
-    def __init__(self, view: View) -> None:
-        self._view = view
+    def __init__(self, view: View, accelerator: Callable[[], torch.device]) -> None:
+        self._view, self._accelerator = view, accelerator
         self.requests: list[Request] = []
         self.to_clear: list[torch.Tensor] = []  # zeroed first
         self.axis_orders: dict[int, Order] = {}  # by the id of a saved tensor
         self._new: dict[Saved, torch.Tensor] = {}
-        self._scatter: Scatter | None = None
+        self._new_memory: dict[int, torch.Tensor] = {}  # by address; nobody sees it before the steps
+        self._first: Scatter | None = None
+        self._second: Scatter | None = None
+        self._kept: KeptShards | None = None
+        self._read_twice: set[ShardRecord] = set()
 
     def new_tensor(self, saved: Saved, device: torch.device | None = None) -> torch.Tensor:
         """By default on the kind of device that it was saved from. Tensors that were tied are tied again."""
         if saved not in self._new:
-            was_on_gpu = isinstance(saved, StoredTensor) and saved.device == "cuda"
-            saved_on = "cuda" if was_on_gpu and torch.cuda.is_available() else "cpu"
-            self._new[saved] = allocate(saved.dtype, saved.shape, device or saved_on, self.axis_orders.get(id(saved)))
+            if device is None:
+                device = self._accelerator() if getattr(saved, "device", "cpu") != "cpu" else CPU
+            self._new[saved] = allocate(saved.dtype, saved.shape, device, self.axis_orders.get(id(saved)))
+            self.note_new(self._new[saved])
             self.requests.append(Request(saved, whole(saved.shape), self._new[saved]))
             self._view.note_read(saved, [whole(saved.shape)])
         return self._new[saved]
+
+    def note_new(self, tensor: torch.Tensor) -> None:
+        """Says that it was made for this load, so that filling it changes nothing of the target."""
+        if type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided:
+            self._new_memory[_memory_of(tensor)] = tensor
 
     def into(self, held: Held, saved: Saved, clear: bool = False) -> None:
         """Where the shapes differ, it reads the overlap. The rest keeps its values or, with `clear`, becomes zero."""
@@ -48,16 +66,74 @@ class Reads:
             if clear and overlap != box:
                 self.to_clear.append(part)
 
-    def locate(self) -> None:
-        """Finds each request's pieces, and sees that their shards are there."""
-        checkpoint = self._view.checkpoint
-        self._scatter = Scatter(checkpoint, [each for each in self.requests if type(each.tensor) is not Joint])
-        checkpoint.require(shard.name for shard in self._scatter.wanted)
+    @property
+    def overwritten(self) -> list[torch.Tensor]:
+        """The memory of the target that the reads change."""
+        return [out for out in (*(each.out for each in self.requests), *self.to_clear) if not self._is_new(out)]
 
-    def run(self, progress: ProgressCallback | None) -> None:
-        assert self._scatter
-        with torch.no_grad():
-            for part in self.to_clear:
-                part.zero_()
-        self._scatter.run(progress)
+    def _is_new(self, tensor: torch.Tensor) -> bool:
+        return bool(self._new_memory) and _memory_of(tensor) in self._new_memory
+
+    @property
+    def has_first_pass(self) -> bool:
+        return self._first is not None
+
+    def locate(self, check_first: bool, report: Callable[[str], object]) -> None:
+        """Finds each request's pieces, and sees that their shards are there. `report` is told of ruinous casts."""
+        checkpoint, casts = self._view.checkpoint, narrowing(self.requests)
+        if casts and not check_first:  # where the bytes can be held, it costs no second reading
+            check_first = sum(each.tensor.nbytes for each in self.requests) <= HELD_FROM_A_LOCAL_DISK
+
+        early: list[Request] = []
+        late: list[Request] = []
+        for request in self.requests:
+            if type(request.tensor) is not Joint:
+                (early if check_first and self._is_new(request.out) else late).append(request)
+        self._second = scatter = Scatter(checkpoint, late)
+        if check_first:
+            self._first = scatter = self._first_pass(early, self._second)
+        CastGuard(self._view.tree, report).watch(scatter, casts)
+        checkpoint.require(shard.name for shard in scatter.wanted)
+
+    def _first_pass(self, early: list[Request], second: Scatter) -> Scatter:
+        first, for_joints = Scatter(second.checkpoint, early), Scatter(second.checkpoint, [])
+        joints = (request for request in self.requests if type(request.tensor) is Joint)
+        for stored, box in {each for request in joints for each in stored_boxes(request)}:
+            for_joints.inspect(stored, box)
+        for later in (second, for_joints):
+            first.verify(later.wanted)
+            self._read_twice.update(later.wanted)
+        return first
+
+    def check(self, progress: ProgressCallback | None) -> None:
+        """The first pass. It changes nothing of the target."""
+        if self._first:
+            checkpoint = self._view.checkpoint
+            wanted = {shard: spans for shard, spans in self._first.wanted.items() if shard in self._read_twice}
+            checkpoint.locator = self._kept = KeptShards(checkpoint.locator, wanted)
+            self._clear(new=True)
+            self._first.run(progress)
+            self._kept.end_first_reading()
+
+    def fill(self, progress: ProgressCallback | None) -> None:
+        assert self._second
+        self._clear(new=False)
+        self._second.run(None if self._first else progress)
         fill_by_group(each for each in self.requests if type(each.tensor) is Joint)
+        self.close()
+
+    def _clear(self, new: bool) -> None:
+        """Zeroes what is new, or else all that is left."""
+        now = [part for part in self.to_clear if not new or self._is_new(part)]
+        self.to_clear = [part for part in self.to_clear if new and not self._is_new(part)]
+        with torch.no_grad():
+            for part in now:
+                part.zero_()
+
+    def close(self) -> None:
+        if self._kept:
+            self._kept.close()
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -39,7 +39,7 @@ class LiveTensors:
         self.overwritten: set[Path] = set()  # what the reads change
         self.adapted: set[int] = set()  # ids of tensors whose module decides which saved names they get
         self._sources: dict[Hashable, StoredTensor] = {}
-        self._replacements = Replacements(target, steps, findings)
+        self.replacements = Replacements(target, steps, findings, reads)
         self._stand_ins: dict[int, torch.Tensor] = {}
         self._resizable: set[int] = set()
 
@@ -142,6 +142,7 @@ class LiveTensors:
             else:
                 plain = torch.empty(wrapper.shape, dtype=wrapper.dtype, device="cpu")
             self._stand_ins[id(wrapper)] = plain
+            self._reads.note_new(plain)
             marks.copy_marks(plain, wrapper)
             self._steps.append(lambda: wrapper.copy_(plain))
         return self._stand_ins[id(wrapper)]
@@ -169,7 +170,12 @@ class LiveTensors:
             return is_same_part(tensor, kind, saved)
         context = flattened(tensor, self._kinds)[1]
         left_alone: list[str] = []
-        found = revived(lookup(fields, ("context",)), context, (), Reviver(self._target.frameworks, left_alone.append))
+        found = revived(
+            lookup(fields, ("context",)),
+            context,
+            (),
+            Reviver(self._target.frameworks, left_alone.append, left_alone.append),
+        )
         return found == context and not left_alone
 
     def fits_by_parts(self, tensor: torch.Tensor, saved: Tree, path: Path) -> bool:
@@ -197,7 +203,7 @@ class LiveTensors:
 
     def real(self, tensor: Any) -> torch.Tensor:
         """The tensor, or for one on the meta device the memory that a step will swap into it."""
-        return self._replacements.of(tensor) if tensor.is_meta else tensor
+        return self.replacements.of(tensor) if tensor.is_meta else tensor
 
     def master_of(self, weight: StoredTensor) -> StoredTensor:
         """ZeRO's fp32 copy of a saved weight where there is one, or else the weight."""

@@ -1,6 +1,6 @@
 """Plans the reads that fill tensors from one checkpoint."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -15,7 +15,7 @@ from shardckpt.host.tensors import DTYPE_NAMES, Request, is_opaque, is_plain_mem
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.shards.reading.ranges import Span
 from shardckpt.shards.reading.reader import Damage, ShardReader
-from shardckpt.shards.reading.stored import PieceSource
+from shardckpt.shards.reading.stored import PieceSource, StoredTensor
 
 
 class Scatter:
@@ -32,6 +32,17 @@ class Scatter:
             for piece, region in request.tensor.pieces(request.box):
                 self.wanted.setdefault(piece.shard, []).append(self._span(request, piece, region, device in hosts))
 
+    def inspect(self, tensor: StoredTensor, box: Box, look: Callable[[torch.Tensor], object] | None = None) -> None:
+        """Also reads that box. `look` is shown its values, some at a time and on any thread."""
+        for piece, region in tensor.pieces(box):
+            show = partial(_show, tensor.dtype, piece, region, look) if look else None
+            self.wanted.setdefault(piece.shard, []).append(Span(*_range_of(tensor, piece, region), pair_up=show))
+
+    def verify(self, wanted: dict[ShardRecord, list[Span]]) -> None:
+        """Also reads and checks these bytes, which go nowhere."""
+        for shard, spans in wanted.items():
+            self.wanted.setdefault(shard, []).extend(Span(span.start, span.stop) for span in spans)
+
     def run(self, progress: ProgressCallback | None = None, damage: list[Damage] | None = None) -> None:
         workspace = self.checkpoint.workspace
         uploads = Uploads(self._devices, workspace)
@@ -44,10 +55,7 @@ class Scatter:
             raise UnsupportedError(f"A {type(out).__name__} has no memory of its own to load into.")
         if region != box:
             out = out[region.slices_in(box)]
-        if region == piece.box:
-            start, stop = piece.start, piece.start + piece.length
-        else:
-            start, stop = (piece.start + at * ITEMSIZE[stored.dtype] for at in region.flat_range_in(piece.box))
+        start, stop = _range_of(stored, piece, region)
         if DTYPE_NAMES.get(out.dtype) == stored.dtype and stop - start == out.nbytes and is_plain_memory(out):
             if is_on_host:
                 return Span(start, stop, out.data_ptr())
@@ -55,6 +63,14 @@ class Scatter:
                 as_bytes = out.as_strided((out.numel(),), (1,)).view(torch.uint8)
                 return Span(start, stop, pair_up=partial(_pair_up_bytes, as_bytes, start))
         return Span(start, stop, pair_up=partial(_pair_up, stored.dtype, piece, region, out))
+
+
+def _range_of(tensor: StoredTensor, piece: Piece, region: Box) -> tuple[int, int]:
+    """In the shard's data."""
+    if region == piece.box:
+        return piece.start, piece.start + piece.length
+    first, end = region.flat_range_in(piece.box)
+    return piece.start + first * ITEMSIZE[tensor.dtype], piece.start + end * ITEMSIZE[tensor.dtype]
 
 
 def _pair_up_bytes(
@@ -68,13 +84,29 @@ def _pair_up_bytes(
 def _pair_up(
     dtype: str, piece: Piece, region: Box, out: torch.Tensor, data: memoryview, start: int
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """The parts of `out`, which is to hold `region`, with their values in `data`: the shard's, from `start` on."""
+    """The parts of `out`, which is to hold `region`, with their values."""
+    for box, values in _values_in(dtype, piece, region, data, start):
+        yield out if box is region else out[box.slices_in(region)], values
+
+
+def _show(
+    dtype: str, piece: Piece, region: Box, look: Callable[[torch.Tensor], object], data: memoryview, start: int
+) -> tuple[()]:
+    for _, values in _values_in(dtype, piece, region, data, start):
+        look(values)
+    return ()
+
+
+def _values_in(
+    dtype: str, piece: Piece, region: Box, data: memoryview, start: int
+) -> Iterator[tuple[Box, torch.Tensor]]:
+    """The boxes of `region` that lie in `data`, which is the shard's from `start` on."""
     if len(data) == piece.length and region == piece.box:
-        yield out, tensor_in(data, 0, dtype, region.size)
+        yield region, tensor_in(data, 0, dtype, region.size)
         return
     itemsize, offset = ITEMSIZE[dtype], 0
     first = (start - piece.start) // itemsize
     for part in flat_boxes(piece.box, first, first + len(data) // itemsize):
         if overlap := intersect(part, region):
-            yield out[overlap.slices_in(region)], tensor_in(data, offset, dtype, part.size)[overlap.slices_in(part)]
+            yield overlap, tensor_in(data, offset, dtype, part.size)[overlap.slices_in(part)]
         offset += part.volume * itemsize

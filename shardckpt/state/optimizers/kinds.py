@@ -51,8 +51,12 @@ def captured_groups(capture: Capturing, groups: list[dict[str, Any]], keys: list
     return [{**group, "params": names} for group, names in zip(walked, keys, strict=True)]
 
 
-def name_of(optimizer: Any) -> str:
-    """The name of the class that computes the step, inside any wrappers."""
+def innermost(optimizer: Any) -> Any:
+    """The optimizer that computes the step, inside any wrappers."""
     while isinstance(inner := getattr(optimizer, "optimizer", None), torch.optim.Optimizer) and inner is not optimizer:
         optimizer = inner
-    return type(optimizer).__name__
+    return optimizer
+
+
+def name_of(optimizer: Any) -> str:
+    return type(innermost(optimizer)).__name__

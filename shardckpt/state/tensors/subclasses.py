@@ -13,10 +13,14 @@ def elements_of(tensor: Any) -> torch.Tensor:
     """The plain tensor inside such a subclass. Any other tensor is returned as it is."""
     if type(tensor) is torch.Tensor:
         return tensor
-    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+    if not has_own_dispatch(tensor):
         return tensor.as_subclass(torch.Tensor)
     inner = _only_inner(tensor)
     return tensor if inner is None else elements_of(inner.detach())
+
+
+def has_own_dispatch(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _only_inner(tensor: Any) -> torch.Tensor | None:

@@ -20,6 +20,7 @@ DATES = {f"datetime.{name}": getattr(datetime, name) for name in ("date", "datet
 # The plain value inside an instance of a subclass, whatever that overrides.
 SCALAR_BASES: dict[type, Any] = {str: str.__str__, int: int.__index__, float: float.__float__, bytes: memoryview}
 _MORE_THAN_ATTRIBUTES = ("__new__", "__del__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+_MOST_NAME_PARTS = 32  # of a module
 
 
 def is_named_tuple(value: object) -> bool:
@@ -48,16 +49,33 @@ def libraries_of(optimizer: object) -> frozenset[str]:
     return frozenset(packages - {"torch"} - sys.stdlib_module_names)
 
 
-def helper_class(name: str, libraries: Collection[str]) -> Any:
-    """The class of that name, if one of these packages has loaded it and its objects are only their attributes."""
-    module, _, attribute = name.rpartition(".")
-    if module.partition(".")[0] not in libraries:
+def imported_class(name: str) -> Any:
+    """The class of that name, where its module is imported already, and is neither torch's nor Python's own."""
+    parts = name.split(".")
+    if parts[0] == "torch" or parts[0] in sys.stdlib_module_names:
         return None
-    kind = getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
-    if not isinstance(kind, type) or kind.__module__ != module:
-        return None
-    is_plain = not any(hook in vars(base) for base in kind.__mro__[:-1] for hook in _MORE_THAN_ATTRIBUTES)
-    return kind if is_plain or issubclass(kind, enum.Enum) else None
+    if parts[0] == "__mp_main__":  # the main script, as a spawned process sees it
+        parts[0] = "__main__"
+    for end in range(min(len(parts) - 1, _MOST_NAME_PARTS), 0, -1):
+        if (kind := sys.modules.get(".".join(parts[:end]))) is not None:
+            module = vars(kind).get("__name__")
+            for attribute in parts[end:]:
+                kind = getattr(kind, "__dict__", {}).get(attribute)
+            if isinstance(kind, type) and kind.__module__ == module:
+                return kind
+    return None
+
+
+def is_only_attributes(kind: type) -> bool:
+    """The pickling methods that a frozen dataclass with slots is given do nothing more than set its fields."""
+    hooks = (vars(base)[name] for base in kind.__mro__[:-1] for name in _MORE_THAN_ATTRIBUTES if name in vars(base))
+    return all(getattr(hook, "__module__", None) == "dataclasses" for hook in hooks)
+
+
+def _is_a_helper(value: object, libraries: Collection[str]) -> bool:
+    kind = type(value)
+    is_theirs = kind.__module__.partition(".")[0] in libraries
+    return is_theirs and imported_class(type_name(value)) is not None and is_only_attributes(kind)
 
 
 def described(value: Any, frameworks: Frameworks, libraries: Collection[str] = ()) -> ForeignObject | None:
@@ -77,7 +95,7 @@ def described(value: Any, frameworks: Frameworks, libraries: Collection[str] = (
         state = None if getattr(value, "__dict__", None) is value else attributes(value) or None
         return ForeignObject(name, (), state, list(value.items() if isinstance(value, dict) else value))
     is_record = isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
-    if is_record or helper_class(name, libraries):
+    if is_record or _is_a_helper(value, libraries):
         return ForeignObject(name, (), attributes(value))
     return None
 

@@ -94,7 +94,8 @@ class Trap:
 def test_only_a_load_through_dcp_unpickles(run, tmp_path):
     save({"trap": Trap(sprung := tmp_path / "sprung"), "w": torch.ones(2)}, run)
     shardckpt.read(run)
-    shardckpt.load({"trap": None}, run)
+    with pytest.raises(shardckpt.MismatchError, match="opaque bytes"):
+        shardckpt.load({"trap": None}, run)
     for to in ("run", "pt", "dcp"):
         shardckpt.convert(run, tmp_path / f"as-{to}", to=to)
     torch.load(tmp_path / "as-pt", weights_only=False)
@@ -143,15 +144,14 @@ def test_planners_that_transform_are_obeyed(run):
     assert found["n"] == b"5" and torch.equal(found["t1"], -2 * state["t1"])
 
 
-def test_data_of_a_planners_own_is_not_dropped_in_silence(run, caplog):
+def test_data_of_a_planners_own_is_not_dropped_in_silence(run):
     class Noting(dcp.DefaultSavePlanner):
         def create_global_plan(self, plans):
             plans, metadata = super().create_global_plan(plans)
             metadata.planner_data["note"] = 1
             return plans, metadata
 
-    save(tensors(0), run, Noting())
-    assert "planner_data, which is not saved" in caplog.text
+    assert "planner_data cannot be saved" in str(failure(save, tensors(0), run, Noting()))
 
 
 def test_tensor_subclasses(run):

@@ -9,6 +9,7 @@ from shardckpt.format.boxes import whole
 from shardckpt.format.trees import lookup
 from shardckpt.format.values import Path
 from shardckpt.host.tensors import Request, allocate
+from shardckpt.loading.fill.optimizers.families import check_kind
 from shardckpt.loading.fill.optimizers.pairing import Pairing, in_place_of
 from shardckpt.loading.fill.optimizers.steps import step_for, with_steps_for
 from shardckpt.loading.plan.plan import LoadPlan
@@ -43,7 +44,7 @@ def plan_flat_optimizer(plan: LoadPlan, optimizer: FlatOptimizer, saved: dict[st
     for parameter, fields in states.items():
         for name in [name for name, value in fields.items() if type(value) is Withheld]:
             plan.findings.refuse(fields.pop(name), (*path, "state", pairing.key_of[parameter], name))
-    pairing.warn_of_another_kind(optimizer.name, optimizer.param_groups)
+    check_kind(plan, optimizer, saved, path)
     if pairing.details.get("masters"):
         for fields in states.values():
             fields.pop(MASTER, None)

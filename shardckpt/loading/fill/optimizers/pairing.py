@@ -1,6 +1,6 @@
 """Matches an optimizer's parameters and groups with the saved ones."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -22,8 +22,7 @@ from shardckpt.state.saved_trees import names_by_path
 from shardckpt.text import dotted, shown, some_of
 
 # These say how a step is computed on this machine, not what it computes.
-_KEPT_FROM_TARGET = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-_SET_BY_SCHEDULERS = {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+KEPT_FROM_TARGET = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
 def group_key(groups: list[dict[str, Any]]) -> int:
@@ -40,9 +39,7 @@ class Pairing:
         groups: list[list[Any]],
         saved: dict[str, Any],
         path: Path,
-        libraries: Collection[str] = (),
     ) -> None:
-        self.libraries = libraries
         self._plan, self._saved, self._path = plan, saved, path
         role = plan.role_at(path)
         self.details = role.details if role else {}
@@ -165,9 +162,7 @@ class Pairing:
         return numbers[0] if numbers else None
 
     def _settings(self, number: int) -> dict[str, Any]:
-        return {
-            key: value for key, value in self._saved["param_groups"][number].items() if key not in _KEPT_FROM_TARGET
-        }
+        return {key: value for key, value in self._saved["param_groups"][number].items() if key not in KEPT_FROM_TARGET}
 
     def state_of(self, parameter: Any) -> dict[str, Tree]:
         """As this rank had it. A rank that did not have the parameter gets what the others had."""
@@ -187,24 +182,13 @@ class Pairing:
         places = lookup(self.details, (PLACES, path[len(self._path) :]))
         return places if type(places) is tuple else ()
 
-    def warn_of_another_kind(self, kind: str, groups: list[dict[str, Any]]) -> None:
-        """Where no class is recorded, each having settings that the other lacks is the sign."""
-        saved_kind = self.details.get("type")
-        live = {key for group in groups for key in group}.difference(_KEPT_FROM_TARGET)
-        saved = {key for number in range(len(self._saved["param_groups"])) for key in self._settings(number)}
-        if saved_kind != kind if saved_kind else live - saved and saved - live - _SET_BY_SCHEDULERS:
-            self._plan.findings.warnings.append(
-                f"{shown(self._path)} was saved by {shown([saved_kind or 'another kind of optimizer'])} and is loaded "
-                f"into {kind}, with its hyperparameters. To start afresh, pass skip=[{dotted(self._path)!r}]."
-            )
-
     def plan_groups(self, groups: list[dict[str, Any]]) -> Callable[[], None]:
         """Returns the step that sets the groups' hyperparameters."""
         plan, numbers = self._plan, self.group_numbers
         staged = [
             (
                 group,
-                new_value(plan, self._settings(number), (*self._path, "param_groups", number), group, self.libraries),
+                new_value(plan, self._settings(number), (*self._path, "param_groups", number), group),
             )
             for group, number in zip(groups, numbers, strict=False)
             if number is not None

@@ -21,7 +21,6 @@ from shardckpt.state.optimizers.kinds import OptimizerKind
 from shardckpt.state.optimizers.masters import Master
 from shardckpt.state.optimizers.usual import UsualOptimizer
 from shardckpt.state.tensors.subclasses import elements_of
-from shardckpt.state.values.objects import libraries_of
 from shardckpt.text import dotted, shown, some_of
 
 _GROUPS = ("param_groups",)
@@ -55,7 +54,7 @@ def plan_partition(plan: LoadPlan, optimizer: OptimizerKind, saved: dict[str, An
         _plan_flat(plan, optimizer, own, path)
     else:
         assert isinstance(optimizer, UsualOptimizer)
-        state = new_value(plan, own, (*path, PARTITIONS), libraries=libraries_of(optimizer.optimizer))
+        state = new_value(plan, own, (*path, PARTITIONS))
         plan.steps.append(lambda: optimizer.optimizer.load_state_dict(state()))
     return True
 
@@ -100,10 +99,9 @@ def _fits_master(master: Master, saved: dict[str, Any]) -> bool:
 
 
 def _plan_flat(plan: LoadPlan, optimizer: FlatOptimizer, own: Tree, path: Path) -> None:
-    libraries = libraries_of(optimizer.masters[0].stepped_by) if optimizer.masters else ()
     groups = without(own["param_groups"], [(at, "params") for at in range(len(own["param_groups"]))])
-    settings = new_value(plan, groups, (*path, PARTITIONS), optimizer.param_groups, libraries)
-    states = new_value(plan, [saved["state"] for saved in own["masters"]], (*path, PARTITIONS), libraries=libraries)
+    settings = new_value(plan, groups, (*path, PARTITIONS), optimizer.param_groups)
+    states = new_value(plan, [saved["state"] for saved in own["masters"]], (*path, PARTITIONS))
     _read_masters(plan, optimizer.masters, own["masters"])
 
     def install() -> None:

@@ -1,6 +1,5 @@
 """Plans where each piece of one parameter's optimizer state is read to."""
 
-from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -39,7 +38,7 @@ class ParameterState(NewValues):
         made: dict[int, torch.Tensor],
         was_unsplit: bool = False,
     ) -> None:
-        super().__init__(plan, pairing.libraries)
+        super().__init__(plan)
         self._plan, self._pairing, self._parameter, self._made = plan, pairing, parameter, made
         self._kinds = plan.kinds
         self._wrapper = plan.kinds.wrapper(parameter)
@@ -69,7 +68,7 @@ class ParameterState(NewValues):
         return lambda: value.to(self._device) if isinstance(value := new(), torch.Tensor) else value
 
     def in_object(self) -> Destination:
-        return _HelperParts(self._plan, self._pairing.libraries, self)
+        return _HelperParts(self._plan, self)
 
     def is_to_be_split(self, saved: Tree) -> bool:
         """What a split model's optimizer kept whole stays whole."""
@@ -93,6 +92,7 @@ class ParameterState(NewValues):
         else:
             tensor = self._new_tensor(saved, dtype, shape, order, path)
             plan.tensors.note_source(tensor, saved)
+            plan.reads.note_new(self._kinds.local(tensor))
         held = self._kinds.hold(tensor, path, like=like)
         plan.tensors.read_into(held, saved, path, plan.tensors.may_resize(self._parameter), clear=True)
         if MARKED in self._pairing.places_of(path) and not hasattr(tensor, marks.DECLARATION):
@@ -205,8 +205,8 @@ class ParameterState(NewValues):
 class _HelperParts(NewValues):
     """Inside a helper object, only what has to be split like the parameter is treated as state."""
 
-    def __init__(self, plan: LoadPlan, libraries: Collection[str], state: ParameterState) -> None:
-        super().__init__(plan, libraries)
+    def __init__(self, plan: LoadPlan, state: ParameterState) -> None:
+        super().__init__(plan)
         self._state = state
 
     def take(self, live: Any, saved: Tree, path: Path) -> Value | None:

@@ -7,28 +7,32 @@ import torch
 
 from shardckpt.format.trees import ABSENT, children, lookup
 from shardckpt.format.values import SCALARS, Path
-from shardckpt.loading.fill.new_values import new_value, present_state
+from shardckpt.loading.fill.new_values import new_value
+from shardckpt.loading.fill.optimizers.families import check_kind
 from shardckpt.loading.fill.optimizers.pairing import Pairing, in_place_of
 from shardckpt.loading.fill.optimizers.state import ParameterState
 from shardckpt.loading.fill.optimizers.steps import step_for, with_steps_for
 from shardckpt.loading.hooks import hooks_of
 from shardckpt.loading.match.walk import Value, match
 from shardckpt.loading.plan.plan import LoadPlan
+from shardckpt.loading.plan.undo import Risk
 from shardckpt.state import pytorch
+from shardckpt.state.generators import present_state
 from shardckpt.state.optimizers.flat_state import MASTER
 from shardckpt.state.optimizers.usual import UsualOptimizer
 from shardckpt.state.saved_trees import unowned_state
 from shardckpt.state.tensors.axis_orders import recorded_orders
 from shardckpt.state.tensors.kinds import TensorKinds
-from shardckpt.state.values.objects import libraries_of
 from shardckpt.text import shown
 
 
 def plan_optimizer(plan: LoadPlan, kind: UsualOptimizer, saved: dict[str, Any], path: Path) -> None:
     optimizer = kind.optimizer
-    libraries, saved = libraries_of(optimizer), with_steps_for(kind.step_counter, saved)
-    pairing = Pairing(plan, kind.parameters_by_group(), saved, path, libraries)
-    pairing.warn_of_another_kind(kind.name, optimizer.param_groups)
+    saved = with_steps_for(kind.step_counter, saved)
+    pairing = Pairing(plan, kind.parameters_by_group(), saved, path)
+    check_kind(plan, kind, saved, path)
+    if not _loads_as_torch_does(optimizer):
+        plan.exposure.raise_to(Risk.SOME)
     plan.reads.axis_orders |= recorded_orders(saved, pairing.details)
     made: dict[int, torch.Tensor] = {}
     planned: list[tuple[dict[str, Any], Any, dict[str, Value]]] = []
@@ -47,10 +51,10 @@ def plan_optimizer(plan: LoadPlan, kind: UsualOptimizer, saved: dict[str, Any], 
             if values:
                 planned.append((group, parameter, values))
     set_groups = pairing.plan_groups(optimizer.param_groups)
-    unowned = new_value(plan, unowned_state(saved), (*path, "state"), dict(optimizer.state), libraries)
+    unowned = new_value(plan, unowned_state(saved), (*path, "state"), dict(optimizer.state))
     others = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
     may_hold_objects = any(type(value) not in SCALARS for value in others.values())
-    rest = new_value(plan, others, path, present_state(optimizer) if may_hold_objects else ABSENT, libraries)
+    rest = new_value(plan, others, path, present_state(optimizer) if may_hold_objects else ABSENT)
     plan.tensors.overwritten.add(path)
 
     def install() -> None:
@@ -79,12 +83,16 @@ def _check_unnamed(plan: LoadPlan, pairing: Pairing, parameter: torch.Tensor, pa
             )
 
 
+def _loads_as_torch_does(optimizer: Any) -> bool:
+    is_stock = getattr(optimizer.load_state_dict, "__func__", None) is torch.optim.Optimizer.load_state_dict
+    return is_stock and not pytorch.optimizer_has_load_hooks(optimizer)
+
+
 def _give_state(
     optimizer: Any, state: dict[Any, Any], unowned: dict[Any, Any], rest: dict[str, Any], kinds: TensorKinds
 ) -> None:
     groups = optimizer.param_groups
-    is_stock = getattr(optimizer.load_state_dict, "__func__", None) is torch.optim.Optimizer.load_state_dict
-    if is_stock and not pytorch.optimizer_has_load_hooks(optimizer):
+    if _loads_as_torch_does(optimizer):
         # All that load_state_dict would add is to cast the state. Wrappers may hold the dict, so it stays the same.
         kept = optimizer.state if isinstance(optimizer.state, defaultdict) else defaultdict(dict)
         kept.clear()

@@ -1,13 +1,11 @@
-"""An accelerate Accelerator as entries of a target, and every use of its private attributes."""
+"""An accelerate Accelerator as entries of a target."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from shardckpt.errors import UnsupportedError
-from shardckpt.format.values import Path
+from shardckpt.frameworks.accelerate.hooks import HOOKS, StateHooks, has_hooks
 from shardckpt.frameworks.deepspeed.engine import is_engine
-from shardckpt.state.framework import Bundle, Framework, StandIns
 from shardckpt.state.pytorch import is_instance
 from shardckpt.text import log
 
@@ -17,13 +15,17 @@ def is_accelerator(value: object) -> bool:
 
 
 @dataclass(eq=False)
-class _Counters:
+class Counters:
     accelerator: Any
 
     def state_dict(self) -> dict[str, Any]:
         if self.accelerator.step % self.accelerator.gradient_accumulation_steps:
             log.warning("This save is in the middle of gradient accumulation, so a resumed run will not be exact.")
         return {"step": self.accelerator.step, "loaders": list(map(_shuffling, self.accelerator._dataloaders))}
+
+    def problem_with(self, state: Any) -> str | None:
+        is_ours = isinstance(state, dict) and state.keys() >= {"step", "loaders"}
+        return None if is_ours else "the saved state is not an Accelerator's"
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.accelerator.step = state["step"]
@@ -48,25 +50,16 @@ def entries(accelerator: Any) -> dict[str, Any]:
     """What save_state covers. The first of a kind is `model`, the second `model_1`, and so on."""
     if accelerator.distributed_type in ("MEGATRON_LM", "XLA"):
         raise UnsupportedError(f"accelerate's {accelerator.distributed_type} is not supported. Use save_state().")
-    if accelerator._save_model_state_pre_hook or accelerator._load_model_state_pre_hook:
-        log.warning("The accelerator's save and load hooks are not run; its models are saved and loaded whole.")
     engines = [model for model in accelerator._models if is_engine(model)]
     in_engines = [engine.lr_scheduler for engine in engines]
     kinds = {
         "model": accelerator._models,
         "optimizer": [] if engines else accelerator._optimizers,
         "scheduler": [each.scheduler for each in accelerator._schedulers if each.scheduler not in in_engines],
-        "accelerator": [_Counters(accelerator)],  # before the loaders, whose order depends on it
+        "accelerator": [Counters(accelerator)],  # before the loaders, whose order depends on it
         "data": [each for each in accelerator._dataloaders if getattr(each, "use_stateful_dataloader", False)],
         "scaler": [accelerator.scaler] if accelerator.scaler is not None else [],
         "custom": accelerator._custom_objects,
+        HOOKS: [StateHooks(accelerator)] if has_hooks(accelerator) else [],
     }
     return {f"{kind}_{at}" if at else kind: each for kind, objects in kinds.items() for at, each in enumerate(objects)}
-
-
-class Accelerate(Framework):
-    bundles = (Bundle(is_accelerator, entries),)
-
-    def optimizer(self, optimizer: Any, stand_ins: Sequence[StandIns], path: Path) -> Any:
-        is_wrapper = is_instance(optimizer, "accelerate.optimizer", "AcceleratedOptimizer")
-        return optimizer.optimizer if is_wrapper else optimizer
