@@ -15,6 +15,7 @@ SUITES = (
     "repeated",
     "long_runs",
     "small",
+    "data",
     "compression",
     "lora",
     "memory",

@@ -20,7 +20,7 @@ MOST_EXTRA_MIB = 512  # whatever the size of the state
 
 def _act(tool: str, action: str, state: State, url: str) -> None:
     if tool == "shardckpt":
-        getattr(shardckpt, action)(state, url)
+        shardckpt.save(state, url, step=1) if action == "save" else shardckpt.resume(state, url)
     elif action == "save":
         dcp.save(flat_tensors(state), storage_writer=FsspecWriter(url, thread_count=4))
     else:

@@ -23,9 +23,11 @@ def main(settings: Settings) -> None:
     timings, folder, sizes = Timings(), settings.folder / "checkpoint", {}
     for name, state in states.items():
         for on in interleaved((False, True), settings.repeats):
-            sizes[name, on] = timings.time((name, on, "save"), shardckpt.save, state, folder, compress=on).bytes_written
+            sizes[name, on] = timings.time(
+                (name, on, "save"), shardckpt.save, state, folder, step=1, compress=on
+            ).bytes_written
             make_cold(folder)
-            timings.time((name, on, "load"), shardckpt.load, state, folder)
+            timings.time((name, on, "load"), shardckpt.resume, state, folder)
             clear(folder)
     rows = [
         (

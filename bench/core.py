@@ -32,7 +32,8 @@ def _memory(kind: type[tools.Tool], action: str, settings: Settings) -> float:
 def main(settings: Settings) -> None:
     state, filled = (training_state(settings.device, size=settings.size) for _ in range(2))
     timings = Timings()
-    raw, ours, *peers = everyone = tools.installed(tools.RawWrites, tools.Shardckpt, *PEERS)
+    everyone = tools.installed(tools.RawWrites, tools.Shardckpt, tools.ShardckptLoad, *PEERS)
+    raw, ours, checking, *peers = everyone
     folder = settings.folder / "checkpoint"
     for tool in interleaved(everyone, settings.repeats):
         if tool.only_loads:
@@ -41,7 +42,8 @@ def main(settings: Settings) -> None:
             timings.time((tool.name, "save"), tool.save, state, folder)
         if isinstance(tool, tools.RawWrites):
             timings.time((tool.name, "cold"), tool.read, folder)
-        loads = {} if tool is raw else {"cold": make_cold, "warm": make_warm}
+        # Cold comes second, so that every tool finds free memory that was just in use. A virtual machine's is quicker.
+        loads = {} if tool is raw else {"warm": make_warm, "cold": make_cold}
         for cache, prepare in loads.items():
             for tensor in flat_tensors(filled).values():
                 tensor.zero_()
@@ -69,12 +71,19 @@ def main(settings: Settings) -> None:
     target("save / best peer's", timings[ours.name, "save"] / best_save, at_most=1)
     target("save / raw writes", timings[ours.name, "save"] / timings[raw.name, "save"], at_most=1.1)
     target("save's CPU / DCP's", timings[(ours.name, "save"), "cpu"] / timings[("DCP", "save"), "cpu"], at_most=1 / 3)
-    target("best peer's cold load / ours", best_cold / timings[ours.name, "cold"], at_least=2)
+    target("best peer's cold load / our resume", best_cold / timings[ours.name, "cold"], at_least=2)
+    target("best peer's cold load / our load", best_cold / timings[checking.name, "cold"], at_least=1.2)
     print(f"- best peer's cold load / raw reads, the most that this disk allows: {best_cold / raw_cold:.3g}")
-    target("warm load / safetensors'", timings[ours.name, "warm"] / timings["safetensors", "warm"], at_most=1.05)
+    target(
+        "warm resume / safetensors' warm load",
+        timings[ours.name, "warm"] / timings["safetensors", "warm"],
+        at_most=1.05,
+    )
     least_warm = timings["hashed reads"] / timings["safetensors", "warm"]
     print(f"- plain reads and hashing of the same cached bytes / safetensors' warm load: {least_warm:.3g}")
-    target("extra memory of a save or a load, MiB", max(memory[ours].values()), at_most=320)
+    target(
+        "extra memory of a save or a load, MiB", max(*memory[ours].values(), *memory[checking].values()), at_most=320
+    )
     if settings.chart:
         _draw([tool.name for tool in everyone], timings, settings.chart)
 
@@ -86,7 +95,7 @@ def _draw(names: list[str], timings: Timings, file: Path) -> None:
     for axes, (column, title) in zip(figure.subplots(1, 3, sharey=True), COLUMNS.items(), strict=True):
         seconds = [timings.get((name, column)) or 0 for name in reversed(names)]
         bars = axes.barh(
-            names[::-1], seconds, color=["#1f6feb" if n == "shardckpt" else "#afb8c1" for n in names[::-1]]
+            names[::-1], seconds, color=["#1f6feb" if n.startswith("shardckpt") else "#afb8c1" for n in names[::-1]]
         )
         axes.bar_label(bars, [f"{value:.2f}" if value else "" for value in seconds], padding=3)
         axes.set(title=f"{title}, seconds", xticks=[], xlim=(0, max(seconds) * 1.2))

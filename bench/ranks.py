@@ -97,7 +97,7 @@ def _two_ranks(kind: str, settings: Settings) -> tuple[Timings, float]:
         on_first_rank(make_durable, folder)
 
     tools = {
-        "ours": (lambda folder: shardckpt.save(state, folder, step=1), lambda folder: shardckpt.load(state, folder)),
+        "ours": (lambda folder: shardckpt.save(state, folder, step=1), lambda folder: shardckpt.resume(state, folder)),
         "theirs": (durable_save, their_load),
     }
     memory = max(extra_memory(action, settings.folder / "ours") for action in tools["ours"])
@@ -127,7 +127,7 @@ def _three_ranks(kind: str, settings: Settings) -> tuple[Timings, float]:
     for name in interleaved(("ours", "theirs"), settings.repeats):
         on_first_rank(make_cold, folder := settings.folder / name)
         before = _bytes_read()
-        timings.time(name, (lambda at: shardckpt.load(state, at)) if name == "ours" else their_load, folder)
+        timings.time(name, (lambda at: shardckpt.resume(state, at)) if name == "ours" else their_load, folder)
         read = _bytes_read() - before if name == "ours" else read
     return timings, read / needed
 

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +55,13 @@ def _hash_all(state: Any) -> None:
 def _measure(kind: str, source: Path, settings: Settings) -> Timings:
     assert Path(shardckpt.__file__).is_relative_to(source)
     state, timings, run = _state(kind, settings.size), Timings(), settings.folder / "run"
-    timings.samples[COLUMNS[3]].append(max(extra_memory(call, state, run) for call in (shardckpt.save, shardckpt.load)))
+    save = partial(shardckpt.save, step=1)
+    timings.samples[COLUMNS[3]].append(max(extra_memory(call, state, run) for call in (save, shardckpt.resume)))
     for _ in range(settings.repeats):
         timings.time("clearing", _once, clear, run)
-        timings.time(COLUMNS[0], shardckpt.save, state, run)
+        timings.time(COLUMNS[0], save, state, run)
         _once(make_cold, run)
-        timings.time(COLUMNS[1], shardckpt.load, state, run)
+        timings.time(COLUMNS[1], shardckpt.resume, state, run)
     shardckpt.save_async(state, run).result()  # allocates the snapshot
     for _ in range(settings.repeats):
         timings.time(COLUMNS[2], shardckpt.save_async, state, run).result()

@@ -88,13 +88,23 @@ class Shardckpt(Tool):
     overlap = False
 
     def save(self, state: State, folder: Path) -> None:
-        shardckpt.save(state, folder)
+        shardckpt.save(state, folder, step=1)
 
     def load(self, state: State, folder: Path) -> None:
-        shardckpt.load(state, folder)
+        shardckpt.resume(state, folder)
 
     def start(self, state: State, folder: Path) -> Wait:
         return shardckpt.save_async(state, folder, overlap=self.overlap).result
+
+
+class ShardckptLoad(Shardckpt):
+    """The row above it times `resume`. This one times `load`, which checks every byte before it changes any."""
+
+    name = "shardckpt, load"
+    only_loads = True
+
+    def load(self, state: State, folder: Path) -> None:
+        shardckpt.load(state, folder)
 
 
 class ShardckptOverlap(Shardckpt):

@@ -7,7 +7,7 @@ generator is it made again, and from then on that generator is seeded. Where non
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from shardckpt.data.generators import GENERATORS, States, marks
+from shardckpt.data.generators import GENERATORS, Marks, States, marks, moved
 from shardckpt.data.order import Order, mix
 
 
@@ -32,19 +32,20 @@ class _Maker:
             raise
         return batch
 
-    def _made(self, order: Order, before: list[object]) -> Any:
+    def _made(self, order: Order, before: Marks) -> Any:
         seed, epoch, indices = order
         while True:
             samples = self._seeded_samples(order) if self._for_samples else self._samples(indices)
             # Otherwise one look, after collating, is enough to show that nothing was drawn.
             is_in_question = self._for_collating or self._for_samples or not self._has_made_one
-            if is_in_question and (drawn := _moved(before) - self._for_samples):
+            if is_in_question and (drawn := moved(before, marks()) - self._for_samples):
                 self._for_samples |= drawn
                 self._fetches_lists = isinstance(samples, list) and len(samples) == len(indices)
             else:
-                _seed(self._for_collating - self._for_samples, seed, epoch, indices[-1])
+                if only_collating := self._for_collating - self._for_samples:
+                    _seed(only_collating, seed, epoch, indices[-1])
                 batch = self._collate(samples)
-                if not (drawn := _moved(before) - self._for_samples - self._for_collating):
+                if not (drawn := moved(before, marks()) - self._for_samples - self._for_collating):
                     self._has_made_one = True
                     return batch
                 self._for_collating |= drawn
@@ -61,20 +62,18 @@ class _Maker:
         if not self._fetches_lists:
             _seed(self._for_samples, seed, epoch, *indices)
             return self._samples(indices)
-        samples = []
+        samples, seeders = [], [GENERATORS[at].seed for at in self._for_samples]
+        fetch = getattr(self.dataset, "__getitems__", None)
         for index in indices:
-            _seed(self._for_samples, seed, epoch, index)
-            samples += self._samples([index])
+            own_seed = mix(seed, epoch, index)
+            for seeder in seeders:
+                seeder(own_seed)
+            samples.append(fetch([index])[0] if fetch else self.dataset[index])
         return samples
 
 
-def _moved(before: list[object]) -> set[int]:
-    now = marks()
-    return set() if now == before else {at for at, mark in enumerate(now) if mark != before[at]}
-
-
 def _seed(generators: Iterable[int], *numbers: int) -> None:
-    seed = mix(*numbers) if generators else 0
+    seed = mix(*numbers)
     for at in generators:
         GENERATORS[at].seed(seed)
 

@@ -112,7 +112,7 @@ class Reads:
             wanted = {shard: spans for shard, spans in self._first.wanted.items() if shard in self._read_twice}
             checkpoint.locator = self._kept = KeptShards(checkpoint.locator, wanted)
             self._clear(new=True)
-            self._first.run(progress)
+            self._first.run(progress, threads=self._kept.threads)
             self._kept.end_first_reading()
 
     def fill(self, progress: ProgressCallback | None) -> None:

@@ -13,6 +13,7 @@ from shardckpt.host import machine
 from shardckpt.host.buffers import HUGE_PAGE, Buffer, copy_memory
 from shardckpt.shards.locator import ShardLocator
 from shardckpt.shards.reading.ranges import Span, tasks_for
+from shardckpt.shards.reading.reader import FEWEST_UNCACHED_THREADS
 from shardckpt.storage import linux
 from shardckpt.storage.interface import File, Storage
 from shardckpt.storage.location import Location
@@ -44,6 +45,11 @@ class KeptShards:
         file = self._locator.locate(name)
         kept = self._held.get(name) or self._opened.get(name)
         return Location(cast(Storage, kept), file.path) if kept else file
+
+    @property
+    def threads(self) -> int | None:
+        """For the first reading. Files that come through the page cache look cached, yet keep a thread waiting."""
+        return max(machine.threads(), FEWEST_UNCACHED_THREADS) if self._opened else None
 
     def end_first_reading(self) -> None:
         for shard in self._held.values():
@@ -96,7 +102,7 @@ class _ThroughTheCache:
         return self._file.read_into(view, position)
 
     def is_cached(self, position: int, length: int) -> bool:
-        return self._file.is_cached(position, length)
+        return True  # so that it is read in small steps and in order, which the kernel's read-ahead follows best
 
     def bypass_cache(self) -> None:
         pass

@@ -25,7 +25,7 @@ from shardckpt.shards.reading.ranges import READ_BYTES, Span, Task, in_batches, 
 from shardckpt.storage.interface import Entry, File
 from shardckpt.storage.location import Location
 
-_FEWEST_UNCACHED_THREADS = 8  # they mostly wait for the storage
+FEWEST_UNCACHED_THREADS = 8  # they mostly wait for the storage
 _MOST_CACHED_THREADS = 12  # more only queue for the GIL
 
 
@@ -91,9 +91,9 @@ class ShardReader:
         else:
             # Cached reads wait for nothing, so more threads than cores would only fight over the GIL.
             count = threads or min(machine.threads(), self._cores, _MOST_CACHED_THREADS)
-            run_parallel(in_batches(by_shard, count), partial(work, True), count)
+            run_parallel(by_shard if threads else in_batches(by_shard, count), partial(work, True), count)
         if uncached:
-            count = threads or max(machine.threads(), _FEWEST_UNCACHED_THREADS)
+            count = threads or max(machine.threads(), FEWEST_UNCACHED_THREADS)
             run_parallel(one_by_one(uncached), partial(work, False), count)
 
     def _read_cached(self, tasks: list[Task], file: File) -> bool:

@@ -43,11 +43,13 @@ class Scatter:
         for shard, spans in wanted.items():
             self.wanted.setdefault(shard, []).extend(Span(span.start, span.stop) for span in spans)
 
-    def run(self, progress: ProgressCallback | None = None, damage: list[Damage] | None = None) -> None:
+    def run(
+        self, progress: ProgressCallback | None = None, damage: list[Damage] | None = None, threads: int | None = None
+    ) -> None:
         workspace = self.checkpoint.workspace
         uploads = Uploads(self._devices, workspace)
         reader = ShardReader(self.checkpoint.locator, workspace, damage=damage, receiver=uploads)
-        uploads.run(partial(reader.read, self.wanted, progress))
+        uploads.run(partial(reader.read, self.wanted, progress, threads))
 
     def _span(self, request: Request, piece: Piece, region: Box, is_on_host: bool) -> Span:
         stored, box, out = request
