@@ -16,7 +16,6 @@ from shardckpt.errors import (
 )
 
 if _TYPE_CHECKING:
-    from shardckpt.api.copy import copy
     from shardckpt.api.load import load, resume
     from shardckpt.api.preemption import Preemption
     from shardckpt.api.read import read
@@ -25,6 +24,7 @@ if _TYPE_CHECKING:
     from shardckpt.api.session import release_buffers, wait
     from shardckpt.conversion.average import average
     from shardckpt.conversion.convert import convert
+    from shardckpt.conversion.copy import copy
     from shardckpt.conversion.destination import ConvertResult
     from shardckpt.conversion.diff import diff
     from shardckpt.conversion.differences import Difference
@@ -40,7 +40,7 @@ if _TYPE_CHECKING:
 
 # Imported on first use, so that the commands which need no torch start without it.
 _NAMES_BY_MODULE = {
-    "api.copy": ("copy",),
+    "conversion.copy": ("copy",),
     "api.load": ("load", "resume"),
     "api.preemption": ("Preemption",),
     "api.read": ("read",),

@@ -1,12 +1,14 @@
 """load and resume."""
 
 from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, TypedDict
 
 from typing_extensions import Unpack
 
 import shardckpt.frameworks.built_in  # noqa: F401 (now, so that the first call has nothing left to import)
+from shardckpt.api.arguments import checked
 from shardckpt.api.session import current_session
 from shardckpt.api.teams import team_for
 from shardckpt.host.workers import ProgressCallback, paused_collection
@@ -71,7 +73,9 @@ def _load(
     call = f"{'resume' if resuming else 'load'}(step={step})"
     session = current_session()
     team = team_for(call, session.store_clients, options)
-    with session.one_at_a_time, team, explaining(f"load from {locate(dir)}"), paused_collection():
+    with session.one_at_a_time, team, ExitStack() as stack, paused_collection():
+        options = checked({**options, "dir": dir, "step": step})
+        stack.enter_context(explaining(f"load from {locate(dir)}"))
         fallback = options.get("fallback")
         read_options = ReadOptions(
             dir=locate(dir),

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from shardckpt.api.arguments import checking
 from shardckpt.api.session import session_after_saves_to
 from shardckpt.checkpoint.selection import Key, keys_from, refuse_withheld, select, whole_tree
 from shardckpt.checkpoint.view import Reader, View
@@ -19,6 +20,7 @@ from shardckpt.storage.location import PathLike, locate
 from shardckpt.text import log
 
 
+@checking
 def read(
     dir: PathLike,
     *,

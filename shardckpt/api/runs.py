@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from shardckpt.api.arguments import checking
 from shardckpt.api.session import session_after_saves_to
 from shardckpt.format import names
 from shardckpt.run import claims
@@ -14,6 +15,7 @@ from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 
 
+@checking
 def checkpoints(dir: PathLike, *, fallback: PathLike | None = None) -> list[Checkpoint]:
     """Every folder of a run: those without a manifest, then the committed ones from the oldest to the newest."""
     location = locate(dir)
@@ -37,6 +39,7 @@ def delete_run(dir: PathLike) -> None:
         location.remove_folder_if_empty()
 
 
+@checking
 def pin(dir: PathLike, *, step: int | str | None = None, label: str = DEFAULT_PIN) -> Path | str:
     """Exempts a checkpoint from pruning. A `label` such as "best" moves here from the checkpoint that had it."""
     location = locate(dir)
@@ -48,7 +51,7 @@ def pin(dir: PathLike, *, step: int | str | None = None, label: str = DEFAULT_PI
         if run.is_one_checkpoint and names.parse_folder(location.name):
             run = Run(location.parent)
         add_pin(folder, label)
-        for changed in (folder, *move_pin(run.committed, label, folder)):
+        for changed in (folder, *move_pin(run.committed, label, folder.location)):
             scanner.forget(changed.location)
         return folder.location.public
 
@@ -56,6 +59,7 @@ def pin(dir: PathLike, *, step: int | str | None = None, label: str = DEFAULT_PI
         return again_if_pruned(pin_one)
 
 
+@checking
 def unpin(dir: PathLike, *, step: int | str | None = None) -> Path | str:
     """Removes all of a checkpoint's pins."""
     location = locate(dir)

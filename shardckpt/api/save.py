@@ -10,14 +10,14 @@ from typing import Any, TypedDict
 from typing_extensions import Unpack
 
 import shardckpt.frameworks.built_in  # noqa: F401 (now, so that the first call has nothing left to import)
+from shardckpt.api.arguments import checked
 from shardckpt.api.saving import Policy, run_save
 from shardckpt.api.session import Session, current_session
 from shardckpt.api.teams import team_for
-from shardckpt.format import limits
 from shardckpt.host import machine
 from shardckpt.host.workers import ProgressCallback, paused_collection
 from shardckpt.ranks.team import Team
-from shardckpt.run.numbers import check_whole_number, step_number
+from shardckpt.run.numbers import step_number
 from shardckpt.run.retention import KeepBest, Retention
 from shardckpt.run.trainer.output import OutputDir
 from shardckpt.saving.background.start import SnapshotOptions
@@ -73,8 +73,8 @@ def save_async(
     backward pass, and the next optimizer step waits for that. Up to `device_budget` bytes of the copy go to spare GPU
     memory, which is much quicker.
     """
-    check_whole_number("memory_budget", memory_budget, limits.STEPS)
-    check_whole_number("device_budget", device_budget, limits.STEPS)
+    sizes = checked({"memory_budget": memory_budget, "device_budget": device_budget, "overlap": overlap})
+    memory_budget, device_budget = sizes["memory_budget"], sizes["device_budget"]
     budget = machine.memory_budget() if memory_budget is None else memory_budget
     return _save(target, dir, step, options, SnapshotOptions(budget, device_budget or 0, overlap, may_replay=False))
 
@@ -110,8 +110,9 @@ def _save_target(
 
 
 def checked_options(session: Session, options: SaveOptions, dir: PathLike) -> WriteOptions:
+    options = checked({**options, "dir": dir})
     fallback, reuse_from = options.get("fallback"), options.get("reuse_from")
-    retention = Retention.checked(options.get("keep"), options.get("keep_every"), options.get("keep_best"))
+    retention = Retention.of(options.get("keep"), options.get("keep_every"), options.get("keep_best"))
     output = dir if isinstance(dir, OutputDir) else None
     if output:
         retention = replace(retention, favourite=output.best, former_favourite=output.former_best)
@@ -121,7 +122,7 @@ def checked_options(session: Session, options: SaveOptions, dir: PathLike) -> Wr
         reuse_from=None if reuse_from is None else locate(reuse_from),
         output=output,
     )
-    return WriteOptions(
+    chosen = WriteOptions(
         places,
         reuse=options.get("reuse", True),
         retention=retention,
@@ -133,3 +134,4 @@ def checked_options(session: Session, options: SaveOptions, dir: PathLike) -> Wr
         wait_for_space=options.get("wait_for_space", 0),
         progress=session.one_at_a_time.as_callback(options.get("progress")),
     )
+    return replace(chosen, before_commit=output.before_commit) if output else chosen

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
 from shardckpt.api.session import Session
@@ -31,7 +32,7 @@ def run_save(session: Session, stack: ExitStack, team: Team, policy: Policy, sta
     `stack` has the team in it. A save in the background takes it over, and closes it when it ends.
     """
     step, options, snapshot, is_repeated = policy
-    transaction = stack.enter_context(session.transaction(team, step, options))
+    transaction = stack.enter_context(session.transaction(team, step, replace(options, is_partial=bool(state.partial))))
     binder = Binder(session.workspace, may_skip=options.reuse and not options.verify)
     stack.callback(binder.drain)
     # A background save begins later, since that waits for the disk.

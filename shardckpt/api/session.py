@@ -1,11 +1,16 @@
 """Everything that a process keeps from one call to the next."""
 
+import atexit
+import multiprocessing
 import os
+import sys
 import threading
+from collections import Counter
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from shardckpt.host.exit_status import exit_with_failure
 from shardckpt.host.workspace import Workspace
 from shardckpt.ranks.clients import StoreClients
 from shardckpt.ranks.team import Team
@@ -15,6 +20,7 @@ from shardckpt.saving.commit.transaction import Transaction
 from shardckpt.saving.options import WriteOptions
 from shardckpt.saving.plan.cache import PlanCache
 from shardckpt.storage.location import Location
+from shardckpt.text import log
 
 if TYPE_CHECKING:
     from shardckpt.state.framework import Frameworks
@@ -27,6 +33,8 @@ class Session:
         self.store_clients = StoreClients()
         self.plans = PlanCache()
         self.runs = RunHistory()
+        self.calls: Counter[object] = Counter()  # of each copy and conversion in a job
+        self.inherited_job: object = None  # the default process group, where that is a parent's
 
     @cached_property
     def frameworks(self) -> "Frameworks":
@@ -43,6 +51,8 @@ class Session:
 
 
 _session = Session()
+# Never dropped: a FileStore that is dropped in a forked child deletes the file of its parent's job.
+_inherited: list[StoreClients] = []
 
 
 def current_session() -> Session:
@@ -58,6 +68,7 @@ def session_after_saves_to(*locations: Location | None) -> Session:
 def reset_session() -> None:
     """Starts afresh, as a forked child must: it has neither its parent's threads nor its buffers' contents."""
     global _session
+    _inherited.append(_session.store_clients)
     _session = Session()
 
 
@@ -74,8 +85,27 @@ def release_buffers() -> None:
         _session.plans.forget_plans()
 
 
+def _end_threads() -> None:
+    _session.one_at_a_time.finish()
+    if multiprocessing.parent_process():  # which may end without atexit
+        _fail_if_a_save_has(at_once=True)
+
+
+def _fail_if_a_save_has(at_once: bool = False) -> None:
+    if error := _session.one_at_a_time.unobserved_failure():
+        log.error("The last save failed unseen, so this process ends with status 1: %s", error)
+        exit_with_failure(at_once)
+
+
+def _begin_as_a_child() -> None:
+    reset_session()
+    if group := getattr(sys.modules.get("torch.distributed"), "group", None):
+        _session.inherited_job = group.WORLD
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=reset_session)
+    os.register_at_fork(after_in_child=_begin_as_a_child)
 # Runs before the thread pools that an object store needs are shut down; atexit would be too late.
 with suppress(RuntimeError):  # the first import may itself come during the exit
-    threading._register_atexit(lambda: _session.one_at_a_time.finish())  # type: ignore[attr-defined]
+    threading._register_atexit(_end_threads)  # type: ignore[attr-defined]
+    atexit.register(_fail_if_a_save_has)  # after the program's own handlers, which may yet look at it, or save

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardckpt.api.arguments import checked
+from shardckpt.api.session import Session
 from shardckpt.errors import UsageError
 from shardckpt.ranks.clients import StoreClients
 from shardckpt.ranks.job import is_distributed
@@ -17,20 +19,30 @@ from shardckpt.state.pytorch import default_store
 def seconds_of(timeout: float | timedelta | None) -> float:
     if timeout is None:
         return DEFAULT_TIMEOUT
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if not isinstance(seconds, int | float) or not seconds > 0:
-        raise UsageError(f"timeout is a positive number of seconds, not {timeout!r}.")
-    return seconds
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
 
 
 def team_for(call: str, clients: StoreClients, options: Mapping[str, Any]) -> Team:
     """By the caller's `group`, `alone` and `timeout`."""
-    group, seconds = options.get("group"), seconds_of(options.get("timeout"))
-    if options.get("alone") or not is_distributed():
+    options = checked({name: options.get(name) for name in ("group", "alone", "timeout")})
+    group, seconds = options["group"], seconds_of(options["timeout"])
+    if options["alone"] or not is_distributed():
         return Team()
     if dist.get_rank(group) < 0:
         raise UsageError(f"Rank {dist.get_rank()} is not in the group that was passed.")
     ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
     if len(ranks) == 1:
         return Team()
-    return StoreTeam(clients.of(dist.group.WORLD, default_store()), ranks, dist.get_rank(group), call, seconds)
+    return store_team(clients, ranks, dist.get_rank(group), call, seconds)
+
+
+def store_team(clients: StoreClients, ranks: list[int], rank: int, call: str, seconds: float) -> StoreTeam:
+    store = default_store()
+    return StoreTeam(clients.of(dist.group.WORLD, store), ranks, rank, call, seconds, server=store)
+
+
+def shared_store(session: Session) -> Any:
+    """None without other ranks, and in a forked child of one, which must leave its parent's connection alone."""
+    if not is_distributed() or dist.get_world_size() == 1 or dist.group.WORLD is session.inherited_job:
+        return None
+    return default_store()

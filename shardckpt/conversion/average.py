@@ -1,13 +1,16 @@
 """average: the mean of several checkpoints' weights, in any format that convert writes."""
 
-import os
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
+from shardckpt.api.arguments import checking
 from shardckpt.api.session import session_after_saves_to
 from shardckpt.conversion.convert import add_config
 from shardckpt.conversion.destination import ConvertResult, Destination
 from shardckpt.conversion.edits.mean import averaged
+from shardckpt.conversion.once import once_for_the_job
+from shardckpt.conversion.privacy import audience_of_sources
 from shardckpt.conversion.readers.detect import open_intact
 from shardckpt.errors import UsageError
 from shardckpt.host.tensors import float_name
@@ -18,6 +21,7 @@ from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 
 
+@checking
 def average(
     sources: Iterable[PathLike],
     dst: PathLike,
@@ -31,7 +35,7 @@ def average(
     progress: ProgressCallback | None = None,
 ) -> ConvertResult:
     """A run stands for its newest checkpoint. The step, the config and any counters are those of the last source."""
-    origins = [] if isinstance(sources, str | os.PathLike) else list(map(locate, sources))
+    origins = list(map(locate, sources))
     if len(origins) < 2:
         raise UsageError("average takes two or more sources, and then the destination.")
     destination = Destination.of(dst, to, compress, force, progress, check_space)
@@ -42,8 +46,10 @@ def average(
         mean = averaged([(origin, open_intact(origin, picked)) for origin in origins], cast_to)
         if config is not None:
             add_config(mean, locate(config))
-        return destination.write(mean, dtype=cast_to)
+        return destination.write(mean, audience_of_sources(origins, picked), dtype=cast_to)
 
-    session_after_saves_to(*origins, destination.location)
+    session = session_after_saves_to(*origins, destination.location)
     with explaining(f"average into {destination.location}"):
-        return again_if_pruned(average_once)
+        options = (destination.format, cast_to, config, compress, force)
+        work = partial(again_if_pruned, average_once)
+        return once_for_the_job(session, work, ConvertResult, origins, None, destination.location, options)

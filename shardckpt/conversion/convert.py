@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
+from shardckpt.api.arguments import checking
 from shardckpt.api.session import session_after_saves_to
 from shardckpt.checkpoint.selection import Key, keys_from, select
 from shardckpt.conversion import peft_adapter
@@ -11,6 +13,8 @@ from shardckpt.conversion.destination import ConvertResult, Destination
 from shardckpt.conversion.edits.casting import take_masters
 from shardckpt.conversion.edits.lora import merge_adapters, picks_an_adapted_model
 from shardckpt.conversion.edits.weights import model_path, open_objects
+from shardckpt.conversion.once import once_for_the_job
+from shardckpt.conversion.privacy import audience_of_sources
 from shardckpt.conversion.readers.detect import open_source
 from shardckpt.conversion.readers.hub import folder_or_download
 from shardckpt.conversion.readers.small_files import read_json
@@ -26,6 +30,7 @@ from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, locate
 
 
+@checking
 def convert(
     src: PathLike,
     dst: PathLike,
@@ -69,15 +74,21 @@ def convert(
         if to_pick is not None and merge_lora and picks_an_adapted_model(source, to_pick):
             _pick(source, to_pick, origin)
             to_pick = None
+        bases = [] if base is None else [folder_or_download(base)]
         if merge_lora:
-            merge_adapters(source, adapter, None if base is None else open_source(folder_or_download(base)), cast_to)
+            merge_adapters(source, adapter, open_source(bases[0]) if bases else None, cast_to)
         if to_pick is not None:
             _pick(source, to_pick, origin)
-        return destination.write(source, is_selection=only is not None, salvage=salvage, adapter=adapter, dtype=cast_to)
+        audience = audience_of_sources([origin, *bases], picked)
+        return destination.write(
+            source, audience, is_selection=only is not None, salvage=salvage, adapter=adapter, dtype=cast_to
+        )
 
-    session_after_saves_to(origin, destination.location)
+    session = session_after_saves_to(origin, destination.location)
     with explaining(f"convert {origin} to {destination.location}"):
-        return again_if_pruned(convert_one)
+        options = (destination.format, rank, keys, cast_to, merge_lora, base, adapter, config, salvage, compress, force)
+        work = partial(again_if_pruned, convert_one)
+        return once_for_the_job(session, work, ConvertResult, [origin], step, destination.location, options)
 
 
 def _pick(source: Source, keys: list[Key], origin: Location) -> None:

@@ -12,6 +12,7 @@ from shardckpt.conversion.edits.model_parts import keep_whole_tensors
 from shardckpt.conversion.edits.pretrained import as_pretrained, require_whole
 from shardckpt.conversion.edits.weights import named_weights, state_dict_of
 from shardckpt.conversion.omissions import omissions
+from shardckpt.conversion.privacy import private
 from shardckpt.conversion.readers.damage import damage_in
 from shardckpt.conversion.source import METADATA, Source
 from shardckpt.conversion.writers.huggingface import model_files
@@ -29,6 +30,7 @@ from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.listing import Run
 from shardckpt.saving.options import WriteOptions
 from shardckpt.saving.places import Places
+from shardckpt.storage.access import Audience
 from shardckpt.storage.location import Location, PathLike, locate
 from shardckpt.text import dotted, log, some_of
 
@@ -97,6 +99,7 @@ class Destination:
     def write(
         self,
         source: Source,
+        audience: Audience,
         *,
         is_selection: bool = False,
         salvage: bool = False,
@@ -117,11 +120,11 @@ class Destination:
                 check_space=self.check_space,
                 progress=progress,
             )
-            result = write_run(source, options)
+            result = write_run(source, private(options, audience))
             path, written, reused = result.path, result.bytes_written, result.bytes_reused
         else:
             folder, files = _files(source, self.location, to, adapter)
-            path, written, reused = self.location.public, publish(folder, files, self.force, progress), 0
+            path, written, reused = self.location.public, publish(folder, files, self.force, progress, audience), 0
         objects = [f"{dotted(at)}: {lookup(x.value, ('type_name',))}" for at, x in leaves(source.tree) if _is_object(x)]
         left_out = tuple(dict.fromkeys((*source.left_out, *omitted)))
         return ConvertResult(path, source.kind, to, source.step, written, reused, tuple(objects), tuple(lost), left_out)

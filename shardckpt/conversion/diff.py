@@ -1,5 +1,6 @@
 """diff: which tensors and values differ between two checkpoints, and by how much."""
 
+from shardckpt.api.arguments import checking
 from shardckpt.api.session import session_after_saves_to
 from shardckpt.conversion.differences import Difference, differences
 from shardckpt.conversion.readers.arrays import arrays_as_tensors
@@ -13,6 +14,7 @@ from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 
 
+@checking
 def diff(a: PathLike, b: PathLike, *, progress: ProgressCallback | None = None) -> list[Difference]:
     """Compares whatever convert reads; of a run, the newest. How they are split over ranks does not matter."""
     sides = locate(a), locate(b)

@@ -4,11 +4,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from shardckpt.api.arguments import checking
 from shardckpt.api.session import session_after_saves_to
 from shardckpt.conversion.readers.small_files import read_json
 from shardckpt.conversion.verify import check_stock
 from shardckpt.errors import ShardckptError, UsageError
 from shardckpt.format import names
+from shardckpt.format.manifest import Use
 from shardckpt.run import claims
 from shardckpt.run.pruning import Pruning
 from shardckpt.run.retention import KeepBest, Retention
@@ -18,6 +20,7 @@ from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 
 
+@checking
 def prune(
     dir: PathLike,
     *,
@@ -32,7 +35,7 @@ def prune(
 
     The newest checkpoint is verified first. Damaged ones go only with `damaged=True`.
     """
-    retention, location = Retention.checked(keep, keep_every, keep_best), locate(dir)
+    retention, location = Retention.of(keep, keep_every, keep_best), locate(dir)
     spare = locate(fallback) if fallback else None
     workspace = session_after_saves_to(location, spare).workspace
     with explaining(f"prune {location}"):
@@ -42,7 +45,7 @@ def prune(
         if not run.folders:
             raise run.not_found()
         for best, _ in retention.keep_best:
-            if not best.ranked(run.committed):  # a misspelt name would cost the best ones
+            if not best.ranked(run.committed, below=Use.WEIGHT):  # a misspelt name would cost the best ones
                 raise best.not_found(run)
         if isinstance(run, TrainerOutput):
             retention = replace(retention, favourite=_best_step(run))

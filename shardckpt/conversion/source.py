@@ -42,7 +42,8 @@ class Source:
     files: list[str] = field(default_factory=list)  # of its folder, those that were read but hold no tensor
     generators: Any = None  # the random generators of a checkpoint that one process saved
     generators_by_rank: Callable[[], list[Any]] = list
-    small_files: dict[str, Location] = field(default_factory=dict)  # that a Trainer wrote beside our checkpoint
+    small_files: dict[str, Location] = field(default_factory=dict)  # that a framework wrote beside our checkpoint
+    check_small_files: Callable[[], None] = lambda: None
     own_to_ranks: list[str] = field(default_factory=list)  # what only the ranks that saved it can resume from
     drifted: list[Path] = field(default_factory=list)  # replicas of which the tree has only the first holder's
     # For a conversion from run to run:

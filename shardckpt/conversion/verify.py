@@ -1,5 +1,6 @@
 """verify, for runs and for every source that convert takes."""
 
+from shardckpt.api.arguments import checking
 from shardckpt.api.session import session_after_saves_to
 from shardckpt.errors import DamagedError, NotFoundError, UnsupportedError
 from shardckpt.format.trees import tensors_in
@@ -17,6 +18,7 @@ def is_run(location: Location) -> bool:
     return bool(entry and entry.is_folder and run_at(location).folders)
 
 
+@checking
 def verify(dir: PathLike, *, step: int | str | None = None, progress: ProgressCallback | None = None) -> VerifyResult:
     """Checks every checkpoint of a run, one checkpoint, or a foreign file or folder. Damage is returned, not raised."""
     location = locate(dir)

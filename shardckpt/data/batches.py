@@ -44,12 +44,26 @@ class _Maker:
             else:
                 if only_collating := self._for_collating - self._for_samples:
                     _seed(only_collating, seed, epoch, indices[-1])
-                batch = self._collate(samples)
+                batch = self._collated(samples, order)
                 if not (drawn := moved(before, marks()) - self._for_samples - self._for_collating):
                     self._has_made_one = True
                     return batch
                 self._for_collating |= drawn
             self._states.put_back()
+
+    def _collated(self, samples: Any, order: Order) -> Any:
+        try:
+            return self._collate(samples)
+        except Exception:
+            if not (self._for_samples and self._fetches_lists and hasattr(self.dataset, "__getitems__")):
+                raise
+        # They were fetched one by one, and __getitems__ may be what pads them to one length.
+        return self._collate(self._seeded_together(order))
+
+    def _seeded_together(self, order: Order) -> Any:
+        seed, epoch, indices = order
+        _seed(self._for_samples, seed, epoch, *indices)
+        return self._samples(indices)
 
     def _samples(self, indices: list[int]) -> Any:
         if fetch := getattr(self.dataset, "__getitems__", None):
@@ -58,10 +72,9 @@ class _Maker:
         return [dataset[index] for index in indices]
 
     def _seeded_samples(self, order: Order) -> Any:
-        seed, epoch, indices = order
         if not self._fetches_lists:
-            _seed(self._for_samples, seed, epoch, *indices)
-            return self._samples(indices)
+            return self._seeded_together(order)
+        seed, epoch, indices = order
         samples, seeders = [], [GENERATORS[at].seed for at in self._for_samples]
         fetch = getattr(self.dataset, "__getitems__", None)
         for index in indices:

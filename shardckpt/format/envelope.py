@@ -15,6 +15,7 @@ from shardckpt.format.digests import digest
 VERSION = 1
 MANIFEST_MAGIC = b"SHRDCKPM"
 INDEX_MAGIC = b"SHRDCKPI"
+AMENDMENT_MAGIC = b"SHRDCKPA"
 _DIGEST_END = 24
 _VERSION_FIELD = struct.Struct("<I")
 

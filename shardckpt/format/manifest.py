@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from shardckpt.errors import DamagedError, UnsupportedError
 from shardckpt.format import copies, envelope, limits, names
+from shardckpt.format.beside import Beside, parse_beside
 from shardckpt.format.boxes import Box, Shape, checked_shape, tiles, whole
 from shardckpt.format.digests import ALGORITHM, digest
 from shardckpt.format.dtypes import DTYPES
@@ -21,9 +23,19 @@ SALVAGED = "salvaged"
 MODULE = "module"
 OPTIMIZER = "optimizer"
 Metrics = Mapping[str, int | float]
-_OPTIONAL_FIELDS = ("metrics", "nan", "home", "unequal", "own_copies")
+_OPTIONAL_FIELDS = ("metrics", "nan", "home", "unequal", "own_copies", "turned", "infinite", "saved_for", "beside")
 UNEQUAL_NAMES = 3
+TURNED_NAMES = 1000
 _NAME_CHARACTERS = 300
+
+
+class Use(IntEnum):
+    """What a tensor is to a run, which says how much it matters that it is not finite."""
+
+    VALUE = 0
+    BUFFER = 1
+    WEIGHT = 2
+    OPTIMIZER_STATE = 3
 
 
 @dataclass(frozen=True)
@@ -39,10 +51,24 @@ class Manifest:
     files: dict[str, int]  # every shard and index, with its size
     contents: bytes  # packed apart, so that listing a run need not parse it
     metrics: Metrics = field(default_factory=dict)
-    nan: bool = False  # a trainable tensor was seen to hold NaN
+    nan: bool = False  # a tensor has turned: it holds NaN, or Inf that it has not had from the start
     home: str | None = None  # the run folder that it was meant for, where it went to the fallback
     unequal: tuple[str, ...] = ()  # a few of the weights whose copies differed between ranks
     own_copies: bool = False  # only 1.1 wrote this
+    turned: Mapping[str, int] = field(default_factory=dict)  # those tensors, the highest Use first
+    infinite: tuple[str, ...] = ()  # the tensors that have had Inf from the start
+    saved_for: bytes = b""  # the digest of its run folder's path; 1.0 and 1.1 recorded none of these four
+    beside: Beside = field(default_factory=dict)
+
+    @property
+    def worst_turned(self) -> int | None:
+        """The highest Use. Where no names are recorded, only weights were looked at."""
+        return max(self.turned.values(), default=Use.WEIGHT) if self.nan else None
+
+    @property
+    def identity(self) -> bytes:
+        """The same for a checkpoint and its copies, whatever their places in their runs."""
+        return digest(envelope.pack((self.run, self.created, self.indexes)), self.contents)
 
     def to_bytes(self) -> bytes:
         fields = {name: value for name, value in vars(self).items() if value or name not in _OPTIONAL_FIELDS}
@@ -88,7 +114,22 @@ class Manifest:
                 home=None if fields.get("home") is None else typed(fields["home"], str),
                 unequal=_parse_unequal(fields.get("unequal", ())),
                 own_copies=typed(fields.get("own_copies", False), bool),
+                turned={typed(name, str): natural(use) for name, use in typed(fields.get("turned", {}), dict).items()},
+                infinite=tuple(typed(name, str) for name in typed(fields.get("infinite", ()), tuple)),
+                saved_for=typed(fields.get("saved_for", b""), bytes),
+                beside=parse_beside(fields.get("beside", {})),
             )
+
+
+def saved_for(run_folder: str) -> bytes:
+    """Not the path itself, which would travel with every copy."""
+    return digest(run_folder.encode(errors="replace"))
+
+
+def with_sequence(data: bytes, sequence: int) -> bytes:
+    """A manifest at another place in a run's order. Fields that this release does not know are kept."""
+    fields = envelope.unseal(envelope.MANIFEST_MAGIC, data, names.MANIFEST)
+    return envelope.seal(envelope.MANIFEST_MAGIC, {**fields, "sequence": sequence})
 
 
 def _parse_metrics(data: object) -> Metrics:
@@ -122,6 +163,13 @@ class Summary(NamedTuple):
     nan: bool = False
     unequal: tuple[str, ...] = ()
     needs_upgrade: str | None = None  # why only the first five fields are known
+    worst_turned: int | None = None
+    saved_for: bytes = b""
+
+    @property
+    def has_diverged(self) -> bool:
+        """Whether weights or optimizer state have turned, so that training cannot go on from it."""
+        return (self.worst_turned or 0) >= Use.WEIGHT
 
 
 def summarize(data: bytes, file: object) -> tuple[Summary, dict[str, int]]:
@@ -148,6 +196,8 @@ def summarize(data: bytes, file: object) -> tuple[Summary, dict[str, int]]:
         metrics=manifest.metrics,
         nan=manifest.nan,
         unequal=manifest.unequal,
+        worst_turned=manifest.worst_turned,
+        saved_for=manifest.saved_for,
     )
     return summary, manifest.files
 

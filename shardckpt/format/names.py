@@ -6,11 +6,16 @@ from typing import NamedTuple
 MANIFEST = "manifest"
 INCOMPLETE = "incomplete"
 DAMAGED = "damaged"
+COMMITTED = "committed"
+COPIED = "copied"
+AMENDMENT = "amendment"
+BESIDE = "beside"  # a folder
 PIN_PREFIX = "pin-"
 SHARD_SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".index"
 CONTENT_SUFFIXES = (SHARD_SUFFIX, INDEX_SUFFIX)
 
+_FIXED = (MANIFEST, INCOMPLETE, DAMAGED, COMMITTED, COPIED, AMENDMENT, BESIDE)
 _FOLDER = re.compile(r"(step|save)-([0-9]{8,19})(?:-([0-9]{1,9}))?")
 _TRAINER_FOLDER = re.compile(r"checkpoint-([0-9]{1,18})")
 _CONTENT = re.compile(r"[0-9a-f]{32}\.(safetensors|index)")
@@ -69,4 +74,4 @@ def is_pin(name: str) -> bool:
 
 
 def is_ours(name: str) -> bool:
-    return name in (MANIFEST, INCOMPLETE, DAMAGED) or is_content(name) or is_pin(name) or bool(parse_owner(name))
+    return name in _FIXED or is_content(name) or is_pin(name) or bool(parse_owner(name))

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from shardckpt.api.arguments import checked_save_options
 from shardckpt.errors import UsageError
 from shardckpt.format.digests import digest
 from shardckpt.frameworks import omegaconf
@@ -18,7 +19,7 @@ class Saves:
     """The options of one trainer's saves. Each links what is unchanged from the one before."""
 
     def __init__(self, save_options: Mapping[str, Any] | None) -> None:
-        self._options = dict(save_options or {})
+        self._options = checked_save_options(save_options)
         if "fallback" in self._options:
             raise UsageError("Lightning finds checkpoints by their paths, so it cannot use fallback=.")
         self.previous: PathLike | None = None

@@ -12,8 +12,14 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTenso
 from megatron.core.dist_checkpointing.strategies import base
 from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 
+from shardckpt.api.arguments import checked_save_options
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.integrations.dcp import Reader, Writer
+from shardckpt.run import beside
+from shardckpt.run.listing import Run
+from shardckpt.run.selectors import one_checkpoint
+from shardckpt.storage.explain import explaining
+from shardckpt.storage.location import locate
 
 __all__ = ["LoadStrategy", "SaveStrategy"]
 
@@ -21,12 +27,16 @@ _BACKEND, _VERSION = "shardckpt", 1
 _ITERATION = re.compile(r"iter_(\d{1,18})")
 
 
+class _Writer(Writer):
+    files_beside = ("common.pt",)
+
+
 class SaveStrategy(base.SaveShardedStrategy):
     """`save_options` are those of `shardckpt.save`. Each save links what is unchanged from the one before."""
 
     def __init__(self, *, save_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(_BACKEND, _VERSION)
-        self._options = dict(save_options or {})
+        self._options = checked_save_options(save_options)
         # A folder has one common.pt, so an older checkpoint beside the newest would load with another's values.
         if refused := self._options.keys() & {"fallback", "keep", "keep_every", "keep_best", "pin"}:
             raise UsageError(f"Megatron finds and deletes checkpoints itself, so it cannot use {min(refused)}=.")
@@ -45,7 +55,7 @@ class SaveStrategy(base.SaveShardedStrategy):
         usual: dict[str, Any] = {"step": iteration and int(iteration[1]), "keep": 1, "reuse_from": self._previous}
         dcp.save(
             tensors | objects,
-            storage_writer=Writer(checkpoint_dir, **usual | self._options),
+            storage_writer=_Writer(checkpoint_dir, **usual | self._options),
             planner=dcp.DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
         )
         self._previous = checkpoint_dir
@@ -64,6 +74,9 @@ class LoadStrategy(torch_dist.TorchDistLoadShardedStrategy):
     def load(self, sharded_state_dict: dict[str, Any], checkpoint_dir: Path | str) -> dict[str, Any]:
         if not _is_ours(checkpoint_dir):
             return super().load(sharded_state_dict, checkpoint_dir)
+        folder = locate(checkpoint_dir)
+        with explaining(f"load from {folder}"):  # Megatron has read its own file by now, and checked nothing
+            beside.require_intact(one_checkpoint(Run(folder), None), root=folder)
         tensors = [each for each in nested_values(sharded_state_dict) if isinstance(each, ShardedTensor)]
         planner = _InPlacePlanner(
             shapes_validation_sharded_tensors=[each for each in tensors if not each.allow_shape_mismatch],

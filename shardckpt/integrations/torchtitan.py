@@ -11,7 +11,7 @@ from torchtitan.tools.garbage_collector import GarbageCollector
 
 from shardckpt.api.runs import checkpoints
 from shardckpt.integrations.dcp import Reader
-from shardckpt.integrations.dcp.reader import holds_a_run
+from shardckpt.integrations.dcp.reader import ResumingReader, holds_a_run
 from shardckpt.integrations.dcp.writer import FrameworkWriter
 from shardckpt.storage.location import locate
 
@@ -84,7 +84,7 @@ class CheckpointManager(checkpointer.CheckpointManager):
 
     def _load_checkpoint(self, states: dict[str, Any], checkpoint_id: str, *, from_hf: bool, **how: Any) -> None:
         if checkpoint_id == self.folder and self._our_steps:
-            reader = Reader(self.folder, step=self._asked_step, fallback=self._fallback)
+            reader: Reader = ResumingReader(self.folder, step=self._asked_step, fallback=self._fallback)
         elif not from_hf and holds_a_run(checkpoint_id):  # initial_load_path
             reader = Reader(checkpoint_id)
         else:

@@ -1,7 +1,10 @@
 """Chooses the checkpoint to read, and the next one when that proves damaged."""
 
+from collections.abc import Callable
+
 from shardckpt.errors import DamagedError, ShardckptError
 from shardckpt.format.manifest import SALVAGED
+from shardckpt.run.divergence import going_back, turned_in
 from shardckpt.run.folders import Committed
 from shardckpt.run.scanning import RESCANS
 from shardckpt.run.search import Search
@@ -11,14 +14,25 @@ from shardckpt.storage.location import Location
 
 
 class Choice(Search[Committed]):
-    """Follows a run's sequence numbers. Given a step or one checkpoint's folder, it offers only that checkpoint."""
+    """Follows a run's sequence numbers. Given a step or one checkpoint's folder, it offers only that checkpoint.
 
-    def __init__(self, location: Location, fallback: Location | None, step: Selector) -> None:
+    With `has_diverged`, it offers the checkpoints of which that is true only after all others.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        fallback: Location | None,
+        step: Selector,
+        has_diverged: Callable[[Committed], bool] | None = None,
+    ) -> None:
         self.run = run_at(location, fallback)
         super().__init__(self.run.committed)
         self._fallback, self._step = fallback, step
         self._is_exact = step is not None or self.run.is_one_checkpoint
         self._rescans = 0
+        self._has_diverged = has_diverged
+        self._diverged: list[Committed] = []  # those that the last offer has passed over
 
     def place_of(self, checkpoint: Committed) -> Location:
         return checkpoint.location
@@ -35,9 +49,20 @@ class Choice(Search[Committed]):
         if self._is_exact:
             return one_checkpoint(self.run, self._step)
         refuse_unreadable(self.run.unreadable)
-        folder = super().current()
+        folder = self._newest_finite() or super().current()
         require_newest(self.run, folder, self.run.committed)
         return folder
+
+    def _newest_finite(self) -> Committed | None:
+        self._diverged = []
+        for folder in self.newest_first if self._has_diverged else ():
+            if folder.location in self.rejected:
+                continue
+            if not (folder.summary.nan and self._has_diverged and self._has_diverged(folder)):
+                return folder
+            self._diverged.append(folder)
+        self._diverged = []
+        return None
 
     def remarks_on(self, chosen: Committed) -> list[str]:
         """What the caller should know of the checkpoint that it is getting."""
@@ -50,12 +75,20 @@ class Choice(Search[Committed]):
             )
         if chosen.summary.partial == SALVAGED:
             remarks.append(f"{chosen.location} was salvaged from a damaged file, so part of its state is missing.")
-        if chosen.summary.nan:
-            older = (f for f in self.run.committed if f.sequence < chosen.sequence and not (f.problem or f.summary.nan))
-            good = next(older, None)
-            advice = f"The last good one is of step {good.step}: {good.location}." if good else ""
-            remarks.append(f"{chosen.location} was saved with NaN in its weights. {advice}".strip())
+        if self._diverged:
+            remarks.append(going_back(self._diverged[0], chosen))
+        elif chosen.summary.nan:
+            remarks.append(self._remark_on_nan(chosen))
+        ahead = (f for f in self.run.foreign if f.summary.run == chosen.summary.run and f.sequence > chosen.sequence)
+        if (other := next((f for f in ahead if f.summary.home), None)) and not self._is_exact:
+            remarks.append(f"{other.location} is not used, since it was saved for the run in {other.summary.home}.")
         return remarks
+
+    def _remark_on_nan(self, chosen: Committed) -> str:
+        older = (f for f in self.run.committed if f.sequence < chosen.sequence and not (f.problem or f.summary.nan))
+        good = next(older, None)
+        advice = f" The last good one is of step {good.step}: {good.location}." if good else ""
+        return f"{chosen.location} was saved with NaN or Inf in {turned_in(chosen)}.{advice}"
 
     def nothing_left(self) -> ShardckptError:
         if not self.damage:

@@ -1,7 +1,7 @@
 """The first rank's decisions in a load: which checkpoint, whether it fits, and when all ranks fall back."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -23,15 +23,17 @@ UNTOUCHED = "Nothing was changed."
 
 
 class Leader:
-    def __init__(self, options: ReadOptions, patience: float) -> None:
-        self._options, self._patience = options, patience
+    def __init__(
+        self, options: ReadOptions, patience: float, has_diverged: Callable[[Committed], bool] | None = None
+    ) -> None:
+        self._options, self._patience, self._has_diverged = options, patience, has_diverged
         self._touched = False
         self._order = Prepare(False, "", b"")
 
     def choose(self, _: object) -> Prepare | None:
         """None where a resume finds that nothing was ever committed."""
         options = self._options
-        self._choice = Choice(options.dir, options.fallback, options.step)
+        self._choice = Choice(options.dir, options.fallback, options.step, self._has_diverged)
         self._deadline = time.monotonic() + self._patience
         if options.resuming and options.step is None and is_fresh(self._choice.run, options.physical):
             return None

@@ -23,6 +23,7 @@ from shardckpt.loading.options import ReadOptions
 from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.loading.plan.undo import Risk, Undo
 from shardckpt.ranks.team import Team
+from shardckpt.run.divergence import has_diverged
 from shardckpt.run.search import warn_of_fallback
 from shardckpt.state import generators
 from shardckpt.state.target import Target
@@ -50,7 +51,9 @@ class Loader:
 
     def run(self) -> LoadResult | None:
         """None where a resume finds that nothing was ever committed."""
-        team, leader = self._team, Leader(self._options, self._team.patience)
+        team = self._team
+        diverged = partial(has_diverged, use_of=self._target.use_of) if self._options.resuming else None
+        leader = Leader(self._options, team.patience, diverged)
         try:
             if not (order := follow(team, leader, self._prepare, self._read, self._check)):
                 return None
@@ -59,6 +62,8 @@ class Loader:
             loaded = team.exchange(self._plan.report(), leader.conclude)
             team.end_exchanges()
             with self._restoring():
+                for engine in self._target.engines:  # a collective too, so only now that no rank has refused
+                    engine.refresh()
                 self._plan.collectives.run(loaded.collectives)
             return self._result(loaded, order.damage)
         except BaseException as error:
@@ -147,6 +152,12 @@ class Loader:
         warn_of_fallback(checkpoint.folder, damage)
         for warning in self._plan.findings.warnings:
             log.warning("%s", warning)
+        if mended := self._plan.reads.mended:
+            log.warning(
+                "%s is damaged in %s. The target's frozen weights have the right bytes, so nothing is lost.",
+                checkpoint.folder,
+                some_of(mended, 3),
+            )
         if skipped and self._options.resuming:  # which returns only the step
             log.warning("Not restored from %s: %s.", checkpoint.folder, some_of(skipped))
         log.info("Loaded %s.", checkpoint.folder)

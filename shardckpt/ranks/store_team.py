@@ -49,7 +49,9 @@ class Failure(Message):
 class StoreTeam(Team):
     """The first rank opens a meeting with a random name, so no message of an earlier call or job is ever misread."""
 
-    def __init__(self, store: Any, ranks: list[int], rank: int, call: str, timeout: float) -> None:
+    def __init__(self, store: Any, ranks: list[int], rank: int, call: str, timeout: float, server: Any = None) -> None:
+        """`server` is the job's own store, which ends when it is dropped, as by destroy_process_group()."""
+        self._server = server
         self.rank, self.size = rank, len(ranks)
         self.name = "shardckpt/" + digest(pack(ranks)).hex()[:16]
         self.patience = min(timeout / 2, _PATIENCE_SECONDS)
@@ -188,6 +190,7 @@ class StoreTeam(Team):
                 self._close(clean=error is None)
             elif self._meeting and (self._present or self._store.check([self._outcome])):
                 self._store.add(self._left, 1)
+        self._server = None
 
     def _close(self, clean: bool) -> None:
         """Waits until the others have read the last answer: this rank may host the store, and exit next."""

@@ -10,7 +10,6 @@ from shardckpt.format import names
 from shardckpt.run import owners
 from shardckpt.run.folders import Committed, Folder, examine
 from shardckpt.run.owners import QUIET_SECONDS
-from shardckpt.storage.clouds import Forbidden
 from shardckpt.storage.explain import OUT_OF_SPACE
 from shardckpt.storage.location import Location
 from shardckpt.text import log
@@ -20,6 +19,23 @@ _TRIES_TO_MARK = 3
 
 def is_abandoned(folder: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
     return owners.are_gone(folder.entries, folder.last_change, quiet_limit)
+
+
+def remove_tree(location: Location, last: str | None = None) -> None:
+    """It follows no link. The file named `last` goes only once the removal of all others is durable."""
+    if location.is_link:
+        return location.remove()
+    entries = location.list()
+    for name, entry in entries.items():
+        if entry.is_folder:
+            remove_tree(location / name)
+        elif name != last:
+            (location / name).remove()
+    if last and last in entries:
+        with suppress(FileNotFoundError):  # another job may be clearing the same debris
+            location.sync()
+        (location / last).remove()
+    location.remove_folder_if_empty()
 
 
 def touch_if_room(file: Location) -> bool:
@@ -79,7 +95,7 @@ class Claim:
             # A store without folders lets two jobs get this far.
             listed = self.folder.list()
             if names.MANIFEST in listed:
-                with suppress(Forbidden):
+                with suppress(PermissionError):
                     (self.folder / names.INCOMPLETE).remove()
             if listed.keys() - own:
                 return False
@@ -94,15 +110,22 @@ class Claim:
     def _adopt(self, debris: Folder) -> bool:
         try:
             now = None if self.folder.is_link else self.take_over(debris, QUIET_SECONDS)
-        except Forbidden:
+            if now and not (self.folder.is_in_a_bucket or any(map(names.parse_owner, debris.entries))):
+                self._prove_the_right_to_delete()
+        except PermissionError:
             return False
         if now is None or not now.is_debris:
             return False
         (self.folder / names.INCOMPLETE).touch()
         for name in now.entries:
-            if name in (names.MANIFEST, names.DAMAGED) or names.is_pin(name):
-                (self.folder / name).remove()
+            if names.is_ours(name) and not (names.is_content(name) or name in (names.INCOMPLETE, self.owner)):
+                remove_tree(self.folder / name) if name == names.BESIDE else (self.folder / name).remove()
         return True
+
+    def _prove_the_right_to_delete(self) -> None:
+        """Debris is of use only where its torn files can be removed. A mount says so only of a file that exists."""
+        (self.folder / names.DAMAGED).touch()
+        (self.folder / names.DAMAGED).remove()
 
     def take_over(self, seen: Folder, quiet_limit: float) -> Folder | None:
         """The folder as it is once this claim is its only one, or None where someone else is at work in it.
@@ -143,15 +166,24 @@ class Claim:
         self.folder.sync()
         owners.at_work.discard(self.owner)
 
-    def delete(self, listed: Collection[str] | None = None) -> None:
+    def note_commit(self) -> None:
+        """Where the mark cannot be removed. Without this, later damage to the manifest would pass for debris."""
+        (self.folder / names.COMMITTED).touch()
+        self.folder.sync()
+
+    def delete(self, listed: Collection[str] | None = None, has_note: bool = False) -> None:
         """Each sync keeps a power cut from showing a later step without the one before it."""
         touch_if_room(self.folder / names.INCOMPLETE)
+        if has_note:
+            (self.folder / names.COMMITTED).remove()
         self.folder.sync()
         (self.folder / names.MANIFEST).remove()
         self.folder.sync()
         entries = self.folder.list() if listed is None else listed
         for name in entries:
-            if names.is_ours(name) and name not in (names.INCOMPLETE, self.owner):
+            if name == names.BESIDE:
+                remove_tree(self.folder / name)
+            elif names.is_ours(name) and name not in (names.INCOMPLETE, self.owner):
                 (self.folder / name).remove()
         self.folder.sync()
         # Beside files that are not ours the mark stays, or the folder would count as a damaged checkpoint.
@@ -199,5 +231,5 @@ def delete(seen: Folder, quiet_limit: float = QUIET_SECONDS, first: Callable[[],
         if isinstance(now, Committed) and (not now.is_same_as(seen) or _is_too_new(now)):
             return False
         first()
-        claim.delete(_known_names(now))
+        claim.delete(_known_names(now), has_note=names.COMMITTED in now.entries)
         return True

@@ -78,8 +78,8 @@ class Committed(Folder):
             location, entries, next(filter(None, sizes), noted_damage(location, entries)), summary.needs_upgrade
         )
         self.entries = {name: entry for name, entry in entries.items() if name not in files}
-        # A writer without the right to delete leaves its mark, and nobody is left to withdraw the checkpoint.
-        if self.is_marked and location.is_in_a_bucket and owners.are_gone(self.entries, self.last_change):
+        # A kill, a sync in mid-save or a writer that may not delete leaves the mark, and nobody to withdraw this.
+        if self.is_marked and (names.COMMITTED in entries or owners.are_gone(self.entries, self.last_change)):
             self.is_marked = False
         self.summary: Summary = summary
         self.step, self.sequence = summary.step, summary.sequence
@@ -106,6 +106,12 @@ class Committed(Folder):
 
     def is_still_there(self) -> bool:
         return self.is_same_as(self.afresh())
+
+    def make_durable(self) -> None:
+        """A writer that left its mark may have been killed between writing the manifest and syncing it."""
+        if names.INCOMPLETE in self.entries and names.COMMITTED not in self.entries:
+            (self.location / names.MANIFEST).sync()
+            self.location.sync()
 
     def note_damage(self, damaged: bool) -> None:
         """Leaves or removes a note for retention in other processes, where the folder can be written to."""
@@ -173,7 +179,8 @@ def _look(location: Location, entries: dict[str, Entry]) -> Folder:
             return Folder(location, entries, needs_upgrade=str(error))
         except FileNotFoundError:
             pass
-    is_debris = names.INCOMPLETE in entries or all(map(names.parse_owner, entries))
+    is_unfinished = names.INCOMPLETE in entries and names.COMMITTED not in entries
+    is_debris = is_unfinished or all(map(names.parse_owner, entries))
     return Folder(location, entries, None if is_debris else problem)
 
 

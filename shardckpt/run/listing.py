@@ -1,7 +1,6 @@
 """What is in a run folder, and in what order."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from operator import attrgetter
@@ -9,7 +8,7 @@ from typing import Any
 
 from shardckpt.errors import NotFoundError
 from shardckpt.format import names
-from shardckpt.run import claims
+from shardckpt.run import claims, identity
 from shardckpt.run.folders import Committed, Folder, StockCheck, examine, is_checkpoint_folder
 from shardckpt.run.scanning import Scanner
 from shardckpt.storage.location import Location
@@ -23,7 +22,7 @@ _FOREIGN = re.compile(
 class Run:
     """The folders of a run and of its fallback, or one checkpoint's folder alone.
 
-    With `run_id`, `location` is a fallback that is looked at without its run.
+    With `owner`, `location` is a fallback that is looked at without its run.
     """
 
     check_stock: StockCheck | None = None  # for the stock Trainer's checkpoints, which only its output folder has
@@ -33,7 +32,7 @@ class Run:
         location: Location,
         fallback: Location | None = None,
         scanner: Scanner | None = None,
-        run_id: str | None = None,
+        owner: identity.KnownRun | None = None,
     ) -> None:
         self.location, self._scanner = location, scanner or Scanner()
         try:
@@ -48,33 +47,27 @@ class Run:
             self._arrange([examine(location)])
             return
         folders = self._folders_in(location, self.names)
-        if run_id:
-            folders = self._only_of({run_id}, folders)
+        if owner:
+            folders = self._only(owner.own_among(_committed(folders)), folders)
         elif fallback:
             spare = self._folders_in(fallback, fallback.names())
-            folders += self._only_of(self._own_run_ids(folders, spare), spare)
+            folders += self._only(self._own_among(_committed(folders), _committed(spare)), spare)
         self._arrange(folders)
 
     def _folders_in(self, place: Location, listed: set[str]) -> list[Folder]:
         return self._scanner.folders_in(place, listed)
 
-    def _own_run_ids(self, primary: list[Folder], spare: list[Folder]) -> set[str]:
-        """Several runs may share a fallback. Those that record no home were written before that was recorded."""
-        if own := {folder.summary.run for folder in primary if isinstance(folder, Committed)}:
-            return own
-        summaries = [folder.summary for folder in spare if isinstance(folder, Committed)]
-        spellings = {str(self.location), str(self.location.physical)}
-        claimed = {summary.run for summary in summaries if summary.home}
-        return {s.run for s in summaries if s.home in spellings} or {s.run for s in summaries} - claimed
+    def _own_among(self, at_home: list[Committed], spare: list[Committed]) -> list[Committed]:
+        return identity.own_in_fallback(self.location, at_home, spare)
 
-    def _only_of(self, run_ids: set[str], folders: list[Folder]) -> list[Folder]:
-        self.foreign = [f for f in folders if isinstance(f, Committed) and f.summary.run not in run_ids]
-        foreign = set(self.foreign)
+    def _only(self, own: list[Committed], folders: list[Folder]) -> list[Folder]:
+        foreign = set(_committed(folders)).difference(own)
+        self.foreign = [folder for folder in _committed(folders) if folder in foreign]
         return [folder for folder in folders if folder not in foreign]
 
     def _arrange(self, folders: list[Folder]) -> None:
         self.folders = folders
-        committed = [folder for folder in folders if isinstance(folder, Committed)]
+        committed = _committed(folders)
         self.committed = sorted(committed, key=attrgetter("sequence"), reverse=True)  # newest first
         others = [] if len(committed) == len(folders) else [f for f in folders if not isinstance(f, Committed)]
         self.without_manifest = [folder for folder in others if folder.problem]
@@ -113,18 +106,12 @@ class Run:
         return next((f for f in self.committed if not (f.problem or f.summary.nan)), None)
 
     def ambiguity(self) -> str | None:
-        """Why the checkpoints have no single order, if they have none."""
-        if reason := _mixed(self.committed):
-            return reason
-        counts = Counter(map(attrgetter("sequence"), self.committed))
-        if len(counts) == len(self.committed):
-            return None
-        counts = Counter(folder.sequence for folder in _distinct(self.committed))
-        return _tied([folder for folder in self.committed if counts[folder.sequence] > 1])
+        """Why there is no telling which checkpoint is the newest, if there is none."""
+        return self.rivals(self.committed[0], self.committed) if self.committed else None
 
     def rivals(self, folder: Committed, among: list[Committed]) -> str | None:
         """Why `folder` cannot be called the newest of those that are left."""
-        return _mixed(among) or _tied([other for other in among if other.sequence == folder.sequence])
+        return identity.mixture(among) or identity.tie(other for other in among if other.sequence == folder.sequence)
 
     def not_found(self, step: int | None = None) -> NotFoundError:
         if step is not None and self.committed:
@@ -153,17 +140,5 @@ class Run:
         return None
 
 
-def _distinct(folders: list[Committed]) -> list[Committed]:
-    return list({folder.summary.digest: folder for folder in folders}.values())
-
-
-def _mixed(folders: list[Committed]) -> str | None:
-    by_run = {folder.summary.run: folder for folder in folders}
-    if len(by_run) < 2:
-        return None
-    return f"it mixes checkpoints of different runs ({some_of(f.location.name for f in by_run.values())})"
-
-
-def _tied(folders: list[Committed]) -> str | None:
-    tied = [folder.location.name for folder in _distinct(folders)]
-    return f"{some_of(tied)} were committed side by side, probably by two jobs" if len(tied) > 1 else None
+def _committed(folders: list[Folder]) -> list[Committed]:
+    return [folder for folder in folders if isinstance(folder, Committed)]

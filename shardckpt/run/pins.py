@@ -6,15 +6,16 @@ import time
 from shardckpt.errors import DamagedError, UsageError
 from shardckpt.format import names
 from shardckpt.run import claims
-from shardckpt.run.folders import Committed, Folder
+from shardckpt.run.folders import Committed
 from shardckpt.storage.cancellation import pause
+from shardckpt.storage.location import Location
 
 DEFAULT_PIN = "kept"
 _WAIT_SECONDS = 60
 
 
 def pin_file(label: str) -> str:
-    if not isinstance(label, str) or not names.is_pin(names.PIN_PREFIX + label):
+    if not names.is_pin(names.PIN_PREFIX + label):
         raise UsageError(f"A pin's label is 1 to 64 letters, digits, '-' or '_', not {label!r}.")
     return names.PIN_PREFIX + label
 
@@ -40,7 +41,7 @@ def add_pin(folder: Committed, label: str) -> None:
     raise DamagedError(f"{folder.location} was deleted before it could be pinned.")
 
 
-def move_pin(earlier: list[Committed], label: str, to: Folder) -> list[Committed]:
+def move_pin(earlier: list[Committed], label: str, to: Location) -> list[Committed]:
     """Every label but the default one marks a single checkpoint. Returns those that lose it.
 
     `earlier` were seen before `to` showed its pin. Otherwise two jobs could each remove the other's.
@@ -48,7 +49,7 @@ def move_pin(earlier: list[Committed], label: str, to: Folder) -> list[Committed
     if label == DEFAULT_PIN:
         return []
     # A link's pins are those of the run that it leads into.
-    others = [f for f in earlier if label in f.pins and f.location != to.location and not f.location.is_link]
+    others = [f for f in earlier if label in f.pins and f.location != to and not f.location.is_link]
     for folder in others:
         (folder.location / pin_file(label)).remove()
     return others

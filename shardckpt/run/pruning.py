@@ -60,6 +60,8 @@ class Pruning:
                 if lost := [folder for folder in heirs(settled) if self._is_damaged(folder)]:
                     run.leave_out(lost)
                     continue
+            for folder in relied_on if surplus else ():
+                folder.make_durable()
             self.spared = highest if highest in surplus else None
             return [folder for folder in surplus if folder is not highest]
         log.warning("Nothing is pruned in %s: %s. Move or delete the ones that do not belong.", run.location, reason)
@@ -72,7 +74,7 @@ class Pruning:
         """A job that was relaunched without resume saves low steps, and must not cost the run its furthest one."""
         step = self._step
         above = [f for f in self.run.committed if step is not None and (f.step or 0) > step and not f.problem]
-        return max(above, key=lambda folder: (not folder.summary.nan, folder.step), default=None)
+        return max(above, key=lambda folder: (not folder.summary.has_diverged, folder.step), default=None)
 
     def _rests_on_older(self, surplus: list[Committed]) -> bool:
         """Whether a full checkpoint is to go while the newest, which was just written, is only a partial one."""

@@ -7,6 +7,7 @@ from shlex import quote
 from typing import Any, NamedTuple, TypeVar
 
 from shardckpt.errors import UsageError
+from shardckpt.format.manifest import Use
 from shardckpt.run.folders import Committed
 from shardckpt.run.listing import Run
 from shardckpt.run.numbers import check_whole_number
@@ -48,11 +49,9 @@ class Retention:
     former_favourite: int | None = None  # it stays until the coming checkpoint is committed
 
     @classmethod
-    def checked(cls, keep: int | None, keep_every: int | None, keep_best: KeepBest) -> "Retention":
-        check_whole_number("keep", keep)
-        check_whole_number("keep_every", keep_every)
+    def of(cls, keep: int | None, keep_every: int | None, keep_best: KeepBest) -> "Retention":
         counts = {keep_best: 1} if isinstance(keep_best, str) else keep_best or {}
-        if not isinstance(counts, Mapping) or not all(Best.parse(key) and n is not None for key, n in counts.items()):
+        if not all(Best.parse(key) and n is not None for key, n in counts.items()):
             raise UsageError(f'keep_best is like {{"min:loss": 2}} or {{"max:accuracy": 1}}, not {keep_best!r:.80}.')
         for count in counts.values():
             check_whole_number("Each count of keep_best", count)
@@ -77,10 +76,10 @@ class Retention:
         favourites = [folder for folder in settled if folder.step in steps] if steps else []
         if any(folder.step == self.favourite for folder in favourites if folder not in settled[:count]):
             count = max(1, count - 1)
-        relied_on = settled[:count] + heirs(settled) + favourites
-        for best, number in self.keep_best:
-            relied_on += best.ranked(settled)[:number]
+        relied_on = settled[:count] + favourites + self._irreplaceable(settled)
         kept, every = set(relied_on), self.keep_every
+        if len(settled) < len(sound):  # and it may as well stay
+            kept.update(self._irreplaceable(sound), (folder for folder in sound if folder.step in steps))
         beyond = beyond_keep(
             sound,
             count,
@@ -90,14 +89,24 @@ class Retention:
         )
         return Judgement([f for f in beyond if not f.pins], relied_on, [f for f in beyond if f.pins])
 
+    def _irreplaceable(self, newest_first: list[Committed]) -> list[Committed]:
+        found = heirs(newest_first)
+        for best, number in self.keep_best:
+            found += best.ranked(newest_first)[:number]
+            # NaN in a buffer may be harmless, and then the later ones are as good as their metrics say.
+            found += best.ranked(newest_first, below=Use.WEIGHT)[:number]
+        return found
+
 
 def heirs(settled: list[Committed]) -> list[Committed]:
-    """What a run must be able to go back to: its newest checkpoint, its newest full one, and those without NaN."""
+    """What a run must be able to go back to: its newest checkpoint, that which has not diverged, and that which is all
+    finite. Of each, the newest full one too.
+    """
     needs: tuple[Callable[[Committed], bool], ...] = (
         lambda folder: True,
-        lambda folder: not folder.summary.partial,
+        lambda folder: not folder.summary.has_diverged,
         lambda folder: not folder.summary.nan,
-        lambda folder: not (folder.summary.partial or folder.summary.nan),
     )
-    found = (next(filter(need, settled), None) for need in needs)
+    full = [folder for folder in settled if not folder.summary.partial]
+    found = (next(filter(need, among), None) for need in needs for among in (settled, full))
     return list(dict.fromkeys(filter(None, found)))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from shardckpt.errors import DamagedError, NotFoundError, StorageError, UnsupportedError, UsageError
 from shardckpt.format import names
+from shardckpt.format.manifest import Use
 from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
 from shardckpt.run.numbers import step_number
@@ -27,9 +28,10 @@ class Best(NamedTuple):
     def __str__(self) -> str:
         return f"{'max' if self.is_highest else 'min'}:{self.metric}"
 
-    def ranked(self, newest_first: Iterable[Committed]) -> list[Committed]:
-        """The best first, and of equals the newest. NaN is never best, as the metric or in the weights."""
-        values = {folder: folder.summary.metrics.get(self.metric) for folder in newest_first if not folder.summary.nan}
+    def ranked(self, newest_first: Iterable[Committed], below: Use = Use.BUFFER) -> list[Committed]:
+        """The best first, and of equals the newest. NaN is never best, as the metric or from that Use up."""
+        usable = (folder for folder in newest_first if (folder.summary.worst_turned or 0) < below)
+        values = {folder: folder.summary.metrics.get(self.metric) for folder in usable}
         scored = {folder: value for folder, value in values.items() if value is not None and value == value}
         return sorted(scored, key=scored.__getitem__, reverse=self.is_highest)
 
@@ -73,7 +75,7 @@ def _by_name(run: Run, name: str) -> Committed:
         raise run.not_found()
     if best := Best.parse(name):
         refuse_unreadable([folder for folder in run.folders if folder.needs_upgrade])
-        if not (ranked := best.ranked(run.committed)):
+        if not (ranked := best.ranked(run.committed) or best.ranked(run.committed, below=Use.WEIGHT)):
             raise best.not_found(run)
         return ranked[0]
     refuse_unreadable([folder for folder in run.unreadable if name in folder.pins])

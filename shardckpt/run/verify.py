@@ -11,6 +11,7 @@ from shardckpt.format.index import ShardRecord
 from shardckpt.format.trees import tensors_in
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.host.workspace import Workspace
+from shardckpt.run import beside
 from shardckpt.run.folders import Committed, Folder, StockCheck
 from shardckpt.run.listing import Run
 from shardckpt.run.scanning import RESCANS
@@ -89,6 +90,7 @@ def findings_in(
             problems = check_stock(folder.location, progress)
         else:
             problems = _problems(folder.open(workspace), progress)
+            problems.update(dict.fromkeys(beside.problems(folder), ()))
     except DamagedError as error:
         problems = {str(error): ()}
     except FileNotFoundError:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from shardckpt.format import copies
+from shardckpt.format.beside import Beside
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.manifest import COMPRESSION, Manifest, Metrics
 from shardckpt.host.buffers import SHARD_BYTES
+from shardckpt.shards.writing.non_finite import NonFinite
 from shardckpt.shards.writing.sources import ShardSource
 
 S = TypeVar("S", bound=ShardSource, covariant=True)
@@ -21,6 +23,13 @@ class Identity(NamedTuple):
     run: str
 
 
+class Finiteness(NamedTuple):
+    """The manifest has fields of these names."""
+
+    turned: dict[str, int]
+    infinite: tuple[str, ...]
+
+
 class Outcome(NamedTuple):
     """What a manifest needs that is known only once all ranks have written."""
 
@@ -28,8 +37,10 @@ class Outcome(NamedTuple):
     indexes: tuple[str, ...]
     files: dict[str, int]
     metrics: Metrics
-    nan: bool
+    finiteness: Finiteness
+    saved_for: bytes
     home: str | None
+    beside: Beside
 
 
 class ManifestFacts(NamedTuple):
@@ -56,7 +67,11 @@ class ManifestFacts(NamedTuple):
             files=outcome.files,
             contents=self.contents,
             metrics=outcome.metrics,
-            nan=outcome.nan,
+            nan=bool(outcome.finiteness.turned),
+            turned=outcome.finiteness.turned,
+            infinite=outcome.finiteness.infinite,
+            saved_for=outcome.saved_for,
+            beside=outcome.beside,
             home=outcome.home,
             unequal=self.unequal,
         ).to_bytes()
@@ -70,6 +85,7 @@ class Draft(Generic[S]):
     shards: Sequence[S]  # this rank's, in the order in which to write them
     indexes: Callable[[Sequence[ShardRecord]], list[bytes]]  # this rank's, from its shards' records by number
     manifest: MakeManifest  # on the first rank
+    non_finite: Callable[[], list[NonFinite]] = list  # this rank's, once its shards are stored
 
     @property
     def size(self) -> int:

@@ -1,17 +1,20 @@
 """The options of a save, checked before anything else happens."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from numbers import Real
+from typing import Any
 
 from shardckpt.errors import UsageError
 from shardckpt.format import limits
+from shardckpt.format.beside import Beside
 from shardckpt.format.manifest import Metrics
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.pins import DEFAULT_PIN, pin_file
 from shardckpt.run.retention import Retention
 from shardckpt.saving.places import Places
+from shardckpt.storage.location import Location
 
 
 @dataclass(frozen=True)
@@ -26,23 +29,26 @@ class WriteOptions:
     check_space: bool = True
     wait_for_space: float = 0
     progress: ProgressCallback | None = None
+    is_partial: bool = False
+    # Each is called on the first rank with the checkpoint's folder.
+    when_claimed: Callable[[Location], object] = lambda _: None
+    before_commit: Callable[[Location], Beside] = lambda _: {}  # gives the digests of the files beside it
+    after_commit: Callable[[Location], object] = lambda _: None
 
     def __post_init__(self) -> None:
         if self.pin_label:
             pin_file(self.pin_label)
-        if not isinstance(self.wait_for_space, int | float) or not self.wait_for_space >= 0:
-            raise UsageError(f"wait_for_space is a number of seconds, not {self.wait_for_space!r}.")
 
     @property
     def pin_label(self) -> str | None:
         return DEFAULT_PIN if self.pin is True else self.pin or None
 
 
-def checked_metrics(given: object) -> Metrics:
+def checked_metrics(given: Mapping[str, Any] | None) -> Metrics:
     """Takes Python's, NumPy's and torch's scalars."""
     if given is None:
         return {}
-    if not isinstance(given, Mapping) or len(given) > limits.METRICS:
+    if len(given) > limits.METRICS:
         raise UsageError(f'metrics is a dict of up to {limits.METRICS} numbers, such as {{"loss": 0.5}}.')
     metrics = {}
     for name, value in given.items():

@@ -24,6 +24,7 @@ class RankState(NamedTuple):
     objects: Collection[Path] = ()  # where a state_dict() of no known form begins
     open_branches: Collection[Path] = ()  # whose entries are compared one by one, even where none is a tensor
     values_are_replicas: bool = False  # as a framework has declared of all that is no weight
+    optimizer_states: Collection[Path] = ()  # the `state` of each optimizer that shows only as a state dict
 
 
 def state_of(target: Target, team: Team, trainable_only: bool) -> RankState:
@@ -31,7 +32,10 @@ def state_of(target: Target, team: Team, trainable_only: bool) -> RankState:
     capture = next(special, None) or Capture(target)
     left_out = _descriptions(frozen_base(capture), team) if trainable_only else {}
     tree = replaced(capture.tree, left_out)
-    return RankState(tree, capture.roles, TRAINABLE_ONLY if left_out else None, capture.generators, capture.objects)
+    partial = TRAINABLE_ONLY if left_out else None
+    return RankState(
+        tree, capture.roles, partial, capture.generators, capture.objects, optimizer_states=capture.optimizer_states
+    )
 
 
 def _descriptions(base: dict[Path, Held], team: Team) -> dict[Path, Tree]:

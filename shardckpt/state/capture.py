@@ -28,6 +28,7 @@ class Capture:
         self.target, self.tensors, self._frameworks = target, target.tensors, target.frameworks
         self.roles: dict[Path, Role] = {}
         self.objects: set[Path] = set()  # where a state_dict() of no known form begins
+        self.optimizer_states: list[Path] = []  # the `state` of each optimizer that shows only as a state dict
         self.libraries: frozenset[str] = frozenset()  # of the optimizer that is being walked
         self.noticing: Noticing | None = None  # likewise
         self._ties = Ties(target.frameworks)
@@ -53,6 +54,8 @@ class Capture:
         if kind is OrderedDict and (versions := pytorch.module_versions(node)):
             return self._state_dict(node, versions, path, depth)
         if (entries := self.target.entries(node, path)) is not None:
+            if kind is dict and "param_groups" in entries:
+                self.optimizer_states.append((*path, "state"))
             items = [(self._key(key, path), self.walk(item, (*path, key), depth + 1)) for key, item in entries.items()]
             return with_branches(self._shell(node, path), items)
         if path in self.target.modules:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shardckpt.errors import UsageError
+from shardckpt.format.manifest import Use
 from shardckpt.format.trees import is_sequence
 from shardckpt.format.values import SCALARS, Path, check_depth
 from shardckpt.state.framework import Engine, Frameworks
@@ -154,6 +155,20 @@ class Target:
     @cached_property
     def named_tensors(self) -> list[tuple[Path, torch.Tensor]]:
         return list(self._named_tensors(self.root, ()))
+
+    def use_of(self, name: str) -> Use | None:
+        """Of the tensor at that dotted path. None where the target does not show it."""
+        if any(name.startswith(dotted((*path, "state", ""))) for path in self.optimizers):
+            return Use.OPTIMIZER_STATE
+        return self._uses.get(name)
+
+    @cached_property
+    def _uses(self) -> dict[str, Use]:
+        return {
+            dotted((*path, name)): Use.WEIGHT if isinstance(tensor, nn.Parameter) else Use.BUFFER
+            for path, view in self.modules.items()
+            for name, tensor in view.tensors.items()
+        }
 
     @cached_property
     def parameter_paths(self) -> dict[int, Path]:

@@ -282,3 +282,30 @@ def test_random_numbers_depend_only_on_the_samples_wherever_they_are_first_drawn
     assert from_sample(0)[5:] == from_sample(20) and from_sample(0)[2:] == from_sample(8)
     if where == "sample":
         assert sum(from_sample(0, 1), []) == sum(from_sample(0, 12), [])
+
+
+def order_in_a_group_of_its_own():
+    own = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+    torch.manual_seed(100 + dist.get_rank())
+    return samples(shardckpt.DataLoader(range(20), 4, shuffle=True, group=own))
+
+
+def test_the_ranks_that_split_one_model_get_the_same_batches():
+    first, second = on_ranks(2, order_in_a_group_of_its_own)
+    assert first == second != sorted(first)
+
+
+class PaddingAndMasking:
+    def __len__(self):
+        return 8
+
+    def __getitems__(self, indices):
+        return list(torch.rand(len(indices), max(indices) + 1))
+
+
+def test_a_dataset_that_pads_a_batch_and_draws_goes_on_exactly():
+    unbroken = list(shardckpt.DataLoader(PaddingAndMasking(), 4, seed=0))
+    (resumed := shardckpt.DataLoader(PaddingAndMasking(), 4)).load_state_dict(
+        {"seed": 0, "epoch": 0, "samples": 4, "length": 8}
+    )
+    assert [batch.shape for batch in unbroken] == [(4, 4), (4, 8)] and torch.equal(next(iter(resumed)), unbroken[1])

@@ -40,7 +40,7 @@ TESTED_ELSEWHERE = {
     "K9": "test_a_save_that_another_job_overtakes_does_not_prune_its_own_checkpoint",
     "N1": "test_a_newer_release_s_checkpoint_is_listed_kept_and_counted_in_the_order",
     "N2": "test_a_checkpoint_whose_order_is_unknown_stops_a_save_and_a_load_of_the_newest",
-    "V1": "test_an_optimizer_s_helper_is_rebuilt_only_from_its_own_loaded_library",
+    "V1": "test_and_refuses_any_other",
     "V3": "test_what_cannot_be_resharded_says_why_and_changes_nothing",
     "T1": "test_every_command_takes_it",
     "T2": "test_a_load_does_not_pass_over_a_newer_stock_checkpoint",
@@ -183,6 +183,10 @@ BAD = {
     "L1 metrics": (UnsupportedError, lambda f: put(f.manifest, "metrics", dict.fromkeys(map(str, range(257)), 1))),
     "V4 unequal": (DamagedError, lambda f: put(f.manifest, "unequal", [1])),
     "V4 own_copies": (DamagedError, lambda f: put(f.manifest, "own_copies", "yes")),
+    **{
+        f"B2 {name!r}": (DamagedError, lambda f, name=name: put(f.manifest, "beside", {name: [1, bytes(16)]}))
+        for name in ("../a", "/a", "a/../../b", "a\\..\\..\\b", "C:a", "")
+    },
     "R4 path": (DamagedError, lambda f: put(f.manifest["files"], "../step-00000001/manifest", 1)),
     "R4 index": (DamagedError, lambda f: f.manifest["indexes"].append("0" * 32 + ".index")),
     "R5 gap": (DamagedError, lambda f: put(layout(f), 0, [3, 3])),

@@ -80,6 +80,16 @@ def save_and_load(folder):
     with pytest.raises(CheckpointException, match="is corrupt"):
         load("spread")
 
+    shardckpt.copy(path, folder / "copied")
+    assert_same(load("copied"), expected)
+    dist.barrier()
+    if not dist.get_rank():
+        torch.save({"iteration": 4}, folder / "copied/common.pt")
+    dist.barrier()
+    assert not shardckpt.verify(folder / "copied").ok
+    with pytest.raises(shardckpt.DamagedError, match="common.pt has changed"):
+        load("copied")
+
 
 def test_reshards_as_megatron_does(tmp_path):
     on_ranks(2, save_and_load, tmp_path)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from support.files import flip, shards
 from support.memory_bucket import MemoryBucket
 from support.ranks import on_ranks
+from support.setups import DeepSpeed
 from support.trees import assert_same, blank, state_dicts, tensors, training_state
 from torch import nn
 
@@ -225,3 +226,35 @@ def refused_on_the_last_rank(run, how):
 @pytest.mark.parametrize("how", ["damage", "refusal"])
 def test_what_stops_one_rank_changes_no_other(run, how):
     assert on_ranks(2, refused_on_the_last_rank, run, how) == [True, True]
+
+
+def test_a_chain_of_schedulers_that_raises_changes_nothing(run):
+    def with_a_chain(seed, length):
+        parts = [torch.optim.lr_scheduler.ConstantLR((state := job(seed))["optimizer"])]
+        parts += [torch.optim.lr_scheduler.ConstantLR(state["optimizer"]) for _ in range(length - 1)]
+        return {**state, "scheduler": torch.optim.lr_scheduler.ChainedScheduler(parts)}
+
+    shardckpt.save(with_a_chain(2, 3), run)
+    assert_refused_and_unchanged(with_a_chain(1, 2), run)
+
+
+def refused_beside_zero3(run):
+    def beside(setup, version):
+        return {"engine": setup.engine, **({"own": Refusing(version)} if dist.get_rank() else {})}
+
+    saved, ours, twin = (
+        DeepSpeed("zero3", seed, zero={"stage3_param_persistence_threshold": 10**5}) for seed in (0, 1, 1)
+    )
+    shardckpt.save(beside(saved, 1), run)
+    with pytest.raises(shardckpt.ShardckptError):
+        shardckpt.load(beside(ours, 2), run)
+    assert ours.train([0, 1]) == twin.train([0, 1])
+
+    shardckpt.save({"model": nn.Linear(2, 2)}, run / "plain", step=1)
+    with pytest.raises(shardckpt.UnsupportedError, match="ZeRO-3"):
+        shardckpt.resume({"model": {"weight": torch.empty(0), "bias": torch.empty(0)}}, run / "plain")
+
+
+@pytest.mark.slow
+def test_one_rank_s_refusal_leaves_the_gathered_weights_of_zero3_alone(run):
+    on_ranks(2, refused_beside_zero3, run)

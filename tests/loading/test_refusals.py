@@ -265,3 +265,43 @@ def test_and_refuses_any_other(run, call, value):
     with pytest.raises(shardckpt.MismatchError, match=r"(?s)history.0: .*read\(\).*Nothing was changed"):
         call(target := {"model": network(2), "history": []}, run)
     assert_same(frozen(target["model"]), frozen(network(2)))
+
+
+def test_a_dataclass_s_new_fields_take_their_defaults_or_are_refused(run, monkeypatch):
+    def define(*fields):
+        kind = dataclasses.make_dataclass("Record", ["loss", *fields])
+        kind.__module__ = __name__
+        monkeypatch.setitem(globals(), "Record", kind)
+        return kind
+
+    shardckpt.save({"history": [define()(0.5)]}, run)
+    longer = define(("notes", list, dataclasses.field(default_factory=list)))
+    shardckpt.load(target := {"history": []}, run)
+    assert target["history"] == [longer(0.5, [])]
+    define("epoch")
+    with pytest.raises(shardckpt.MismatchError, match="lacks the field epoch"):
+        shardckpt.load({"history": []}, run)
+
+
+def test_another_library_s_optimizer_of_the_same_name_is_refused(run):
+    theirs = pytest.importorskip("transformers.optimization").Adafactor
+    for saved, live in ((optim.Adafactor, theirs), (theirs, optim.Adafactor)):
+        shardckpt.save(with_optimizer(saved, 1), run)
+        with pytest.raises(shardckpt.MismatchError, match="cannot use"):
+            shardckpt.load(with_optimizer(live), run)
+
+
+def test_resume_refuses_a_state_dict_whose_tensors_are_not_the_module_s(run):
+    shardckpt.save({"model": nn.Linear(2, 2)}, run, step=1)
+    with pytest.raises(shardckpt.MismatchError, match="offloaded or on the meta device"):
+        shardckpt.resume({"model": nn.Linear(2, 2, device="meta").state_dict()}, run)
+
+
+def test_a_snapshot_beside_its_optimizer_and_metrics_that_came_later_are_plain_data(run):
+    def job(steps, metrics):
+        state = with_optimizer(optim.Adam, steps)
+        return {**state, "best": {"optimizer": frozen(state["optimizer"])}, "metrics": metrics}
+
+    shardckpt.save(saved := job(1, {}), run, step=1)
+    assert shardckpt.resume(target := job(0, {"loss": torch.tensor(0.5)}), run) == 1
+    assert_same([target["best"], target["metrics"]], [saved["best"], {}])

@@ -1,12 +1,14 @@
 """Two jobs that claim or delete one folder at once. Whoever is given a claim keeps its owner file and its mark."""
 
+import errno
 from contextlib import suppress
 from functools import partial
 
 import pytest
-from support.disk import Disk
+from support.disk import Disk, Killed
 from support.interleaving import each_interleaving
 from support.memory_bucket import MemoryBucket
+from support.runs import fill, state
 
 import shardckpt
 from shardckpt.format import names
@@ -80,3 +82,22 @@ def test_a_folder_that_keeps_losing_its_files_ends_the_save():
     with pytest.raises(shardckpt.StorageError, match="keep vanishing"):
         shardckpt.save({"step": 1}, disk / "run", step=1)
     assert len((disk / "run").names()) == 1
+
+
+def test_W8_without_the_right_to_delete_a_commit_is_noted_and_debris_passed_over():
+    def refuse(operation, path):
+        if operation == "remove" and disk.node(path):
+            raise PermissionError(errno.EPERM, "Operation not permitted", path)
+
+    def kill(*_):
+        raise Killed
+
+    run = (disk := Disk()) / "run"
+    disk.before = refuse
+    with pytest.raises(Killed):
+        fill(run, 1, progress=kill)
+    (path,) = fill(run, 1)
+    assert shardckpt.resume(state(), run) == 1
+    disk.node(f"{path}/manifest").data += b"x"
+    with pytest.raises(shardckpt.DamagedError):
+        shardckpt.resume(state(), run)

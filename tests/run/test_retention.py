@@ -10,10 +10,7 @@ import pytest
 import torch
 from support.disk import Disk
 from support.files import contents, flip, names, shards
-from support.ranks import on_ranks
-from support.runs import fill, rewrite_manifest, state, steps
-from support.setups import build
-from torch import nn
+from support.runs import fill, in_the_fallback, rewrite_manifest, state, steps
 
 import shardckpt
 from shardckpt.cli.main import app
@@ -54,46 +51,6 @@ def test_the_highest_step_goes_last_when_there_is_no_room(run, tmp_path, monkeyp
     room_for = 2
     fill(run, 4, **options)
     assert steps(run) == [3, 4]
-
-
-def diverging(run, save, dtype=torch.float32, **options):
-    model = nn.Sequential(nn.Linear(4, 300), nn.Linear(300, 300)).to(dtype)
-    for step in range(1, 6):
-        if step == 3:
-            model[1].weight.data[100:200] = float("nan")
-        save(model, run, step=step, keep=2, **options)
-    shardckpt.wait()
-    return model
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64])
-@pytest.mark.parametrize("save", [shardckpt.save, shardckpt.save_async])
-def test_nan_is_marked_and_the_last_good_checkpoint_stays(run, save, dtype, caplog):
-    model = diverging(run, save, dtype, compress=dtype is torch.bfloat16)
-    assert [(each.step, each.nan) for each in shardckpt.checkpoints(run)] == [(2, False), (4, True), (5, True)]
-    assert caplog.text.count("saved with NaN in model.1.weight") == 3
-    assert shardckpt.prune(run, keep=1) == [run / "step-00000004"]
-    assert shardckpt.resume(model, run) == 5 and "The last good one is of step 2" in caplog.text
-
-
-def test_nan_outside_the_trainable_tensors_and_infinity_are_no_mark(run):
-    nan, infinity = (torch.full((9,), float(text)) for text in ("nan", "-inf"))
-    shardckpt.save({"best": nan, "frozen": nn.Parameter(nan + 1, False), "weight": nn.Parameter(infinity)}, run)
-    assert not shardckpt.checkpoints(run)[0].nan
-
-
-def nan_on_the_last_rank(kind, run):
-    setup = build(kind, 0)
-    weight = setup.module.up.weight.to_local() if kind == "fsdp" else setup.engine.module.up.weight.ds_tensor
-    if torch.distributed.get_rank() == 1:
-        weight.data.fill_(float("nan"))
-    shardckpt.save(setup.target, run, metrics={"rank": torch.distributed.get_rank()})
-
-
-@pytest.mark.parametrize("kind", ["fsdp", pytest.param("zero3+bf16", marks=pytest.mark.slow)])
-def test_any_rank_s_nan_and_the_first_rank_s_metrics_are_recorded(run, kind):
-    on_ranks(2, nan_on_the_last_rank, kind, run)
-    assert [(each.nan, each.metrics) for each in shardckpt.checkpoints(run)] == [(True, {"rank": 0})]
 
 
 def test_deleting_never_follows_a_link(run, tmp_path):
@@ -171,12 +128,6 @@ def test_a_pin_at_any_moment_of_a_deletion_holds_or_raises(monkeypatch):
     assert outcomes == {False, True}
 
 
-def in_the_fallback(run, spare, step, monkeypatch, **options):
-    with monkeypatch.context() as patch:
-        patch.setattr("shardckpt.run.space.is_short", lambda place, _: place.public == run)
-        return fill(run, step, fallback=spare, **options)[0]
-
-
 @pytest.mark.parametrize("has_its_own", [False, True])
 def test_two_runs_that_share_a_fallback_keep_to_their_own(tmp_path, monkeypatch, has_its_own, caplog):
     a, b, spare = (tmp_path / name for name in "abs")
@@ -191,8 +142,12 @@ def test_two_runs_that_share_a_fallback_keep_to_their_own(tmp_path, monkeypatch,
     assert names(spare) == ["step-00000050"] and steps(b, fallback=spare) == [52]
 
 
+def as_of_1_0(fields):
+    del fields["home"], fields["saved_for"]
+
+
 def test_a_fallback_s_checkpoint_without_a_recorded_home_loads_as_ever(run, tmp_path, monkeypatch):
-    rewrite_manifest(in_the_fallback(run, tmp_path / "spare", 7, monkeypatch), lambda fields: fields.pop("home"))
+    rewrite_manifest(in_the_fallback(run, tmp_path / "spare", 7, monkeypatch), as_of_1_0)
     assert shardckpt.resume(state(), tmp_path / "moved", fallback=tmp_path / "spare") == 7
 
 

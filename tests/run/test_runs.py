@@ -216,7 +216,7 @@ def test_a_bad_option_is_refused_before_any_write(run, options):
 
 
 def test_swapped_arguments_and_misspelt_options(run):
-    with pytest.raises(shardckpt.UsageError, match="Expected a path"):
+    with pytest.raises(shardckpt.UsageError, match="dir is a path or a URL"):
         shardckpt.save(str(run), {"x": 1})
     with pytest.raises(TypeError, match="kep"):
         shardckpt.save({"x": 1}, run, kep=2)

@@ -139,3 +139,15 @@ def load_a_file_from_outside(run):
 
 def test_a_saved_name_is_never_a_path_out_of_the_folder(run):
     on_ranks(0, load_a_file_from_outside, run)
+
+
+def load_with_a_skip(folder):
+    save_both_ways(folder)
+    accelerator, model, _ = job_with_hooks(2)
+    name, before = "1.0.weight", model[1][0].weight.detach().clone()
+    shardckpt.load(accelerator, folder / "run", skip=[f"model.{name}"])
+    assert_same(frozen(model), type(frozen(model))({**frozen(model_of(1)), name: before}))
+
+
+def test_a_hook_that_loads_the_whole_model_does_not_undo_a_skip(tmp_path):
+    on_ranks(0, load_with_a_skip, tmp_path)

@@ -66,7 +66,7 @@ def averaged(sources: Sequence[tuple[object, Source]], dtype: str | None) -> Sou
     roles = {(MODEL,): last.roles[path]} if path in last.roles else {}
     kind = f"mean of {len(sources)} checkpoints"
     result = Source(kind, tree, roles, last.step, last.partial, base_digests=_digests(last, path), left_out=left_out)
-    result.small_files = last.small_files
+    result.small_files, result.check_small_files = last.small_files, last.check_small_files
     return result
 
 

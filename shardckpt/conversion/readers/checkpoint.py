@@ -4,11 +4,8 @@ from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.checkpoint.selection import omitted_in, unresolved, whole_tree
 from shardckpt.checkpoint.view import Reader, View
 from shardckpt.conversion.source import Source, WantedCopies
-from shardckpt.format import names
 from shardckpt.format.copies import MARKED, REPLICAS, VALUES
-from shardckpt.format.trees import ABSENT, lookup, replaced, tensors_in
-from shardckpt.run.trainer.stock import STATE_FILE, STATE_KEY, is_note
-from shardckpt.storage.location import Location
+from shardckpt.format.trees import lookup, replaced, tensors_in
 from shardckpt.text import dotted, log
 
 CHECKPOINT = "shardckpt checkpoint"
@@ -34,17 +31,4 @@ def read_checkpoint(checkpoint: OpenCheckpoint, wanted: WantedCopies) -> Source:
     else:
         source.own_to_ranks = [f"which rank gets which {dotted(path)}" for path in by_rank]
         source.own_to_ranks.append("each rank's random generators")
-    if lookup(checkpoint.tree, (STATE_KEY,)) is not ABSENT:
-        source.small_files = _small_files(checkpoint.folder.parent)
     return source
-
-
-def _small_files(folder: Location, prefix: str = "", depth: int = 4) -> dict[str, Location]:
-    """By their paths in a Trainer's `checkpoint-N`, less the state file, of which the checkpoint has the original."""
-    files = {}
-    for name, entry in folder.list().items() if prefix or (folder / STATE_FILE).stat() else ():
-        if not entry.is_folder and prefix + name != STATE_FILE and not is_note(name):
-            files[prefix + name] = folder / name
-        elif entry.is_folder and depth and not names.parse_folder(name) and not (folder / name).is_link:
-            files |= _small_files(folder / name, f"{prefix}{name}/", depth - 1)
-    return files

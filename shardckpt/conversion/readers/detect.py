@@ -1,6 +1,7 @@
 """Opens whatever a path holds, judged by its content."""
 
 from dataclasses import replace
+from functools import partial
 
 from shardckpt.api.session import current_session
 from shardckpt.conversion import peft_adapter
@@ -14,10 +15,12 @@ from shardckpt.conversion.regions import Region
 from shardckpt.conversion.source import Source, WantedCopies, step_in
 from shardckpt.errors import DamagedError, NotFoundError
 from shardckpt.format.trees import lookup, tensors_in
+from shardckpt.run import beside
+from shardckpt.run.divergence import turned_in
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import Selector, one_checkpoint
 from shardckpt.run.trainer.output import means_its_model, run_at
-from shardckpt.run.trainer.stock import Stock
+from shardckpt.run.trainer.stock import STATE_FILE, Stock
 from shardckpt.storage.location import Location
 from shardckpt.text import log, some_of
 
@@ -43,8 +46,12 @@ def open_source(
     if isinstance(folder, Stock):
         return replace(open_source(folder.location), step=folder.step)
     if folder.summary.nan:
-        log.warning("%s was saved with NaN in its weights.", folder.location)
-    return read_checkpoint(folder.open(current_session().workspace), copies)
+        log.warning("%s was saved with NaN or Inf in %s.", folder.location, turned_in(folder))
+    source = read_checkpoint(folder.open(current_session().workspace), copies)
+    # The checkpoint has the original of the Trainer's state.
+    source.small_files = {name: file for name, file in beside.files_of(folder).items() if name != STATE_FILE}
+    source.check_small_files = partial(beside.require_intact, folder)
+    return source
 
 
 def open_intact(location: Location, picked: list[Committed], copies: WantedCopies = WantedCopies()) -> Source:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from shardckpt.errors import UsageError
 from shardckpt.host.workers import Progress, ProgressCallback
+from shardckpt.run.claims import remove_tree
+from shardckpt.storage.access import Audience, audience_of
 from shardckpt.storage.location import Location
 
 _COPY_BYTES = 16 << 20
@@ -39,7 +41,7 @@ def _copy(file: Location, append: Append) -> None:
         position += len(data)
 
 
-def publish(folder: Location, files: Files, force: bool, progress: ProgressCallback | None) -> int:
+def publish(folder: Location, files: Files, force: bool, progress: ProgressCallback | None, audience: Audience) -> int:
     """Returns the bytes written."""
     stale = [name for name in folder.list() if _MODEL_WEIGHTS.fullmatch(name)] if "config.json" in files else []
     for name in (*files, *stale):
@@ -47,56 +49,97 @@ def publish(folder: Location, files: Files, force: bool, progress: ProgressCallb
             raise UsageError(
                 f"{folder / name} exists. " + ("It is a folder." if entry.is_folder else "Pass --force to replace it.")
             )
-    tracker = Progress(progress, sum(output.tensor_bytes for output in files.values()))
-    if folder.is_remote:  # an object appears only when its upload is complete
-        for name, output in files.items():
-            _write(folder / name, output, tracker)
-    else:
-        _stage_and_move(folder, files, tracker)
+    place(folder, files, progress, audience & audience_of(folder / name for name in (*files, *stale)))
     for name in stale:
         if name not in files:
             (folder / name).remove()
     return sum(entry.size for name in files if (entry := (folder / name).stat()))
 
 
-def _write(file: Location, output: Output, tracker: Progress) -> None:
-    with file.storage.stream(file.path) as append:
-        output.write(append, tracker)
+def place(folder: Location, files: Files, progress: ProgressCallback | None, audience: Audience) -> None:
+    """It replaces any files of those names."""
+    writing = _Writing(files, Progress(progress, sum(output.tensor_bytes for output in files.values())), audience)
+    if folder.is_remote:  # an object appears only when its upload is complete
+        writing.write_into(folder)
+    else:
+        writing.stage_and_move(folder)
 
 
-def _stage_and_move(folder: Location, files: Files, tracker: Progress) -> None:
-    is_new = len(files) > 1 and not folder.stat()
-    staging = (folder.parent if is_new else folder) / f".shardckpt-{os.urandom(6).hex()}.tmp"
-    inner = sorted({name.rpartition("/")[0] for name in files} - {""})
-    keep_staging = False
+class _Writing(NamedTuple):
+    files: Files
+    tracker: Progress
+    audience: Audience
+
+    def _folders(self, top: Location) -> list[Location]:
+        """Each comes before the one that holds it."""
+        inner = {name[:end] for name in self.files for end, character in enumerate(name) if character == "/"}
+        return [*(top / name for name in sorted(inner, reverse=True)), top]
+
+    def _make_folders(self, top: Location) -> None:
+        for folder in self._folders(top):
+            folder.make_folders()
+
+    def _write(self, file: Location, output: Output) -> None:
+        with file.storage.stream(file.path) as append:
+            self.audience.restrict(file)
+            output.write(append, self.tracker)
+
+    def write_into(self, folder: Location) -> None:
+        has_folders = not folder.is_in_a_bucket
+        if has_folders:
+            self._make_folders(folder)
+        for name, output in self.files.items():
+            self._write(folder / name, output)
+        for each in self._folders(folder) if has_folders else ():
+            each.sync()
+
+    def stage_and_move(self, folder: Location) -> None:
+        is_new = len(self.files) > 1 and not folder.stat()
+        staging = (folder.parent if is_new else folder) / f".shardckpt-{os.urandom(6).hex()}.tmp"
+        is_all_that_is_left = False
+        try:
+            staging.make_folders()
+            self.audience.restrict(staging)
+            if not _may_delete_in(staging):  # so a staged copy would stay for ever
+                return self.write_into(folder)
+            self.write_into(staging)
+            if is_new and _renamed(staging, folder):
+                return folder.parent.sync()
+
+            self._make_folders(folder)
+            if len(self.files) > 1:
+                (folder / list(self.files)[-1]).remove()
+            for name in self.files:
+                if not _renamed(staging / name, folder / name):
+                    is_all_that_is_left = bool((folder / name).stat())  # should the copy fail
+                    self._copy_over(staging / name, folder / name)
+            is_all_that_is_left = False
+            for each in self._folders(folder):
+                each.sync()
+        finally:
+            with suppress(OSError):
+                if not is_all_that_is_left:
+                    remove_tree(staging)
+
+    def _copy_over(self, source: Location, destination: Location) -> None:
+        """The best that a mount without rename allows. The old file goes only once the new one is whole beside it."""
+        destination.remove()
+        if destination.link_from(source):
+            return
+        try:
+            self._write(destination, copied_file(source))
+        except BaseException:
+            destination.remove()
+            raise
+
+
+def _may_delete_in(folder: Location) -> bool:
+    (folder / "probe").touch()
     try:
-        for place in (staging, *(staging / name for name in inner)):
-            place.make_folders()
-        for name, output in files.items():
-            _write(staging / name, output, tracker)
-        for place in (*(staging / name for name in inner), staging):
-            place.sync()
-        if is_new and _renamed(staging, folder):
-            return folder.parent.sync()
-        places = (folder, *(folder / name for name in inner))
-        for place in places:
-            place.make_folders()
-        if len(files) > 1:
-            (folder / list(files)[-1]).remove()
-        for name in files:
-            if not _renamed(staging / name, folder / name):
-                keep_staging = bool((folder / name).stat())  # should the copy fail, it is all that is left
-                _copy_over(staging / name, folder / name)
-        keep_staging = False
-        for place in places:
-            place.sync()
-    finally:
-        with suppress(OSError):
-            if not keep_staging:
-                for name in files:
-                    (staging / name).remove()
-            for place in (*(staging / name for name in inner), staging):
-                place.remove_folder_if_empty()
+        (folder / "probe").remove()
+    except PermissionError:
+        return False
+    return True
 
 
 def _renamed(source: Location, destination: Location) -> bool:
@@ -105,16 +148,3 @@ def _renamed(source: Location, destination: Location) -> bool:
     except OSError:
         return False
     return True
-
-
-def _copy_over(source: Location, destination: Location) -> None:
-    """The best that a mount without rename allows. The old file goes only once the new one is whole beside it."""
-    destination.remove()
-    if destination.link_from(source):
-        return
-    try:
-        with destination.storage.stream(destination.path) as append:
-            _copy(source, append)
-    except BaseException:
-        destination.remove()
-        raise

@@ -33,6 +33,7 @@ def trainer_files(source: Source) -> Files:
     if "engine" in tree:
         log.warning("DeepSpeed's own files are not written, so the stock Trainer resumes from this only without it.")
     source.left_out += beside(tree, [(key,) for key in ("model", STATE_KEY, *_TORCH_FILES)])
+    source.check_small_files()
     files = {name: copied_file(file) for name, file in source.small_files.items()}
     files |= _model_files(source)
     files |= {f"{key}.pt": _torch_file(source, key) for key in _TORCH_FILES if key in tree}

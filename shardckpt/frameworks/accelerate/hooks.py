@@ -3,15 +3,19 @@
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path as FilePath
 from typing import Any
 
 import torch
 
 from shardckpt.checkpoint.view import Withheld
+from shardckpt.errors import MismatchError
+from shardckpt.format.beside import stays_inside
 from shardckpt.format.trees import ABSENT, lookup, replaced
 from shardckpt.format.values import Path, Tree
 from shardckpt.host.tensors import CPU
+from shardckpt.loading.leader import TOUCHED
 from shardckpt.loading.match.walk import Planned
 from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.loading.plan.undo import Risk
@@ -86,16 +90,36 @@ def _plan_hooks(plan: LoadPlan, hooks: StateHooks, saved: Tree, path: Path) -> N
     for name, stored in saved.items() if isinstance(saved, dict) else [("", saved)]:
         if type(stored) is Withheld:
             plan.findings.refuse(stored, (*path, name))
-        elif isinstance(stored, StoredTensor) and stored.dtype == "uint8" and _stays_inside(name):
+        elif (
+            isinstance(stored, StoredTensor)
+            and stored.dtype == "uint8"
+            and isinstance(name, str)
+            and stays_inside(name)
+        ):
             files[name] = plan.reads.new_tensor(stored, CPU)
         else:
             plan.findings.problems.append(f"{shown((*path, name))}: it is no file that a hook wrote")
     plan.exposure.modules.update(plan.target.modules)
     plan.exposure.raise_to(Risk.SOME)
-    plan.last_steps.append(lambda: hooks.load_state_dict(files))
+    plan.last_steps.append(partial(_run_hooks, hooks, files, _skipped_tensors(plan)))
 
 
-def _stays_inside(name: object) -> bool:
-    if not isinstance(name, str) or not name or "\0" in name:
-        return False
-    return not FilePath(name).anchor and ".." not in FilePath(name).parts
+def _skipped_tensors(plan: LoadPlan) -> list[torch.Tensor]:
+    modules = plan.target.modules.items() if plan.options.skip else ()
+    named = [((*path, name), tensor) for path, view in modules for name, tensor in view.tensors.items()]
+    loaded = {id(tensor) for path, tensor in named if not plan.findings.is_skipped(path)}  # a tied one has two names
+    return [tensor for _, tensor in named if id(tensor) not in loaded]
+
+
+def _run_hooks(hooks: StateHooks, files: Files, skipped: list[torch.Tensor]) -> None:
+    """A hook may load a whole model, and knows nothing of skip=."""
+    kept = [tensor.clone() for tensor in skipped]
+    try:
+        hooks.load_state_dict(files)
+    except Exception as error:
+        raise MismatchError(
+            f"A load hook of the Accelerator raised {type(error).__name__}: {error} Whatever the hooks have loaded "
+            f"outside the target stays. As for the target: {TOUCHED}"
+        ) from error
+    for tensor, values in zip(skipped, kept, strict=True):
+        tensor.copy_(values)

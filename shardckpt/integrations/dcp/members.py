@@ -9,10 +9,8 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import LoadPlan, SavePlan
 
 from shardckpt.api.session import current_session
-from shardckpt.api.teams import seconds_of, team_for
-from shardckpt.ranks.store_team import StoreTeam
+from shardckpt.api.teams import seconds_of, store_team, team_for
 from shardckpt.ranks.team import Team
-from shardckpt.state.pytorch import default_store
 
 Plan = TypeVar("Plan", SavePlan, LoadPlan)
 
@@ -40,8 +38,7 @@ def team_of(plan: SavePlan | LoadPlan, call: str, options: Mapping[str, Any]) ->
         return team_for(call, clients, options)
     if member.size == 1:
         return Team()
-    store = clients.of(dist.group.WORLD, default_store())
-    team = StoreTeam(store, list(range(member.size)), member.position, call, seconds_of(timeout))
+    team = store_team(clients, list(range(member.size)), member.position, call, seconds_of(timeout))
     team.name += f"/dcp/{member.coordinator}/{member.token}"
     member.token = ""  # as it has to be if this plan comes back from a cache
     return team

@@ -1,6 +1,7 @@
 """DCP's StorageReader."""
 
 import os
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 from torch.distributed.checkpoint import LoadPlan, LoadPlanner, Metadata, StorageReader
 from torch.futures import Future
 
+from shardckpt.api.arguments import checked
 from shardckpt.api.session import current_session, session_after_saves_to
-from shardckpt.api.teams import seconds_of, team_for
+from shardckpt.api.teams import team_for
 from shardckpt.checkpoint import view
 from shardckpt.errors import DamagedError
 from shardckpt.frameworks.dcp.metadata import Outline, metadata_of
@@ -22,6 +24,8 @@ from shardckpt.loading.leader import Leader
 from shardckpt.loading.loader import LoadResult, follow, viewed
 from shardckpt.loading.messages import Prepare, Prepared, Read, Unlike
 from shardckpt.loading.options import ReadOptions
+from shardckpt.run.divergence import has_diverged
+from shardckpt.run.folders import Committed
 from shardckpt.run.listing import Run
 from shardckpt.run.search import warn_of_fallback
 from shardckpt.run.selectors import selector
@@ -37,6 +41,8 @@ class Reader(StorageReader):
     model and its optimizer never come from different steps.
     """
 
+    _has_diverged: Callable[[Committed], bool] | None = None
+
     def __init__(
         self,
         dir: PathLike,
@@ -49,11 +55,13 @@ class Reader(StorageReader):
         alone: bool = False,
         timeout: float | timedelta | None = None,
     ) -> None:
+        team_options = {"group": group, "alone": alone, "timeout": timeout}
+        checked({"dir": dir, "step": step, "rank": rank, "fallback": fallback, "progress": progress, **team_options})
         self._dir, self._wanted = locate(dir), selector(step)
         self._rank = rank
         self._fallback = None if fallback is None else locate(fallback)
         self._progress = current_session().one_at_a_time.as_callback(progress)
-        self._team_options: dict[str, Any] = {"group": group, "alone": alone, "timeout": seconds_of(timeout)}
+        self._team_options: dict[str, Any] = team_options
         self._loaded: Location | None = None
         self._outline: Outline = {}  # what the planner was told
         self.result: LoadResult | None = None
@@ -79,7 +87,7 @@ class Reader(StorageReader):
         team = team_for("", session.store_clients, self._team_options)
         self._reader = view.Reader(team.rank, team.size, self._rank)
         with explaining(f"load from {options.dir}"), paused_collection():
-            choice = Choice(options.dir, options.fallback, options.step)
+            choice = Choice(options.dir, options.fallback, options.step, self._has_diverged)
             while True:
                 folder = choice.current()
                 try:
@@ -107,7 +115,7 @@ class Reader(StorageReader):
         try:
             with team, explaining(f"load from {options.dir}"), paused_collection():
                 prepare = partial(self._prepare, options, plan, planner)
-                order = follow(team, Leader(options, team.patience), prepare, self._read)
+                order = follow(team, Leader(options, team.patience, self._has_diverged), prepare, self._read)
             assert order
             self._reads.give_values()
             folder, manifest = self._reads.checkpoint.folder, self._reads.checkpoint.manifest
@@ -139,6 +147,12 @@ class Reader(StorageReader):
 
     def _read(self, _: Read) -> None:
         self._reads.fill_tensors(self._progress)
+
+
+class ResumingReader(Reader):
+    """Like `resume`, it goes back to the last finite checkpoint of a run that has diverged."""
+
+    _has_diverged = staticmethod(has_diverged)
 
 
 def holds_a_run(dir: PathLike, fallback: PathLike | None = None) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -13,12 +14,12 @@ from typing_extensions import Unpack
 from shardckpt.api.save import SaveOptions, checked_options
 from shardckpt.api.saving import Policy, run_save
 from shardckpt.api.session import current_session
-from shardckpt.api.teams import seconds_of
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.host.workers import paused_collection
 from shardckpt.integrations.dcp.items import paths_in, state_of
 from shardckpt.integrations.dcp.members import team_of, with_members
 from shardckpt.ranks.job import is_distributed
+from shardckpt.run.beside import Digests
 from shardckpt.run.numbers import step_number
 from shardckpt.saving.commit.transaction import SaveResult
 from shardckpt.storage.explain import explaining
@@ -32,18 +33,18 @@ class Writer(StorageWriter):
     """
 
     values_are_replicas = False
+    files_beside: tuple[str, ...] = ()  # what a framework has written into `dir` by the time of the commit
 
     def __init__(self, dir: PathLike, *, step: int | None = None, **options: Unpack[SaveOptions]) -> None:
         if unknown := options.keys() - SaveOptions.__annotations__.keys():
             raise TypeError(f"Writer() got an unexpected keyword argument {min(unknown)!r}")
+        # Checked now, and not only on a background thread. Only what was given is kept, since DCP may pickle this.
+        checked_options(current_session(), options, dir)
         if options.get("trainable_only"):
             raise UsageError(
                 "DCP does not say which tensors are frozen, so trainable_only= cannot work. "
                 "Leave them out with StateDictOptions(ignore_frozen_params=True)."
             )
-        # Checked now, and not only on a background thread. Only what was given is kept, since DCP may pickle this.
-        checked_options(current_session(), options, dir)
-        seconds_of(options.get("timeout"))
         self.dir, self.step, self._options = dir, step_number(step), options
         self.result: SaveResult | None = None
 
@@ -78,6 +79,7 @@ class Writer(StorageWriter):
                 # It alone puts saves in order. Ranks that each took a lock on DCP's thread could differ, and deadlock.
                 stack.enter_context(session.one_at_a_time)
             options = checked_options(session, self._options, self.dir)
+            options = replace(options, before_commit=lambda folder: Digests().of(folder.parent, self.files_beside))
             policy = Policy(self.step, options, is_repeated=False)
             with paused_collection():
                 state = state_of(plan, vars(self).pop("_own_plan", plan), planner, team, session.frameworks)

@@ -11,6 +11,8 @@ from shardckpt.conversion.verify import check_stock
 from shardckpt.format import names
 from shardckpt.integrations.transformers import files
 from shardckpt.integrations.transformers.files import STOCK_OPTIMIZERS, matching
+from shardckpt.run import beside
+from shardckpt.run.divergence import going_back, has_diverged
 from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
 from shardckpt.run.search import Search, warn_of_fallback
@@ -40,7 +42,9 @@ class Job(NamedTuple):
 class StartChoice(Search[Folder]):
     def __init__(self, wanted: str | bool, job: Job) -> None:
         self._job, self._workspace = job, session_after_saves_to(job.output).workspace
-        super().__init__(_candidates(wanted, job))
+        candidates = _candidates(wanted, job)
+        self._diverged = [f for f in candidates if isinstance(f, Committed) and f.summary.nan and has_diverged(f)]
+        super().__init__(sorted(candidates, key=lambda folder: folder in self._diverged))
 
     def place_of(self, checkpoint: Folder) -> Location:
         return checkpoint.location
@@ -57,7 +61,13 @@ class StartChoice(Search[Folder]):
                 self.reject(folder, str(error))
             else:
                 warn_of_fallback(start.folder, self.damage)
+                self._warn_of_divergence(folder)
                 return start
+
+    def _warn_of_divergence(self, chosen: Folder) -> None:
+        later = [folder for folder in self._diverged if number_of(folder) > number_of(chosen)]
+        if later and isinstance(chosen, Committed) and chosen not in self._diverged:
+            log.warning("%s", going_back(later[0], chosen))
 
     def _checked(self, folder: Folder) -> Start:
         refuse_unreadable([folder] if folder.needs_upgrade else [])
@@ -66,14 +76,19 @@ class StartChoice(Search[Folder]):
             raise shardckpt.DamagedError(folder.problem or f"The save of {outer} never finished.")
         if isinstance(folder, Stock):
             return self._stock_start(folder)
+
+        root = beside.root_of(folder)
+        state = shardckpt.read(folder.location.path, keys=[STATE_KEY])[STATE_KEY]
+        files.write_state_file(Path(root.path), state)
+        if outer.parent == self._job.fallback:
+            files.copy_missing(Path((self._job.output / outer.name).path), Path(root.path))
         # A load that meets damage has overwritten frozen weights too, which a stock checkpoint may not bring back.
         if folder.problem or (self._job.has_frozen_weights and any(isinstance(f, Stock) for f in self.newest_first)):
             self._prove(folder)
-        state = shardckpt.read(folder.location.path, keys=[STATE_KEY])[STATE_KEY]
-        files.write_state_file(Path(outer.path), state)
-        if outer.parent == self._job.fallback:
-            files.copy_missing(Path((self._job.output / outer.name).path), Path(outer.path))
-        return Start(outer.path, folder.location.path, self._keys_of(folder))
+        elif found := beside.problems(folder):
+            folder.note_damage(True)
+            raise shardckpt.DamagedError(found[0])
+        return Start(root.path, folder.location.path, self._keys_of(folder))
 
     def _stock_start(self, folder: Stock) -> Start:
         path = Path(folder.location.path)

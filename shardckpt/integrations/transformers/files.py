@@ -1,5 +1,6 @@
 """The small files of a Trainer's `checkpoint-N`, which lie beside our checkpoint."""
 
+import filecmp
 import os
 import shutil
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from shardckpt.run.claims import Claim
 from shardckpt.run.folders import examine
 from shardckpt.run.listing import Run
 from shardckpt.run.owners import QUIET_SECONDS
-from shardckpt.run.trainer.stock import OUTLIVED, STATE_FILE, is_note, is_tensor_file, remove_tree
+from shardckpt.run.trainer.stock import OUTLIVED, STAGING, STATE_FILE, is_note, is_tensor_file, remove_tree
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import locate
 
@@ -29,7 +30,6 @@ _STOCK_STATE = (
     names.DAMAGED,
     f"{OUTLIVED}checkpoint-*",
 )
-_STAGING = ".small-files"
 
 
 def is_ours(folder: str | Path) -> bool:
@@ -42,8 +42,9 @@ def matching(folder: Path, *patterns: str) -> list[Path]:
 
 def write_small_files(folder: Path, save_without_weights: Callable[[str], None]) -> None:
     """The weights file that this leaves is a dummy, which must never show in `folder`: it would load as a model."""
-    staging = folder / _STAGING
-    shutil.rmtree(staging, ignore_errors=True)
+    for left_over in matching(folder, f"{STAGING}*"):
+        shutil.rmtree(left_over, ignore_errors=True)
+    staging = folder / f"{STAGING}-{os.urandom(4).hex()}"  # not every mount lets the last one go
     staging.mkdir(parents=True)
     try:
         save_without_weights(str(staging))
@@ -51,9 +52,17 @@ def write_small_files(folder: Path, save_without_weights: Callable[[str], None])
             place = folder / file.relative_to(staging)
             place.parent.mkdir(parents=True, exist_ok=True)
             locate(file).sync()
-            os.replace(file, place)
+            _move(file, place)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _move(file: Path, place: Path) -> None:
+    try:
+        os.replace(file, place)
+    except OSError:  # a mount without rename
+        if not (place.is_file() and filecmp.cmp(file, place, shallow=False)):
+            shutil.copyfile(file, place)
 
 
 def _is_dummy(file: Path) -> bool:
@@ -86,6 +95,7 @@ def write_state_file(folder: Path, text: str) -> None:
     with explaining(f"write {file}"):
         if not file.exists() or file.read_bytes() != text.encode():
             file.write_bytes(text.encode())
+            locate(file).sync()
 
 
 class StockFiles:
@@ -94,6 +104,9 @@ class StockFiles:
     def __init__(self, folder: Path) -> None:
         found = matching(folder, *STOCK_OPTIMIZERS, *_STOCK_WEIGHTS, *_STOCK_STATE)
         self._folder, self._changed_at = locate(folder), {path: _last_change(path) for path in found}
+
+    def __bool__(self) -> bool:
+        return bool(self._changed_at)
 
     def remove(self) -> None:
         """All that a subclass has not written anew, unless it is pinned by now."""

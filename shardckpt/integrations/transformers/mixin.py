@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,9 @@ from shardckpt.integrations.transformers.files import is_ours
 from shardckpt.integrations.transformers.hooks import Hooks, hooks_of, require_private_methods
 from shardckpt.integrations.transformers.resume import Resume, StartOver
 from shardckpt.integrations.transformers.saving import Saver
+from shardckpt.run import beside
+from shardckpt.run.listing import Run
+from shardckpt.run.selectors import one_checkpoint
 from shardckpt.run.trainer.stock import tensor_files
 from shardckpt.state.target import MODEL
 from shardckpt.storage.location import locate
@@ -48,9 +52,12 @@ class TrainerMixin(_Base):
         self, *args: Any, async_save: bool = False, save_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
         require_private_methods()
-        self._saver = Saver(async_save, save_options or {})
+        self._saver = Saver(async_save, save_options)
         self._hidden_limit: int | None = None
+        for given in (*args, *kwargs.values()):
+            _refuse_a_url(given.output_dir if isinstance(given, transformers.TrainingArguments) else None)
         super().__init__(*args, **kwargs)
+        self.callback_handler.on_save = partial(self._on_save, self.callback_handler.on_save)
         if self.args.push_to_hub and self.args.hub_strategy != "end":
             log.warning("Checkpoints are not pushed to the Hub. save_model() and push_to_hub() still push the model.")
         if getattr(self.args, "enable_jit_checkpoint", False) and self.args.world_size > 1:
@@ -59,6 +66,7 @@ class TrainerMixin(_Base):
             )
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        _refuse_a_url(self.args.output_dir)
         try:
             folder = self._begin_resume(resume_from_checkpoint) if resume_from_checkpoint else resume_from_checkpoint
             return super().train(folder, *args, **kwargs)
@@ -140,6 +148,15 @@ class TrainerMixin(_Base):
         super()._save_checkpoint(*args, **kwargs)
         self._saver.warn_if_bypassed(type(self).__name__)
 
+    def _on_save(self, tell_callbacks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Only here is every subclass's _save_checkpoint over."""
+        save, self._saver.last = self._saver.last, None
+        if save is None:
+            return tell_callbacks(*args, **kwargs)
+        self.accelerator.wait_for_everyone()  # each rank may have files of its own
+        with save.around_callbacks():
+            return tell_callbacks(*args, **kwargs)
+
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         with self._resume.forgiving(MODEL) if self._resume else nullcontext():
             super()._load_from_checkpoint(resume_from_checkpoint, *args, **kwargs)
@@ -158,7 +175,10 @@ class TrainerMixin(_Base):
     def _load_best_model(self) -> None:
         shardckpt.wait()
         self.state.best_model_checkpoint = best = str(self._saver.holder_of(self.state.best_model_checkpoint))
-        if not is_ours(best) or any(tensor_files(locate(best), locate(best).list())):
+        if not is_ours(best):
+            return super()._load_best_model()
+        if any(tensor_files(locate(best), locate(best).list())):  # a subclass's own
+            beside.require_intact(one_checkpoint(Run(locate(best)), None))
             return super()._load_best_model()
         # The folder has no other weights than ours, whatever a subclass may look for.
         self._has_loaded_weights = False
@@ -181,6 +201,14 @@ class TrainerMixin(_Base):
             if self.args.save_total_limit == 1:  # or the Trainer would now delete pinned checkpoints too
                 self._hidden_limit, self.args.save_total_limit = 1, None
         super().log(logs, *args, **kwargs)
+
+
+def _refuse_a_url(output_dir: object) -> None:
+    if "://" in str(output_dir):
+        raise shardckpt.UsageError(
+            "output_dir is a URL, which the Trainer would take for the name of a local folder. Give it a folder, which "
+            "may be a mounted bucket, and upload with shardckpt.copy."
+        )
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

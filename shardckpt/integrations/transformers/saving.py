@@ -2,9 +2,9 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,14 @@ from typing import Any
 from transformers.trainer_callback import ExportableState
 
 import shardckpt
+from shardckpt.api.arguments import checked, checked_save_options
 from shardckpt.api.session import current_session
 from shardckpt.conversion.verify import check_stock
 from shardckpt.format import limits, names
+from shardckpt.format.beside import Beside
 from shardckpt.format.manifest import Metrics
 from shardckpt.integrations.transformers import files
+from shardckpt.integrations.transformers.digests import SmallFileDigests
 from shardckpt.integrations.transformers.files import StockFiles
 from shardckpt.run.claims import QUIET_SECONDS
 from shardckpt.run.listing import Run
@@ -24,7 +27,7 @@ from shardckpt.run.trainer.output import OutputDir, TrainerOutput, number_of
 from shardckpt.run.trainer.stock import STATE_FILE, STATE_KEY, UNFINISHED
 from shardckpt.run.verify import findings_in
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import locate
+from shardckpt.storage.location import Location, locate
 from shardckpt.text import log, some_of
 
 _SAVE_OPTIONS = (
@@ -44,7 +47,9 @@ _ASYNC_OPTIONS = ("overlap", "memory_budget", "device_budget")
 class Saver:
     """What lasts from one save to the next."""
 
-    def __init__(self, is_async: bool, options: Mapping[str, Any]) -> None:
+    def __init__(self, is_async: bool, options: Mapping[str, Any] | None) -> None:
+        options = checked_save_options(options)
+        checked({"async_save": is_async})
         allowed = _SAVE_OPTIONS + (_ASYNC_OPTIONS if is_async else ())
         if unknown := sorted(options.keys() - allowed):
             raise shardckpt.UsageError(f"save_options takes {', '.join(allowed)}; not {some_of(unknown)}.")
@@ -53,6 +58,7 @@ class Saver:
         if self.fallback and self.fallback.is_remote:
             raise shardckpt.UsageError("The Trainer resumes only from a local folder, so fallback cannot be a URL.")
         self.reuse_from: str | None = None
+        self.last: Save | None = None  # until the callbacks have heard of it
         self.can_write_small_files = True
         self.has_saved = self._has_warned = False
 
@@ -97,6 +103,8 @@ class Save:
         self.folder = output / names.trainer_folder(step)
         self._stock_files = StockFiles(self.folder)
         self._unwritten: Callable[[str], None] | None = None
+        self._digests: SmallFileDigests | None = None  # on the first rank
+        self._future: Future[shardckpt.SaveResult] | None = None
 
     def make_folder(self, is_first_rank: bool) -> None:
         """A subclass's hooks expect it on every rank. The note lets pruning clear it away if the save fails."""
@@ -119,8 +127,10 @@ class Save:
         self, target: dict[str, Any], limit: int | None, best_and_former: Iterable[str | None], metrics: Metrics
     ) -> None:
         saver, self._state = self._saver, target.get(STATE_KEY)
-        favourites = (saver.step_of(folder, self._output) for folder in best_and_former)
-        output = OutputDir(str(self._output), check_stock, *favourites)
+        self._digests = None if self._state is None else SmallFileDigests(self.folder, self._state)
+        self._is_settled = not (self._unwritten or self._stock_files or (self.folder / STATE_FILE).exists())
+        best, former_best = (saver.step_of(folder, self._output) for folder in best_and_former)
+        output = OutputDir(str(self._output), check_stock, best, former_best, self._before_commit)
         keep = limit if limit and limit > 0 else None
         options = {
             "step": self._step,
@@ -129,14 +139,40 @@ class Save:
             "reuse_from": saver.reuse_from,
             **saver.options,
         }
-        saver.reuse_from, saver.has_saved = None, True
+        saver.reuse_from, saver.has_saved, saver.last = None, True, self
         if not saver.is_async:
             return self._finish(shardckpt.save(target, output, **options))
         future = shardckpt.save_async(target, output, **options)
         if self._unwritten and saver.can_write_small_files:  # the Trainer's objects are for this thread alone
             return self._finish(future.result())
-        self._unwritten = None
+        self._unwritten, self._future = None, future
         future.add_done_callback(self._finish_if_saved)
+
+    def _before_commit(self, checkpoint: Location) -> Beside:
+        return self._digests.before_commit(checkpoint, self._is_settled) if self._digests else {}
+
+    @contextmanager
+    def around_callbacks(self) -> Iterator[None]:
+        """A subclass may have added files since the save, and a callback may change them."""
+        if self._digests:
+            with suppress(OSError):
+                self._digests.close_the_list()
+        yield
+        if self._future:
+            self._future.add_done_callback(self._amend_if_saved)
+        else:
+            self._amend()
+
+    def _amend_if_saved(self, future: Future[shardckpt.SaveResult]) -> None:
+        if Future.exception(future) is None:
+            self._amend()
+
+    def _amend(self) -> None:
+        try:
+            if self._digests:
+                self._digests.amend()
+        except (OSError, shardckpt.ShardckptError) as error:
+            log.warning("%s is saved, but its small files are not all in order: %s", self.folder, error)
 
     def _finish_if_saved(self, future: Future[shardckpt.SaveResult]) -> None:
         # Not the future's own methods, which would count as having seen an error: the next save has to raise it.
@@ -155,11 +191,12 @@ class Save:
             return
         try:
             self._stock_files.remove()
-            (locate(folder) / UNFINISHED).remove()
+            with suppress(PermissionError):  # beside a committed checkpoint the note means nothing
+                (locate(folder) / UNFINISHED).remove()
             files.write_state_file(folder, self._state)
-            files.copy_missing(Path(locate(self.folder).path), folder)
         except (OSError, shardckpt.ShardckptError) as error:
             log.warning("%s is saved, but tidying up after it failed: %s", folder, error)
+        self._amend()
 
 
 def state_as_json(state: Any, callbacks: list[Any]) -> str:

@@ -83,6 +83,7 @@ class PlainData(Destination):
         return is_record
 
     def _note_replacement(self, live: torch.Tensor, saved: Tree, path: Path) -> None:
+        self._plan.target.frameworks.check_loose_tensor(live, path)
         if not _named_tensors({path[-1]: live}, path[:-1]):
             return
         found = f"{saved.dtype} {saved.shape}" if isinstance(saved, StoredTensor) else kind_of(saved)
@@ -139,9 +140,14 @@ def _named_tensors(entries: Entries, path: Path) -> list[str]:
     for key, item in entries.items():
         if type(key) is str and isinstance(item, dict):
             found += _named_tensors(item, (*path, key))
-        elif type(key) is str and isinstance(item, torch.Tensor) and item.numel():
+        elif type(key) is str and isinstance(item, torch.Tensor) and _may_be_a_weight(item):
             found.append(shown((*path, key)))
     return found
+
+
+def _may_be_a_weight(tensor: torch.Tensor) -> bool:
+    """A single number that stands alone is more likely a metric."""
+    return bool(tensor.numel() and (tensor.ndim or isinstance(tensor, torch.nn.Parameter) or pytorch.is_alias(tensor)))
 
 
 def with_changes(branch: Any, changed: dict[Any, Any]) -> Any:

@@ -174,9 +174,15 @@ def _note_exposure(plan: LoadPlan, owner: Any, stateful: Stateful, present: Any,
         is_torchs = pytorch.defining_module(stateful.load_state_dict).startswith(("torch.optim.", "torch.amp."))
         if present is not ABSENT and not _have_one_form(present, saved):
             plan.exposure.raise_to(Risk.HIGH)
-        elif not (is_torchs or as_stateful(owner)):
+        elif _holds_others(present) or not (is_torchs or as_stateful(owner)):
             plan.exposure.raise_to(Risk.SOME)
     plan.exposure.objects.append((owner, stateful, present))
+
+
+def _holds_others(state: Any) -> bool:
+    """As a SequentialLR's has the states of its schedulers."""
+    lists = (each for each in state.values() if isinstance(each, list)) if isinstance(state, dict) else ()
+    return any(each and isinstance(each[0], dict) for each in lists)
 
 
 def _have_one_form(present: Any, saved: Tree) -> bool:

@@ -47,7 +47,6 @@ def plan_load(plan: LoadPlan, is_one_of_several: bool) -> None:
             f"{shown([name])}: named in resize=, and no tensor of the target" for name in sorted(unused)
         ]
     with_changes_undone(partial(_plan_entries, plan, saved))
-    plan.steps += [engine.refresh for engine in plan.target.engines]
     _find_other_skips(plan, saved, (), lambda node, _: dict(branches(node)))
     _find_other_skips(plan, plan.target.root, (), partial(_names_in, plan.target))
     if not findings.matched and not findings.problems:

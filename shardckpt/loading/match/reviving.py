@@ -157,7 +157,8 @@ class Reviver:
         if kind and issubclass(kind, enum.Enum):
             return _constant(_member(kind, saved))
         if kind and objects.is_only_attributes(kind) and not (saved.args or saved.items) and _are_attributes(state):
-            return lambda: with_attributes(object.__new__(kind), state)
+            defaults = _defaults_of_new_fields(kind, state)
+            return lambda: with_attributes(object.__new__(kind), {**{key: new() for key, new in defaults}, **state})
 
         raise _Unfit(
             f"{shown([name])} in the checkpoint, which is no plain class that the program has imported. Put an object "
@@ -208,6 +209,21 @@ class Reviver:
         if _are_attributes(saved) and (isinstance(live, SimpleNamespace) or dataclasses.is_dataclass(live)):
             return lambda: with_attributes(copy.copy(live), saved)
         return None
+
+
+def _defaults_of_new_fields(kind: type, state: dict[str, Any]) -> list[tuple[str, Recipe]]:
+    """For a dataclass that has gained fields since it was saved."""
+    defaults: list[tuple[str, Recipe]] = []
+    for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():
+        if field.name in state:
+            continue
+        if field.default_factory is not dataclasses.MISSING:
+            defaults.append((field.name, field.default_factory))
+        elif field.default is not dataclasses.MISSING:
+            defaults.append((field.name, _constant(field.default)))
+        elif field.init:
+            raise _Unfit(f"the saved {kind.__name__} lacks the field {field.name}, which has no default. Give it one")
+    return defaults
 
 
 def _has_a_type(live: Any) -> bool:

@@ -11,11 +11,12 @@ import torch
 from shardckpt.checkpoint.view import View
 from shardckpt.format.boxes import intersect, whole
 from shardckpt.format.index import ShardRecord
-from shardckpt.host.tensors import CPU, Held, Request, allocate
+from shardckpt.host.tensors import CPU, Held, Pace, Request, allocate
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.loading.plan.casts import CastGuard, narrowing, stored_boxes
 from shardckpt.shards.joint import Joint, fill_by_group
 from shardckpt.shards.reading.kept import HELD_FROM_A_LOCAL_DISK, KeptShards
+from shardckpt.shards.reading.mending import Mending
 from shardckpt.shards.reading.scatter import Scatter
 from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state.tensors.axis_orders import Order
@@ -34,6 +35,8 @@ class Reads:
         self._new_memory: dict[int, torch.Tensor] = {}  # by address; nobody sees it before the steps
         self._first: Scatter | None = None
         self._second: Scatter | None = None
+        self._frozen: set[int] = set()  # the ids of the destinations that are frozen weights
+        self._mending = Mending({})
         self._kept: KeptShards | None = None
         self._read_twice: set[ShardRecord] = set()
 
@@ -57,6 +60,7 @@ class Reads:
         """Where the shapes differ, it reads the overlap. The rest keeps its values or, with `clear`, becomes zero."""
         if saved.shape == held.shape:
             self.requests += map(Request, repeat(saved), held.form.boxes, held.data)
+            self._frozen.update(map(id, held.data) if held.form.pace is Pace.FROZEN else ())
             self._view.note_read(saved, held.form.boxes)
             return
         self._view.note_read(saved, held.form.boxes if held.form.is_split else [whole(saved.shape)])
@@ -73,6 +77,11 @@ class Reads:
 
     def _is_new(self, tensor: torch.Tensor) -> bool:
         return bool(self._new_memory) and _memory_of(tensor) in self._new_memory
+
+    @property
+    def mended(self) -> list[str]:
+        """The damaged shards whose right bytes the target had."""
+        return sorted(self._mending.mended)
 
     @property
     def has_first_pass(self) -> bool:
@@ -92,6 +101,8 @@ class Reads:
         self._second = scatter = Scatter(checkpoint, late)
         if check_first:
             self._first = scatter = self._first_pass(early, self._second)
+        frozen = [each for each in late if id(each.out) in self._frozen and not self._is_new(each.out)]
+        self._second.mending = scatter.mending = self._mending = Mending(Scatter(checkpoint, frozen).wanted)
         CastGuard(self._view.tree, report).watch(scatter, casts)
         checkpoint.require(shard.name for shard in scatter.wanted)
 
@@ -114,6 +125,8 @@ class Reads:
             self._clear(new=True)
             self._first.run(progress, threads=self._kept.threads)
             self._kept.end_first_reading()
+            mending = self._mending  # the intact shards can now go straight into place
+            mending.spans = {shard: spans for shard, spans in mending.spans.items() if shard.name in mending.mended}
 
     def fill(self, progress: ProgressCallback | None) -> None:
         assert self._second

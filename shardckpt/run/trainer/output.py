@@ -1,11 +1,14 @@
 """A Trainer's output folder, seen as one run: the checkpoints in all its `checkpoint-N` folders, ordered by N."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from shardckpt.format import names
+from shardckpt.format.beside import Beside
 from shardckpt.run import claims
 from shardckpt.run.folders import Committed, Folder, StockCheck
+from shardckpt.run.identity import KnownRun, own_in_fallback
 from shardckpt.run.listing import Run
 from shardckpt.run.scanning import RESCANS
 from shardckpt.run.selectors import Selector
@@ -29,6 +32,7 @@ class OutputDir:
     check_stock: StockCheck
     best: int | None = None  # the step of the Trainer's best model
     former_best: int | None = None  # which stays until the new best is committed
+    before_commit: Callable[[Location], Beside] = lambda _: {}
 
     def __fspath__(self) -> str:
         return self.path
@@ -41,13 +45,13 @@ class TrainerOutput(Run):
         self,
         location: Location,
         fallback: Location | None = None,
-        run_id: str | None = None,
+        owner: KnownRun | None = None,
         check_stock: StockCheck | None = None,
         saving: int | None = None,
     ) -> None:
         self._saving = saving
         self._outlived: set[Location] = set()  # the notes
-        super().__init__(location, fallback, None, run_id)
+        super().__init__(location, fallback, None, owner)
         self.check_stock = check_stock
 
     def _folders_in(self, place: Location, listed: set[str]) -> list[Folder]:
@@ -69,11 +73,11 @@ class TrainerOutput(Run):
             return [*ours, stock] if isinstance(stock, Stock) or not ours else ours
         return []
 
-    def _own_run_ids(self, primary: list[Folder], spare: list[Folder]) -> set[str]:
-        """One output folder can hold several, since 1.0.0 gave each `checkpoint-N` an id of its own."""
-        spellings = {str(self.location), str(self.location.physical)}
-        at_home = {f.summary.run for f in primary if isinstance(f, Committed) and not isinstance(f, Stock)}
-        return at_home | {f.summary.run for f in spare if isinstance(f, Committed) and f.summary.home in spellings}
+    def _own_among(self, at_home: list[Committed], spare: list[Committed]) -> list[Committed]:
+        """One output folder can hold several ids, since 1.0.0 gave each `checkpoint-N` one of its own."""
+        ours = [folder for folder in at_home if not isinstance(folder, Stock)]
+        related = own_in_fallback(self.location, ours, spare) if ours else []
+        return [*related, *own_in_fallback(self.location, [], [folder for folder in spare if folder.summary.home])]
 
     def _arrange(self, folders: list[Folder]) -> None:
         committed = sorted((folder for folder in folders if isinstance(folder, Committed)), key=self._order)

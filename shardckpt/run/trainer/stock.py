@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from typing import NoReturn
 
 from shardckpt.errors import UnsupportedError
 from shardckpt.format import names
 from shardckpt.format.manifest import Summary
+from shardckpt.run import claims
 from shardckpt.run.folders import Checkpoint, Committed, Folder, examine, noted_damage
 from shardckpt.run.scanning import RESCANS
 from shardckpt.storage.interface import Entry
@@ -18,6 +18,7 @@ STATE_KEY = "trainer_state"  # where our checkpoint has the text of that file
 STATE_FILE = "trainer_state.json"
 ARGUMENTS_FILE = "training_args.bin"
 UNFINISHED = "unfinished"  # a note: a save has not yet committed in the `checkpoint-N` it made, or a deletion has begun
+STAGING = ".small-files"  # how the name of the folder begins in which they are first written
 OUTLIVED = "outlived-"  # a note, with a checkpoint's name: it is an earlier job's, and kept only for its high step
 _MODEL_FILE = re.compile(r"(model|pytorch_model|adapter_model).*\.(safetensors|bin)")
 _TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|distcp)")
@@ -79,7 +80,7 @@ def _look(location: Location) -> Folder:
 
 
 def is_note(name: str) -> bool:
-    return name == UNFINISHED or name.startswith(OUTLIVED) or names.is_ours(name)
+    return name == UNFINISHED or name.startswith((OUTLIVED, STAGING)) or names.is_ours(name)
 
 
 def is_tensor_file(name: str) -> bool:
@@ -96,7 +97,7 @@ def tensor_files(folder: Location, entries: dict[str, Entry], depth: int = 2) ->
     for name, entry in entries.items():
         if not entry.is_folder and is_tensor_file(name):
             yield folder / name, entry
-        elif entry.is_folder and depth and not names.parse_folder(name):
+        elif entry.is_folder and depth and not (names.parse_folder(name) or name.startswith(STAGING)):
             yield from tensor_files(folder / name, (folder / name).list(), depth - 1)
 
 
@@ -112,17 +113,5 @@ def _has_whole_state(location: Location, entries: dict[str, Entry]) -> bool:
 
 
 def remove_tree(location: Location) -> None:
-    """It follows no link. The note goes last, so that what a kill or a power cut leaves is known for debris."""
-    if location.is_link:
-        return location.remove()
-    entries = location.list()
-    for name, entry in entries.items():
-        if entry.is_folder:
-            remove_tree(location / name)
-        elif name != UNFINISHED:
-            (location / name).remove()
-    if UNFINISHED in entries:
-        with suppress(FileNotFoundError):  # another job may be clearing the same debris
-            location.sync()
-        (location / UNFINISHED).remove()
-    location.remove_folder_if_empty()
+    """The note goes last, so that what a kill or a power cut leaves is known for debris."""
+    claims.remove_tree(location, last=UNFINISHED)

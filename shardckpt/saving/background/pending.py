@@ -48,8 +48,6 @@ class OneAtATime:
         """The same function, which now shows that a call from inside it must not wait."""
         if progress is None:
             return None
-        if not callable(progress):
-            raise UsageError("progress is a function of (bytes done, bytes in all).")
 
         def callback(done: int, total: int) -> None:
             self._this_thread.is_in_callback = True
@@ -94,7 +92,12 @@ class OneAtATime:
             pending.clean_up()
             self.pending, self._finished = None, pending.future
 
-    def raise_unobserved_failure(self) -> None:
+    def unobserved_failure(self) -> BaseException | None:
+        """That of the last background save, once."""
+        self.finish()
         future, self._finished = self._finished, None
-        if future and not future.observed and (error := future.exception()):
+        return future.exception() if future and not future.observed else None
+
+    def raise_unobserved_failure(self) -> None:
+        if error := self.unobserved_failure():
             raise error

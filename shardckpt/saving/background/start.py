@@ -46,7 +46,8 @@ class _BackgroundSave:
         options: SnapshotOptions,
     ) -> None:
         self.future: SaveFuture[Any] = SaveFuture()
-        self._transaction, self._downloads, self._draft = transaction, downloads, replace(draft, shards=())
+        self._transaction, self._downloads = transaction, downloads
+        self._draft: Draft[Any] = replace(draft, shards=())
         # What can change at any time gets room first, and frozen weights, which are only hashed, last.
         shards = sorted(draft.shards, key=lambda shard: shard.pace)
         later = []
@@ -117,7 +118,7 @@ class _BackgroundSave:
     def _write(self, sources: list[ShardSource]) -> SaveResult:
         sources.sort(key=lambda source: not _is_waited_for(source))
         threads = machine.threads(in_background=not any(map(_is_waited_for, sources)))
-        return self._transaction.run(Draft(sources, self._draft.indexes, self._draft.manifest), threads=threads)
+        return self._transaction.run(replace(self._draft, shards=sources), threads=threads)
 
 
 def _set_aside(shards: list[LiveShard], budget: int) -> set[LiveShard]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from shardckpt.errors import StorageError
+from shardckpt.format.manifest import saved_for
 from shardckpt.host.workspace import Workspace
 from shardckpt.ranks.team import Team
 from shardckpt.run import space
@@ -14,8 +15,10 @@ from shardckpt.run.claims import Claim
 from shardckpt.saving.commit.messages import Done, Failed, Order, Report, Unshared, Wait, Write, Written
 from shardckpt.saving.commit.run_view import RunHistory, RunView
 from shardckpt.saving.commit.steps import Commit
+from shardckpt.saving.divergence import finiteness
 from shardckpt.saving.draft import MakeManifest, Outcome
 from shardckpt.saving.options import WriteOptions
+from shardckpt.shards.writing.non_finite import NonFinite
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.explain import OUT_OF_SPACE, detail_of, storage_error
 from shardckpt.storage.location import Location
@@ -48,6 +51,7 @@ class Coordinator:
         history: RunHistory,
     ) -> None:
         self._step, self._options, self._places = step, options, options.places
+        self._workspace = workspace
         self._run = RunView(step, options, workspace, history)
         self._commit = Commit(team, options, workspace.slots)
         self._attempts: list[_Attempt] = []
@@ -106,6 +110,7 @@ class Coordinator:
         claim = attempt.claim = attempt.claim or Claim.for_save(
             home, self._step, run.next_sequence, [*run.folders, *run.foreign]
         )
+        options.when_claimed(claim.folder)
         earlier = self._run.folders_to_link_from(run, claim.folder) if options.reuse else []
         if not options.reuse and run.debris:
             claim.remove_content()  # it may hold links
@@ -139,17 +144,28 @@ class Coordinator:
         indexes = [index for report in reports for index in report.indexes]
         files = {name: size for name, size, _ in shards} | dict(indexes)
         self._commit.see(attempt.claim, files)
-        nan_in, options = [name for report in reports for name in report.nan_in], self._options
-        home = None if attempt.place == self._places.dir else str(self._places.dir)
-        identity = self._run.take_identity(attempt.place, attempt.claim.folder)
-        index_names = tuple(name for name, _ in indexes)
-        data = manifest(Outcome(identity, index_names, files, options.metrics, bool(nan_in), home))
+        options, folder = self._options, attempt.claim.folder
+        beside = options.before_commit(folder)
+        identity = self._run.take_identity(attempt.place, folder)
+        found = {NonFinite(*each) for report in reports for each in report.non_finite}
+        outcome = Outcome(
+            identity=identity,
+            indexes=tuple(name for name, _ in indexes),
+            files=files,
+            metrics=options.metrics,
+            finiteness=finiteness(found, self._run.newest, options.is_partial, self._workspace),
+            saved_for=saved_for(str(self._places.dir)),
+            home=None if attempt.place == self._places.dir else str(self._places.dir),
+            beside=beside,
+        )
+        data = manifest(outcome)
         self._commit.complete(attempt.claim, data, files)
         self._release()
+        options.after_commit(folder)
         reused = sum(size for _, size, was_reused in shards if was_reused)
         written = sum(files.values()) + len(data) - reused
-        if nan_in:
-            log.warning("%s is saved with NaN in %s. %s", attempt.claim.folder, some_of(nan_in, 3), self._last_good())
+        if turned := outcome.finiteness.turned:
+            log.warning("%s is saved with NaN or Inf in %s. %s", folder, some_of(turned, 3), self._last_good())
         if self._commit.is_forbidden_to_delete:
             self._run.warn_that_nothing_is_pruned(attempt.place)
         else:

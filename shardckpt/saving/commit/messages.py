@@ -30,7 +30,7 @@ class Written(Message):
     shards: tuple[tuple[str, int, bool], ...]  # the name and size of each that is in the folder, and if it was reused
     indexes: tuple[tuple[str, int], ...]  # name and size
     missing: int  # bytes of shards that are not in the folder
-    nan_in: tuple[str, ...]  # a few of the trainable tensors in which NaN was seen
+    non_finite: tuple[tuple[str, int, bool], ...]  # each a NonFinite
 
 
 class Failed(Written):

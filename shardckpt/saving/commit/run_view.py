@@ -8,6 +8,7 @@ from shardckpt.errors import NotFoundError, ShardckptError, UnsupportedError, Us
 from shardckpt.host.workspace import Workspace
 from shardckpt.run import space
 from shardckpt.run.folders import Committed, Folder
+from shardckpt.run.identity import KnownRun
 from shardckpt.run.listing import Run
 from shardckpt.run.pins import move_pin
 from shardckpt.run.pruning import Pruning
@@ -43,6 +44,7 @@ class RunView:
         self._visited: set[Location] = set()
         self._had_the_label: set[Location] = set()  # just before the commit
         self.last_good: Committed | None = None
+        self.newest: Committed | None = None  # of our own kind, with a manifest that this release can read
 
     def scan(self, place: Location) -> Run:
         """Lists the run and its fallback. `place` is the one of the two that is being written to."""
@@ -55,11 +57,13 @@ class RunView:
             # Either folder can do without the other only while the order of the checkpoints is still known.
             if not (self._places.fallback and self._places.dir in identities):
                 raise
-            run = self._list(place, run_id=identities[self._places.dir].run if place == self._places.fallback else None)
+            owner = KnownRun(self._places.dir, identities[self._places.dir].run)
+            run = self._list(place, owner=owner if place == self._places.fallback else None)
         else:
             if self._places.fallback:
                 identities[self._places.dir] = _next_identity(run)
         self.last_good = run.last_good
+        self.newest = next((folder for folder in run.committed if folder.summary.ranks), None)
         if run.is_one_checkpoint:
             raise UsageError(
                 f"{self._places.dir} is a checkpoint, which is never modified. Save to the run folder above it."
@@ -71,17 +75,17 @@ class RunView:
             )
         return run
 
-    def _list(self, location: Location, fallback: Location | None = None, run_id: str | None = None) -> Run:
+    def _list(self, location: Location, fallback: Location | None = None, owner: KnownRun | None = None) -> Run:
         if output := self._places.output:
-            return TrainerOutput(location, fallback, run_id, output.check_stock, self._step)
-        return self._list_run(location, fallback, run_id)
+            return TrainerOutput(location, fallback, owner, output.check_stock, self._step)
+        return self._list_run(location, fallback, owner)
 
-    def _list_run(self, location: Location, fallback: Location | None = None, run_id: str | None = None) -> Run:
+    def _list_run(self, location: Location, fallback: Location | None = None, owner: KnownRun | None = None) -> Run:
         scanner = self._history.scanner
         new_places = {location, fallback or location} - self._visited
         for place in new_places:
             scanner.arrive(place)
-        run = Run(location, fallback, scanner, run_id)
+        run = Run(location, fallback, scanner, owner)
         self._visited |= new_places
         while new_places and run.look_afresh(_newest(run)):  # they give the sequence, and the shards to link
             pass
@@ -131,7 +135,7 @@ class RunView:
             mine = next((folder for folder in run.committed if folder.location == saved), None)
             if mine and label:
                 earlier = [folder for folder in run.committed if folder.location in self._had_the_label]
-                unpinned = move_pin(earlier, label, mine)
+                unpinned = move_pin(earlier, label, saved)
                 self._history.scanner.note_changed(unpinned)
                 run.look_afresh(unpinned)
             if self._places.output and sum(folder.step == self._step for folder in run.committed) > 1:
@@ -150,8 +154,8 @@ class RunView:
 
     def warn_that_nothing_is_pruned(self, place: Location) -> None:
         self._history.warn_once(
-            f"Checkpoints are saved in {place}, but nothing is pruned there, since these credentials may not delete. "
-            "Allow that (s3:DeleteObject on S3), or run `shardckpt prune` with credentials that may."
+            f"Checkpoints are saved in {place}, but nothing is pruned there, since this job may not delete. Allow "
+            "that (s3:DeleteObject on S3, --allow-delete for Mountpoint), or run `shardckpt prune` where it is allowed."
         )
 
     def _delete_superseded(self, output: Run) -> None:
@@ -162,7 +166,7 @@ class RunView:
 
     def _warn_of(self, run: Run, spared: Committed | None) -> None:
         options = self._options
-        if spared:
+        if spared and not spared.summary.has_diverged:  # which a resume has gone back from
             fallback = f" --fallback {quote(self._places.fallback.path)}" if self._places.fallback else ""
             self._history.warn_once(
                 f"{spared.location} is kept, since its step is above those being saved. Was the job started again "

@@ -2,6 +2,7 @@
 
 import errno
 import time
+from contextlib import suppress
 
 from shardckpt.format import names
 from shardckpt.host.buffers import SlotPool
@@ -13,7 +14,6 @@ from shardckpt.saving.options import WriteOptions
 from shardckpt.shards.reading.reader import size_problem
 from shardckpt.shards.writing.writer import write_checked
 from shardckpt.storage.cancellation import pause
-from shardckpt.storage.clouds import Forbidden
 from shardckpt.storage.explain import OUT_OF_SPACE, detail_of
 from shardckpt.storage.interface import Entry
 from shardckpt.text import log
@@ -48,10 +48,12 @@ class Commit:
         try:
             claim.remove_content(but=files, listed=self._listed)
             claim.unmark()
-        except Forbidden:
-            self.is_forbidden_to_delete = True
         except OSError as error:
-            log.warning("%s is committed, but could not be tidied: %s.", claim.folder, detail_of(error))
+            self.is_forbidden_to_delete = isinstance(error, PermissionError)
+            if not self.is_forbidden_to_delete:
+                log.warning("%s is committed, but could not be tidied: %s.", claim.folder, detail_of(error))
+            with suppress(OSError):
+                claim.note_commit()
 
     def _write_manifest(self, claim: Claim, data: bytes) -> None:
         file = claim.folder / names.MANIFEST

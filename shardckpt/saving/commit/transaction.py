@@ -77,7 +77,9 @@ class Transaction:
 
         def outcome(indexes: tuple[tuple[str, int], ...] = ()) -> Written:
             shards = tuple((record.name, record.size, reused) for record, _, reused in writer.stored_in(folder))
-            return Written(shards, indexes, writer.bytes_missing_in(folder), tuple(sorted(writer.nan_in)[:4]))
+            return Written(
+                shards, indexes, writer.bytes_missing_in(folder), tuple(draft.non_finite() if indexes else ())
+            )
 
         try:
             if self.team.rank and not _appears(folder / order.owner, self.team):

@@ -20,8 +20,8 @@ from shardckpt.saving.rank_state import RankState
 from shardckpt.shards.writing.binding import Binder
 from shardckpt.shards.writing.digests import SHORT_BYTES, TensorDigests
 from shardckpt.shards.writing.live import LiveShard
-from shardckpt.shards.writing.packing import pack
-from shardckpt.text import log, some_of
+from shardckpt.shards.writing.packing import non_finite_in, pack
+from shardckpt.text import dotted, log, some_of
 
 Begin = Callable[[list[int]], Order]
 
@@ -139,4 +139,7 @@ class Planning:
         )
         layouts = plan.shards
         shards = self._binder.shards(layouts, outline.tensors)
-        return Draft(shards, lambda records: [index_of(layouts, own_fields, records)], facts.manifest)
+        non_finite = partial(
+            non_finite_in, layouts, tuple(f"{dotted(path)}." for path in outline.state.optimizer_states)
+        )
+        return Draft(shards, lambda records: [index_of(layouts, own_fields, records)], facts.manifest, non_finite)

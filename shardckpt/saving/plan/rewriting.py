@@ -1,6 +1,7 @@
 """Plans a checkpoint that one process writes for all the ranks of another, as a conversion from run to run does."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate, chain, pairwise
 
 from shardckpt.format import envelope
@@ -16,7 +17,7 @@ from shardckpt.saving.plan.plan import index_of, own_pieces, shared_pieces
 from shardckpt.saving.rank_state import RankState
 from shardckpt.shards.writing.binding import Binder
 from shardckpt.shards.writing.live import LiveShard
-from shardckpt.shards.writing.packing import pack
+from shardckpt.shards.writing.packing import non_finite_in, pack
 
 
 def draft_for_all(
@@ -46,4 +47,5 @@ def draft_for_all(
         by_rank = zip(layouts, own_parts, spans, strict=True)
         return [index_of(shards, part.fields, records[start:stop]) for shards, part, (start, stop) in by_rank]
 
-    return Draft(binder.shards(list(chain(*layouts)), tensors), indexes, facts.manifest)
+    all_layouts = list(chain(*layouts))
+    return Draft(binder.shards(all_layouts, tensors), indexes, facts.manifest, partial(non_finite_in, all_layouts))

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
@@ -21,6 +21,7 @@ from shardckpt.host.workers import Progress, ProgressCallback, run_parallel
 from shardckpt.host.workspace import Workspace
 from shardckpt.shards.locator import ShardLocator
 from shardckpt.shards.reading.in_place import copy_into_place, read_into_place
+from shardckpt.shards.reading.mending import Mending
 from shardckpt.shards.reading.ranges import READ_BYTES, Span, Task, in_batches, one_by_one, tasks_for
 from shardckpt.storage.interface import Entry, File
 from shardckpt.storage.location import Location
@@ -60,6 +61,7 @@ class ShardReader:
     from_device: bool = False  # never from the page cache
     damage: list[Damage] | None = None  # where given, damage is noted here and the reading goes on
     receiver: Receiver | None = None
+    mending: Mending | None = None
 
     def __post_init__(self) -> None:
         self._cores = machine.cores()
@@ -102,7 +104,8 @@ class ShardReader:
             return False
         for task in tasks:
             # What goes straight into place needs no window to fit in.
-            for part in [task] if task.goes_in_steps else task.in_windows():
+            is_direct = task.goes_in_steps and not (self.mending and task.shard in self.mending.spans)
+            for part in [task] if is_direct else task.in_windows():
                 self._read_task(file, part, cached=True)
         return True
 
@@ -114,7 +117,9 @@ class ShardReader:
 
     def _read_task(self, file: File, task: Task, cached: bool) -> None:
         with (self.receiver or self.workspace.slots).window() as window:
-            if not task.chunks:
+            if self.mending and task.shard in self.mending.spans:
+                self._read_with_mending(file, task, window, self.mending)
+            elif not task.chunks:
                 if digest(_stored(file, task, window)) != task.shard.header_digest:
                     self.note_damage(task.shard, task.chunks, "has a header that does not match its digest")
             elif task.shard.compressed:
@@ -130,6 +135,21 @@ class ShardReader:
                 with self._on_a_core:
                     hashes = copy_into_place(stored, task, window)
                 self._judge(task, hashes)
+
+    def _read_with_mending(self, file: File, task: Task, window: Window, mending: Mending) -> None:
+        """Nothing is delivered before it has matched, since the place that it goes to may hold the right bytes."""
+        noting = replace(self, damage=[], mending=None)
+        shard, base = task.shard, task.shard.data_offset(task.chunks.start)
+        if not task.chunks:
+            is_intact = digest(_stored(file, task, window)) == shard.header_digest
+            mending.mended.update(() if is_intact else [shard.name])  # no reader needs the header
+            return
+        noting._expand(file, task, window) if shard.compressed else noting._check(task, _stored(file, task, window))
+
+        for _, start, stop, message in noting.damage or ():
+            if not mending.mend(shard, start, window.view[start - base : stop - base]):
+                raise DamagedError(message)
+        self._deliver(task, window)
 
     def _check(self, task: Task, stored: memoryview) -> Sequence[int]:
         hashes = ChunkHashes(task.shard.lengths(task.chunks))

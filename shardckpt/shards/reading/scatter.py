@@ -13,6 +13,7 @@ from shardckpt.gpu import cuda
 from shardckpt.gpu.uploads import Uploads
 from shardckpt.host.tensors import DTYPE_NAMES, Request, is_opaque, is_plain_memory, tensor_in
 from shardckpt.host.workers import ProgressCallback
+from shardckpt.shards.reading.mending import Mending
 from shardckpt.shards.reading.ranges import Span
 from shardckpt.shards.reading.reader import Damage, ShardReader
 from shardckpt.shards.reading.stored import PieceSource, StoredTensor
@@ -24,6 +25,7 @@ class Scatter:
     def __init__(self, checkpoint: PieceSource, requests: Sequence[Request]) -> None:
         self.checkpoint = checkpoint
         self.wanted: dict[ShardRecord, list[Span]] = {}
+        self.mending: Mending | None = None
         self._requests = requests  # keeps alive the memory that the spans point to
         devices = [request.out.device for request in requests]
         self._devices = set(devices)
@@ -48,7 +50,7 @@ class Scatter:
     ) -> None:
         workspace = self.checkpoint.workspace
         uploads = Uploads(self._devices, workspace)
-        reader = ShardReader(self.checkpoint.locator, workspace, damage=damage, receiver=uploads)
+        reader = ShardReader(self.checkpoint.locator, workspace, damage=damage, receiver=uploads, mending=self.mending)
         uploads.run(partial(reader.read, self.wanted, progress, threads))
 
     def _span(self, request: Request, piece: Piece, region: Box, is_on_host: bool) -> Span:

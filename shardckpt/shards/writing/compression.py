@@ -10,7 +10,7 @@ from shardckpt.shards.writing.sources import EncodedShard
 
 def compressed(shard: EncodedShard, width: int, into: memoryview) -> EncodedShard:
     """`into` may be the shard's own memory: no chunk grows, so each is put down at or before where it was."""
-    plain, data, nan_in = shard
+    plain, data = shard
     end = plain.header_size
     sizes, digests = [], []
     for chunk in range(plain.chunks):
@@ -28,4 +28,4 @@ def compressed(shard: EncodedShard, width: int, into: memoryview) -> EncodedShar
     data[: len(header)] = header
     form = Compressed(width, tuple(sizes), plain.name)
     record = ShardRecord(len(header), digest(header), plain.data_size, plain.chunk_size, b"".join(digests), form)
-    return EncodedShard(record, data, nan_in)
+    return EncodedShard(record, data)

@@ -135,12 +135,15 @@ class LiveShard(ShardSource):
 
     def known_record(self) -> ShardRecord | None:
         """Hashes frozen weights where they lie, since they will probably be linked and need no copy."""
-        if self.pace is not Pace.FROZEN or not self._is_all_plain_memory(all_data := self.data()):
+        if self.pace is not Pace.FROZEN or not self.layout.scanned_as:
+            return None
+        if not self._is_all_plain_memory(all_data := self.data()):
             return None
         hashes = self.layout.new_hashes()
         for view in map(bytes_of, all_data):
             hashes.take(view)
-        return self.layout.record(b"".join(hashes.found))
+        record = self.layout.record(b"".join(hashes.found))
+        return record if record.name == self.layout.scanned_as else None
 
     def _is_all_plain_memory(self, all_data: list[Any]) -> bool:
         """`is_plain_memory` of each, with the loops in C."""

@@ -3,25 +3,29 @@
 Nothing here refers to a tensor or its memory, so the result can be kept for the next save.
 """
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 
 from shardckpt.format.boxes import Box, cut
+from shardckpt.format.copies import BUFFERS, WEIGHTS
 from shardckpt.format.digests import ChunkHashes, digest
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.index import ShardRecord
+from shardckpt.format.manifest import Use
 from shardckpt.format.shard import header_bytes
 from shardckpt.host.buffers import SHARD_BYTES, SLOT_BYTES
 from shardckpt.host.tensors import Form, Held, Pace
-from shardckpt.shards.writing.nan import NanSample
+from shardckpt.shards.writing.non_finite import NonFinite, Scan, Stretch
 from shardckpt.shards.writing.sources import EncodedShard
 
 HEADER_ROOM = SLOT_BYTES - SHARD_BYTES
+_OWN_ENDING = re.compile(r"@rank\d+$")
 SMALL_BYTES = 1 << 20
 _KEY_CHARACTERS = 300
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 64 << 10, 4 << 20
@@ -67,6 +71,9 @@ class ShardLayout:
         entries = [(_key(piece), piece.form.dtype, piece.box.size, piece.length) for piece in self.pieces]
         self.header = header_bytes(entries, {"format": "pt"})
         self.size = len(self.header) + self.data_size
+        # Of the data that it last had: the shard's name, and what was not finite.
+        self.scanned_as: str | None = None
+        self.non_finite: tuple[NonFinite, ...] = ()
 
     def record(self, digests: bytes) -> ShardRecord:
         return ShardRecord(len(self.header), digest(self.header), self.data_size, self.chunk_size, digests)
@@ -75,16 +82,36 @@ class ShardLayout:
         return ChunkHashes(min(self.chunk_size, left) for left in range(self.data_size, 0, -self.chunk_size))
 
     def encoded(self, shard: memoryview, digests: Sequence[bytes] = ()) -> EncodedShard:
-        """Hashes a shard that has this layout, unless `digests` are given, and looks for NaN while it is at hand."""
+        """Hashes a shard that has this layout, unless `digests` are given, and scans it while it is at hand."""
         starts = range(len(self.header), self.size, self.chunk_size)
         record = self.record(b"".join(digests or [digest(shard[start : start + self.chunk_size]) for start in starts]))
-        return EncodedShard(record, shard, self._nan_sample.names_in(shard))
+        if record.name != self.scanned_as:
+            self.non_finite, self.scanned_as = tuple(self._scan.findings(shard)), record.name
+        return EncodedShard(record, shard)
 
     @cached_property
-    def _nan_sample(self) -> NanSample:
-        starts = accumulate(self.lengths, initial=len(self.header))
-        located = zip(self.pieces, starts, strict=False)
-        return NanSample((p.name, p.form.dtype, start, p.length) for p, start in located if p.form.is_trainable)
+    def _scan(self) -> Scan:
+        spans = pairwise(accumulate(self.lengths, initial=len(self.header)))
+        pairs = zip(self.pieces, spans, strict=True)
+        return Scan(Stretch(piece.name, _use_of(piece.form), piece.form.dtype, *span) for piece, span in pairs)
+
+
+def non_finite_in(layouts: Iterable[ShardLayout], optimizer_states: tuple[str, ...] = ()) -> list[NonFinite]:
+    """`optimizer_states` are the beginnings of the names in optimizers' state dicts, whose tensors look like any."""
+    found: dict[NonFinite, None] = {}
+    for layout in layouts:
+        for name, use, has_nan in layout.non_finite:
+            use = int(Use.OPTIMIZER_STATE) if name.startswith(optimizer_states) else use
+            found[NonFinite(_OWN_ENDING.sub("", name), use, has_nan)] = None
+    return list(found)
+
+
+def _use_of(form: Form) -> Use:
+    if form.pace is Pace.OPTIMIZER_STEP and not form.is_trainable:
+        return Use.OPTIMIZER_STATE
+    if form.pace is not Pace.ANY_TIME or form.holders.kind == WEIGHTS:
+        return Use.WEIGHT
+    return Use.BUFFER if form.holders.kind == BUFFERS else Use.VALUE
 
 
 def _key(piece: PlannedPiece) -> str:

@@ -15,7 +15,6 @@ class EncodedShard(NamedTuple):
 
     record: ShardRecord
     data: memoryview
-    nan_in: tuple[str, ...] = ()  # the trainable tensors in which NaN was seen
 
 
 class StoredShard(NamedTuple):

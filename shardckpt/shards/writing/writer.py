@@ -11,6 +11,7 @@ from shardckpt.errors import DamagedError
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.shard import round_up
 from shardckpt.host.buffers import Buffer, SlotPool
+from shardckpt.host.trust import Rechecks
 from shardckpt.host.workers import Progress, ProgressCallback, run_parallel
 from shardckpt.host.workspace import Workspace
 from shardckpt.shards.locator import InFolder
@@ -45,13 +46,15 @@ class ShardWriter:
         self._threads = threads
         self._sources, self._workspace = sources, workspace
         self._compress, self._read_back = compress, read_back
-        self.nan_in: set[str] = set()
+        self._rechecks = Rechecks({})
+        self._linked_unread: dict[str, int] = {}  # when each was last checked
         self._stored: dict[int, StoredShard] = {}
         self._sizes = {source.number: source.size for source in sources}  # as stored, once that is known
         # A journal lets concurrent fsyncs return together. One filled slot waits, to keep the disk busy as they refill.
         self._disk = Semaphore(max(1, threads - 1))
 
     def write(self, to: Destination, progress: ProgressCallback | None = None, only_reuse: bool = False) -> None:
+        self._rechecks = Rechecks(self._workspace.trusted.linked_in(to.earlier))
         tracker = Progress(progress, sum(source.size for source in self._sources))
 
         def work(source: ShardSource) -> None:
@@ -80,7 +83,6 @@ class ShardWriter:
         if to.earlier and (record := source.known_record()) and (stored := self._reuse(record, to)):
             return stored
         shard = source.encode(scratch)
-        self.nan_in.update(shard.nan_in)
         if stored := self._reuse(shard.record, to):
             return stored
         if self._compress and not shard.record.compressed:
@@ -112,14 +114,25 @@ class ShardWriter:
             if entry is None:
                 continue
             if entry.size == record.size and (folder == to.folder or file.link_from(folder / record.name)):
-                trusted = self._workspace.trusted.holds(folder, record.name, entry) and not self._read_back
-                if trusted or self._is_intact(record, to.folder):
-                    if not trusted:
-                        file.sync()
+                if self._may_stay(record, to.folder, folder, entry):
                     return StoredShard(record, to.folder, reused=True)
             # Never written over: it may be a hard link into another checkpoint.
             file.remove()
         return None
+
+    def _may_stay(self, record: ShardRecord, folder: Location, origin: Location, entry: Entry) -> bool:
+        """For the file that is in `folder` now, and had `entry` in `origin`."""
+        trust = self._workspace.trusted.trust_in(origin, record.name, entry)
+        if trust and not (self._read_back or self._rechecks.is_due(record.name, trust)):
+            self._linked_unread[record.name] = trust.checked
+            return True
+
+        is_intact = self._is_intact(record, folder)
+        if is_intact and not trust:
+            (folder / record.name).sync()
+        elif trust and not is_intact:
+            log.warning("%s has changed on the disk, so it is written anew. Verify that run.", origin / record.name)
+        return is_intact
 
     def _is_intact(self, record: ShardRecord, folder: Location) -> bool:
         try:
@@ -130,9 +143,9 @@ class ShardWriter:
         return True
 
     def _note(self, source: ShardSource, stored: StoredShard) -> None:
-        record, folder, _ = stored
+        record, folder, is_reused = stored
         if entry := (folder / record.name).stat():
-            self._workspace.trusted.grant(folder, record.name, entry)
+            self._workspace.trusted.grant(folder, record.name, entry, is_reused, self._linked_unread.get(record.name))
         self._stored[source.number], self._sizes[source.number] = stored, record.size
         source.on_stored(stored)
 

@@ -22,9 +22,9 @@ _TORCH_FAMILIES = {_IMPLEMENTATION.sub("", name.lower()) for name in torch.optim
 def check_kind(plan: LoadPlan, optimizer: OptimizerKind, saved: dict[str, Any], path: Path) -> None:
     role = plan.role_at(path)
     saved_name = str(role.details.get("type", "")) if role else ""
-    if saved_name == optimizer.name and _have_one_form(optimizer, saved):
-        return
     ours, theirs = _settings(optimizer.param_groups), _settings(saved["param_groups"])
+    if saved_name == optimizer.name and _have_one_form(optimizer, saved) and not _are_namesakes(ours, theirs):
+        return
     is_unlike = bool(ours - theirs and theirs - ours)
     if not (saved_name or is_unlike) and _have_one_form(optimizer, saved):  # a converted file names no class
         return
@@ -47,11 +47,16 @@ def _can_go_on(optimizer: OptimizerKind, saved_name: str, ours: set[str], theirs
         )
     family = _IMPLEMENTATION.sub("", saved_name.lower())
     if family in families:
-        return True
+        return "adam" in family or not _are_namesakes(ours, theirs)  # the implementations of Adam have one state
     # A class that was renamed, or a subclass, has the settings that this one reads.
     if family in _TORCH_FAMILIES:
         return ours == theirs and _TORCH_FAMILIES.isdisjoint(families)
     return ours == theirs or (ours <= theirs and any(each in family for each in families))
+
+
+def _are_namesakes(ours: set[str], theirs: set[str]) -> bool:
+    """Two libraries' classes of one name, as Adafactor, each have several settings that the other lacks."""
+    return len(ours - theirs) > 1 and len(theirs - ours) > 1
 
 
 def _have_one_form(optimizer: OptimizerKind, saved: dict[str, Any]) -> bool:
