@@ -1,15 +1,15 @@
-"""A small save beside 10 checkpoints and beside 1,000, and what the search for NaN costs a large one."""
+"""A small save beside 10 checkpoints and beside 1,000, and what the scan for NaN and Inf costs a large one."""
 
 import itertools
-import time
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 import shardckpt
 from bench.measure import Settings, Timings, clear, interleaved, table, target
 from bench.states import training_state
-from shardckpt.shards.writing.nan import NanSample
+from shardckpt.shards.writing.non_finite import Scan
 
 SIZES = (10, 1000)
 RETENTIONS: dict[str, dict[str, Any]] = {
@@ -18,20 +18,20 @@ RETENTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def _share_of_the_nan_search(settings: Settings) -> float:
-    state, names_in, spent = training_state(settings.device, size=settings.size), NanSample.names_in, []
-
-    def timed(sample: NanSample, shard: memoryview) -> tuple[str, ...]:
-        start = time.thread_time()
-        found = names_in(sample, shard)
-        spent.append(time.thread_time() - start)
-        return found
-
-    NanSample.names_in = timed
-    (timings := Timings()).time("save", shardckpt.save, state, settings.folder / "large")
-    NanSample.names_in = names_in
-    clear(settings.folder / "large")
-    return sum(spent) / timings["save"]
+def _cost_of_the_scan(settings: Settings) -> None:
+    state, timings, folder = training_state(settings.device, size=settings.size), Timings(), settings.folder / "large"
+    scans = {"with the scan": Scan.findings, "without": lambda *_: ()}
+    for name in interleaved(scans, 3 * settings.repeats):
+        shardckpt.release_buffers()  # and with them the plan, which knows what has been scanned
+        with patch.object(Scan, "findings", scans[name]):
+            timings.time(name, shardckpt.save, state, folder)
+            clear(folder)
+            shardckpt.save_async(state, folder).result()
+            timings.time((name, "async"), shardckpt.save_async, state, folder, reuse=False).result()
+            clear(folder)
+    rows = [(name, timings[name], timings[name, "cpu"], timings[name, "async"]) for name in scans]
+    table(("GPT-2 with AdamW", "Save, s", "Its CPU, s", "save_async blocks, s"), rows)
+    target("save with the scan / without", timings["with the scan"] / timings["without"], at_most=1.1)
 
 
 def main(settings: Settings) -> None:
@@ -51,4 +51,4 @@ def main(settings: Settings) -> None:
     table(("", *(f"Beside {size:,}, ms" for size in SIZES)), rows)
     for name, few, many in rows:
         target(f"beside 1,000 / beside 10 ({name})", many / few, at_most=2)
-    target("search for NaN / a save of GPT-2", _share_of_the_nan_search(settings), at_most=0.02)
+    _cost_of_the_scan(settings)

@@ -1,4 +1,4 @@
-"""Saving a LoRA model again: the frozen base is hashed and linked."""
+"""Saving a LoRA model again: the frozen base is hashed and linked, and a part of it is read back."""
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -24,4 +24,4 @@ def main(settings: Settings) -> None:
     table(("GPT-2, rank 8", "Save, s", "MiB written"), [(name, timings[name], written[name] / MIB) for name in saves])
     allowed = 1.1 * 3 * sum(parameter.nbytes for parameter in trainable) + MIB
     target("written / (1.1 x trainable state + 1 MiB)", written["repeated"] / allowed, at_most=1)
-    target("first save / repeated", timings["first"] / timings["repeated"], at_least=5)
+    target("repeated save / first", timings["repeated"] / timings["first"], at_most=0.7)

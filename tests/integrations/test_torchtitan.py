@@ -1,6 +1,8 @@
 """torchtitan's real manager, optimizers and scheduler, on FSDP2."""
 
 import os
+import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -103,7 +105,9 @@ def second(folder, expected):
     with pytest.raises(CheckpointException, match="manifest is missing"):
         Job(1, run).loaded()
     options = {"fallback": folder / "spare"}
-    Job(0, folder / "spare").train(1)
+    with patch("shardckpt.run.space.is_short", lambda place, _: place.name == "lost"):
+        Job(0, folder / "lost", save_options=options).train(1)
+    shutil.rmtree(folder / "lost")
     assert Job(1, folder / "lost", save_options=options).loaded().progress["step"] == 1
     with pytest.raises(TypeError, match="'kept'"):
         Job(0, run, save_options={"kept": 1})

@@ -80,6 +80,7 @@ def test_a_subclass_resumes_a_folder_without_its_files(run, unbroken, caplog):
     for file in (run / "checkpoint-4").iterdir():
         if file.is_file() and file.name != "trainer_state.json":
             file.unlink()
+    (run / "checkpoint-4/step-00000004/amendment").touch()  # nor did it record their digests
     assert_same(train(run, True, kind=OurCounting), unbroken)
     assert "finds no state of its own" in caplog.text
 

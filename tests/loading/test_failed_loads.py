@@ -69,7 +69,9 @@ def test_a_checkpoint_that_is_deleted_once_it_has_been_checked_still_loads(run, 
     assert not run.exists() and len(os.listdir("/dev/fd")) == open_before
 
 
-def test_a_checkpoint_that_is_deleted_while_it_is_checked_changes_nothing(run, either_way, one_writer):
+def test_a_checkpoint_that_is_deleted_while_it_is_checked_changes_nothing(run, either_way, one_writer, monkeypatch):
+    for module in ("kept", "reader"):  # or all files might be open before the first is read
+        monkeypatch.setattr(f"shardckpt.shards.reading.{module}.FEWEST_UNCACHED_THREADS", 1)
     shardckpt.save(tensors(0, 5), run)
     with pytest.raises(shardckpt.ShardckptError):
         shardckpt.load(target := tensors(1, 5), run, progress=lambda *_: shutil.rmtree(run, ignore_errors=True))

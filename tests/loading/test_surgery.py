@@ -62,7 +62,7 @@ def test_names_that_match_nothing_are_refused_before_any_change(run):
         shardckpt.MismatchError, match=r"(?s)model.y: named in resize.*model.x: named in rename.*Nothing"
     ):
         shardckpt.load(network(1), run, rename={"model.x": "model.0"}, resize=["model.y"])
-    with pytest.raises(shardckpt.UsageError, match="rename maps"):
+    with pytest.raises(shardckpt.UsageError, match="rename is a dict"):
         shardckpt.load(network(1), run, rename=["model.x"])
 
 

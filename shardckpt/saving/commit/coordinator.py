@@ -38,6 +38,7 @@ class _Attempt:
     order: Write | None = None
     stored: frozenset[str] | None = None  # the shards that are there; None until the ranks have said
     has_made_room: bool = False
+    may_link: bool = True
     delay: float = 0
 
 
@@ -111,7 +112,7 @@ class Coordinator:
             home, self._step, run.next_sequence, [*run.folders, *run.foreign]
         )
         options.when_claimed(claim.folder)
-        earlier = self._run.folders_to_link_from(run, claim.folder) if options.reuse else []
+        earlier = self._run.folders_to_link_from(run, claim.folder) if options.reuse and attempt.may_link else []
         if not options.reuse and run.debris:
             claim.remove_content()  # it may hold links
         references = tuple(self._places.reference_to(folder.location) for folder in earlier)
@@ -183,6 +184,9 @@ class Coordinator:
                 return self._wait
             if not has_a_fallback and self._resort_to_the_spared():
                 return self._next_round
+        has_linked = attempt.order is not None and bool(attempt.order.earlier)
+        if isinstance(error, PermissionError) and has_linked and not self._commit.may_have_happened:
+            return self._start_over
         self._failures.append(failure := self._explained(attempt, error))
         if self._commit.may_have_happened or not has_a_fallback:
             self._give_space_back(error)
@@ -192,6 +196,13 @@ class Coordinator:
         log.warning("%s Going on in %s.", failure, fallback)
         self._move_to(fallback)
         return self._next_round
+
+    def _start_over(self) -> Write:
+        """Without the right to delete, a link to a damaged shard cannot make way. So it takes another folder."""
+        attempt = self._attempts[-1]
+        self._release()
+        attempt.claim, attempt.order, attempt.stored, attempt.may_link = None, None, None, False
+        return self._next_round()
 
     def _make_room(self) -> Write:
         attempt = self._attempts[-1]

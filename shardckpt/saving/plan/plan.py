@@ -24,6 +24,7 @@ class SavePlan:
     own_paths: dict[Path, Path]  # of what this rank stores for itself, in the checkpoint and in its own tree
     shards: tuple[ShardLayout, ...]
     unequal: tuple[str, ...]
+    packed_codes: frozenset[str]
     comparison: Comparison | None  # these two on the first rank
     tables: Tables | None
 

@@ -16,11 +16,12 @@ from shardckpt.saving.plan.cache import PlanCache
 from shardckpt.saving.plan.comparison import Comparison, Duties, Survey
 from shardckpt.saving.plan.outline import Holdings, Outline
 from shardckpt.saving.plan.plan import SavePlan, index_of, own_part, own_paths, own_pieces, shared_pieces
+from shardckpt.saving.plan.scanned import non_finite_in, packed_codes
 from shardckpt.saving.rank_state import RankState
 from shardckpt.shards.writing.binding import Binder
 from shardckpt.shards.writing.digests import SHORT_BYTES, TensorDigests
 from shardckpt.shards.writing.live import LiveShard
-from shardckpt.shards.writing.packing import non_finite_in, pack
+from shardckpt.shards.writing.packing import pack
 from shardckpt.text import dotted, log, some_of
 
 Begin = Callable[[list[int]], Order]
@@ -127,7 +128,10 @@ class Planning:
         own = own_pieces(own_part(outline, paths, rank), positions, rank)
         shards = pack(chain(shared_pieces(outline, assignment, rank), own), by_itemsize=self._compress)
         first_rank_s = self._comparison, self._tables
-        return SavePlan(assignment.token, outline.structure, duties, paths, shards, assignment.unequal, *first_rank_s)
+        codes = packed_codes(outline.state.tree)
+        return SavePlan(
+            assignment.token, outline.structure, duties, paths, shards, assignment.unequal, codes, *first_rank_s
+        )
 
     def _bound(self, plan: SavePlan) -> Draft[LiveShard]:
         """Attaches today's tensors and values to a plan that fits them."""
@@ -139,7 +143,6 @@ class Planning:
         )
         layouts = plan.shards
         shards = self._binder.shards(layouts, outline.tensors)
-        non_finite = partial(
-            non_finite_in, layouts, tuple(f"{dotted(path)}." for path in outline.state.optimizer_states)
-        )
+        optimizer_states = tuple(f"{dotted(path)}." for path in outline.state.optimizer_states)
+        non_finite = partial(non_finite_in, layouts, plan.packed_codes, optimizer_states)
         return Draft(shards, lambda records: [index_of(layouts, own_fields, records)], facts.manifest, non_finite)

@@ -14,10 +14,11 @@ from shardckpt.saving.plan.comparison import Comparison
 from shardckpt.saving.plan.outline import Outline, packed
 from shardckpt.saving.plan.own_part import OwnPart
 from shardckpt.saving.plan.plan import index_of, own_pieces, shared_pieces
+from shardckpt.saving.plan.scanned import non_finite_in, packed_codes
 from shardckpt.saving.rank_state import RankState
 from shardckpt.shards.writing.binding import Binder
 from shardckpt.shards.writing.live import LiveShard
-from shardckpt.shards.writing.packing import non_finite_in, pack
+from shardckpt.shards.writing.packing import pack
 
 
 def draft_for_all(
@@ -48,4 +49,5 @@ def draft_for_all(
         return [index_of(shards, part.fields, records[start:stop]) for shards, part, (start, stop) in by_rank]
 
     all_layouts = list(chain(*layouts))
-    return Draft(binder.shards(all_layouts, tensors), indexes, facts.manifest, partial(non_finite_in, all_layouts))
+    non_finite = partial(non_finite_in, all_layouts, packed_codes(shared.tree))
+    return Draft(binder.shards(all_layouts, tensors), indexes, facts.manifest, non_finite)

@@ -3,7 +3,6 @@
 Nothing here refers to a tensor or its memory, so the result can be kept for the next save.
 """
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -25,7 +24,6 @@ from shardckpt.shards.writing.non_finite import NonFinite, Scan, Stretch
 from shardckpt.shards.writing.sources import EncodedShard
 
 HEADER_ROOM = SLOT_BYTES - SHARD_BYTES
-_OWN_ENDING = re.compile(r"@rank\d+$")
 SMALL_BYTES = 1 << 20
 _KEY_CHARACTERS = 300
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 64 << 10, 4 << 20
@@ -94,16 +92,6 @@ class ShardLayout:
         spans = pairwise(accumulate(self.lengths, initial=len(self.header)))
         pairs = zip(self.pieces, spans, strict=True)
         return Scan(Stretch(piece.name, _use_of(piece.form), piece.form.dtype, *span) for piece, span in pairs)
-
-
-def non_finite_in(layouts: Iterable[ShardLayout], optimizer_states: tuple[str, ...] = ()) -> list[NonFinite]:
-    """`optimizer_states` are the beginnings of the names in optimizers' state dicts, whose tensors look like any."""
-    found: dict[NonFinite, None] = {}
-    for layout in layouts:
-        for name, use, has_nan in layout.non_finite:
-            use = int(Use.OPTIMIZER_STATE) if name.startswith(optimizer_states) else use
-            found[NonFinite(_OWN_ENDING.sub("", name), use, has_nan)] = None
-    return list(found)
 
 
 def _use_of(form: Form) -> Use:
