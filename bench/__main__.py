@@ -28,9 +28,12 @@ SUITES = (
     "gcs",
     "azure",
     "listings",
+    "latency",
     "cuda",
 )
-SIZED = "core, background, s3, gcs, azure, long_runs, ranks, release and dcp (1.5 by default), and in cuda (14)"
+SIZED = (
+    "core, background, s3, gcs, azure, long_runs, ranks, release and dcp (1.5 by default), latency (0.4) and cuda (14)"
+)
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from bench import round_trips
 from bench.measure import Settings, clear, extra_memory, in_fresh_processes, table, target
 from shardckpt.format import names
 from shardckpt.format.boxes import Box, Shape, flat_boxes, whole
@@ -103,11 +104,10 @@ def _commit(ranks: int, folder: Path) -> tuple[float, float]:
             file.truncate(size)  # sparse
     os.sync()
     start, location = time.perf_counter(), locate(folder)
-    assert location.list().keys() == files.keys()
+    assert location.names() == files.keys()
     manifest = Manifest("run", 1, 1, time.time(), None, (), 64 << 20, tuple(indexes), files, contents).to_bytes()
     (location / names.MANIFEST).write(manifest)
     location.sync()
-    assert Run(location.parent).last_good  # as retention does next
     return seconds + time.perf_counter() - start, len(manifest) / 1e6
 
 
@@ -138,3 +138,4 @@ def main(settings: Settings) -> None:
     table(("Ranks", "Plan and commit, s", "Manifest, MB", "One rank's load plan, s", "Its memory, MB"), rows)
     for what, column, limit in (("commit, s", 1, 5), ("load plan, s", 3, 2), ("load plan, MB", 4, 300)):
         target(f"{RANKS[-1]:,} ranks: {what}", rows[-1][column], at_most=limit)
+    round_trips.report(settings.folder)

@@ -17,6 +17,7 @@ import numpy as np
 from shardckpt.errors import UsageError
 from shardckpt.format import limits
 from shardckpt.storage.location import Location
+from shardckpt.storage.urls import with_options
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -65,12 +66,20 @@ def _is_group(value: Any) -> bool:
     return any(kind.__name__ == "ProcessGroup" for kind in type(value).__mro__) or (type(value) is int and value < 0)
 
 
+def _are_storage_options(value: Any) -> bool:
+    if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        return False
+    by_url = ["://" in key and isinstance(each, Mapping) for key, each in value.items()]
+    return all(by_url) or not any("://" in key for key in value)
+
+
 def _is_renaming(value: Any) -> bool:
     return isinstance(value, Mapping) and all(isinstance(path, str) and path for path in (*value, *value.values()))
 
 
 _PATHS = (str, os.PathLike, Location)
 _PATH = _instance("a path or a URL", *_PATHS)
+_PLACES, _SPARE_PLACES = ("dir", "src", "dst", "a", "b"), ("base", "config", "fallback", "reuse_from")
 _FLAG = _instance("True or False", Integral, np.bool_).or_none()
 _FLAGS = (
     *("alone", "async_save", "check_first", "check_space", "compress", "damaged", "dry_run", "force", "merge_lora"),
@@ -81,8 +90,8 @@ _DOTTED = _list_of('a list of dotted paths in the target, such as ["model.embed.
 
 _KINDS: dict[str, _Kind] = {
     **dict.fromkeys(_FLAGS, _FLAG),
-    **dict.fromkeys(("dir", "src", "dst", "a", "b"), _PATH),
-    **dict.fromkeys(("base", "config", "fallback", "reuse_from"), _PATH.or_none()),
+    **dict.fromkeys(_PLACES, _PATH),
+    **dict.fromkeys(_SPARE_PLACES, _PATH.or_none()),
     **dict.fromkeys(("adapter", "to"), _instance("a name", str).or_none()),
     **dict.fromkeys(("keep", "keep_every"), _whole_number(1).or_none()),
     **dict.fromkeys(("device_budget", "memory_budget", "rank"), _whole_number(0).or_none()),
@@ -100,14 +109,23 @@ _KINDS: dict[str, _Kind] = {
     "step": _Kind(
         "a number or a selector", lambda value: isinstance(value, str) or hasattr(value, "__index__")
     ).or_none(),
+    "storage_options": _Kind("a dict of fsspec's options, or of such dicts by URL", _are_storage_options).or_none(),
     "timeout": _Kind("a positive number of seconds", _is_timeout).or_none(),
     "wait_for_space": _Kind("a number of seconds", lambda value: _is_number(value, Real) and value >= 0),
 }
 
 
 def checked(arguments: Mapping[str, Any]) -> Any:
-    """The same arguments, with lists in the place of iterators, and Python's scalars in the place of NumPy's."""
-    return {name: _checked(name, value) for name, value in arguments.items()}
+    """The same arguments, with lists in the place of iterators, and Python's scalars in the place of NumPy's.
+
+    Each URL among them carries the `storage_options` from here on.
+    """
+    found = {name: _checked(name, value) for name, value in arguments.items()}
+    if options := found.get("storage_options"):
+        found.update({name: with_options(found[name], options) for name in found.keys() & {*_PLACES, *_SPARE_PLACES}})
+        if "sources" in found:
+            found["sources"] = [with_options(each, options) for each in found["sources"]]
+    return found
 
 
 def checked_save_options(save_options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -121,7 +139,8 @@ def _checked(name: str, value: Any) -> Any:
     if isinstance(value, Iterator) and name in ("keys", "only", "resize", "skip", "sources"):
         value = list(value)
     if not kind.fits(value):
-        given = f"this {type(value).__name__}" if "://" in repr(value) else f"{value!r:.80}"  # a URL may hold a secret
+        may_be_secret = name == "storage_options" or "://" in repr(value)
+        given = f"this {type(value).__name__}" if may_be_secret else f"{value!r:.80}"
         raise UsageError(f"{name} is {kind.description}, not {given}.")
     return value.item() if isinstance(value, np.generic) else value
 

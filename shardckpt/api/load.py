@@ -17,7 +17,7 @@ from shardckpt.loading.options import ReadOptions
 from shardckpt.run.selectors import selector
 from shardckpt.state.target import Target
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import PathLike, locate, locate_physically
+from shardckpt.storage.location import PathLike, StorageOptions, locate, locate_physically
 
 
 class LoadOptions(TypedDict, total=False):
@@ -30,6 +30,7 @@ class LoadOptions(TypedDict, total=False):
     rank: int | None
     check_first: bool
     fallback: PathLike | None
+    storage_options: StorageOptions
     progress: ProgressCallback | None
     group: Any
     alone: bool
@@ -74,7 +75,8 @@ def _load(
     session = current_session()
     team = team_for(call, session.store_clients, options)
     with session.one_at_a_time, team, ExitStack() as stack, paused_collection():
-        options = checked({**options, "dir": dir, "step": step})
+        options = arguments = checked({**options, "dir": dir, "step": step})
+        dir = arguments["dir"]
         stack.enter_context(explaining(f"load from {locate(dir)}"))
         fallback = options.get("fallback")
         read_options = ReadOptions(

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from shardckpt.data.workers import workers_ignoring
 from shardckpt.ranks.job import is_distributed
+from shardckpt.state.pytorch import device_types_of
 
 
 class Preemption:
@@ -42,10 +43,20 @@ class Preemption:
         """True on all ranks at the same call, once a signal has reached any. It costs one small all-reduce."""
         if not is_distributed():
             return self._caught
-        on_cpu = (
-            any(backend in dist.get_backend(self._group) for backend in ("gloo", "mpi"))
-            or not torch.cuda.is_available()
-        )
-        flag = torch.tensor([int(self._caught)], device="cpu" if on_cpu else "cuda")
+        flag = torch.tensor([int(self._caught)], device=_device_for(self._group or dist.group.WORLD))
         dist.all_reduce(flag, dist.ReduceOp.MAX, self._group)
         return bool(flag.item())
+
+
+def _device_for(group: Any) -> torch.device:
+    kinds = device_types_of(group)
+    if not kinds or "cpu" in kinds:
+        return torch.device("cpu")
+    if group.bound_device_id is not None:
+        return group.bound_device_id
+    # The current device is the first in a script that never sets it, and only moves its model.
+    module = torch.get_device_module(kinds[0])
+    index = module.current_device()
+    if index == 0 and not module.memory_allocated(0):
+        index = max(range(module.device_count()), key=module.memory_allocated)
+    return torch.device(kinds[0], index)

@@ -16,7 +16,7 @@ from shardckpt.loading.whole import Placing, materialize
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import selector
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import PathLike, locate
+from shardckpt.storage.location import PathLike, StorageOptions, locate
 from shardckpt.text import log
 
 
@@ -32,6 +32,7 @@ def read(
     device: torch.device | str | int = "cpu",
     fallback: PathLike | None = None,
     progress: ProgressCallback | None = None,
+    storage_options: StorageOptions = None,
 ) -> Any:
     """The newest intact checkpoint's tree, with whole tensors on `device`, and the floating ones as `dtype`.
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from shardckpt.api.arguments import checking
-from shardckpt.api.session import session_after_saves_to
+from shardckpt.api.session import current_session, session_after_saves_to
 from shardckpt.format import names
 from shardckpt.run import claims
 from shardckpt.run.folders import Checkpoint, Committed
@@ -12,13 +12,16 @@ from shardckpt.run.pins import DEFAULT_PIN, add_pin, move_pin, pin_file
 from shardckpt.run.selectors import again_if_pruned, one_checkpoint, selector
 from shardckpt.run.trainer.output import run_at
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import PathLike, locate
+from shardckpt.storage.location import PathLike, StorageOptions, locate
 
 
 @checking
-def checkpoints(dir: PathLike, *, fallback: PathLike | None = None) -> list[Checkpoint]:
+def checkpoints(
+    dir: PathLike, *, fallback: PathLike | None = None, storage_options: StorageOptions = None
+) -> list[Checkpoint]:
     """Every folder of a run: those without a manifest, then the committed ones from the oldest to the newest."""
     location = locate(dir)
+    current_session().runs.wait_for_tidying()
     with explaining(f"list {location}"):
         run = run_at(location, locate(fallback) if fallback else None)
         if not run.folders and (run.names or not location.stat()):
@@ -31,6 +34,7 @@ def checkpoints(dir: PathLike, *, fallback: PathLike | None = None) -> list[Chec
 def delete_run(dir: PathLike) -> None:
     """Deletes a whole run. Trainers keep each checkpoint in a run of its own, and decide themselves when it goes."""
     location = locate(dir)
+    current_session().runs.wait_for_tidying()
     with explaining(f"delete {location}"):
         if location.is_link:
             return location.remove()
@@ -40,7 +44,9 @@ def delete_run(dir: PathLike) -> None:
 
 
 @checking
-def pin(dir: PathLike, *, step: int | str | None = None, label: str = DEFAULT_PIN) -> Path | str:
+def pin(
+    dir: PathLike, *, step: int | str | None = None, label: str = DEFAULT_PIN, storage_options: StorageOptions = None
+) -> Path | str:
     """Exempts a checkpoint from pruning. A `label` such as "best" moves here from the checkpoint that had it."""
     location = locate(dir)
     scanner = session_after_saves_to(location).runs.scanner
@@ -60,7 +66,7 @@ def pin(dir: PathLike, *, step: int | str | None = None, label: str = DEFAULT_PI
 
 
 @checking
-def unpin(dir: PathLike, *, step: int | str | None = None) -> Path | str:
+def unpin(dir: PathLike, *, step: int | str | None = None, storage_options: StorageOptions = None) -> Path | str:
     """Removes all of a checkpoint's pins."""
     location = locate(dir)
     scanner = session_after_saves_to(location).runs.scanner

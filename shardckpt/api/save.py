@@ -27,7 +27,7 @@ from shardckpt.saving.places import Places
 from shardckpt.saving.rank_state import state_of
 from shardckpt.state.target import Target
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import PathLike, locate
+from shardckpt.storage.location import PathLike, StorageOptions, locate
 
 
 class SaveOptions(TypedDict, total=False):
@@ -46,6 +46,7 @@ class SaveOptions(TypedDict, total=False):
     check_space: bool
     wait_for_space: float
     fallback: PathLike | None
+    storage_options: StorageOptions
     progress: ProgressCallback | None
     group: Any
     alone: bool
@@ -110,7 +111,8 @@ def _save_target(
 
 
 def checked_options(session: Session, options: SaveOptions, dir: PathLike) -> WriteOptions:
-    options = checked({**options, "dir": dir})
+    options = arguments = checked({**options, "dir": dir})
+    dir = arguments["dir"]
     fallback, reuse_from = options.get("fallback"), options.get("reuse_from")
     retention = Retention.of(options.get("keep"), options.get("keep_every"), options.get("keep_best"))
     output = dir if isinstance(dir, OutputDir) else None

@@ -15,7 +15,7 @@ from shardckpt.host.workspace import Workspace
 from shardckpt.ranks.clients import StoreClients
 from shardckpt.ranks.team import Team
 from shardckpt.saving.background.pending import OneAtATime
-from shardckpt.saving.commit.run_view import RunHistory
+from shardckpt.saving.commit.history import RunHistory
 from shardckpt.saving.commit.transaction import Transaction
 from shardckpt.saving.options import WriteOptions
 from shardckpt.saving.plan.cache import PlanCache
@@ -32,7 +32,7 @@ class Session:
         self.workspace = Workspace()
         self.store_clients = StoreClients()
         self.plans = PlanCache()
-        self.runs = RunHistory()
+        self.runs = RunHistory(is_lasting=True)
         self.calls: Counter[object] = Counter()  # of each copy and conversion in a job
         self.inherited_job: object = None  # the default process group, where that is a parent's
 
@@ -62,6 +62,7 @@ def current_session() -> Session:
 def session_after_saves_to(*locations: Location | None) -> Session:
     """For calls that read or change a run: they should see what a background save is about to commit there."""
     _session.one_at_a_time.wait_for(*locations)
+    _session.runs.wait_for_tidying()
     return _session
 
 
@@ -75,6 +76,7 @@ def reset_session() -> None:
 def wait() -> None:
     """Waits for the pending background save, and raises its error unless that was already taken from its future."""
     with _session.one_at_a_time:
+        _session.runs.wait_for_tidying()
         _session.one_at_a_time.raise_unobserved_failure()
 
 
@@ -87,6 +89,7 @@ def release_buffers() -> None:
 
 def _end_threads() -> None:
     _session.one_at_a_time.finish()
+    _session.runs.wait_for_tidying()
     if multiprocessing.parent_process():  # which may end without atexit
         _fail_if_a_save_has(at_once=True)
 

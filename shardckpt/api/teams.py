@@ -13,7 +13,7 @@ from shardckpt.ranks.clients import StoreClients
 from shardckpt.ranks.job import is_distributed
 from shardckpt.ranks.store_team import StoreTeam
 from shardckpt.ranks.team import DEFAULT_TIMEOUT, Team
-from shardckpt.state.pytorch import default_store
+from shardckpt.state.pytorch import default_store, has_a_store
 
 
 def seconds_of(timeout: float | timedelta | None) -> float:
@@ -45,4 +45,4 @@ def shared_store(session: Session) -> Any:
     """None without other ranks, and in a forked child of one, which must leave its parent's connection alone."""
     if not is_distributed() or dist.get_world_size() == 1 or dist.group.WORLD is session.inherited_job:
         return None
-    return default_store()
+    return default_store() if has_a_store() else None

@@ -1,7 +1,7 @@
 """A committed checkpoint, open for reading: its tree, and where each box of each tensor is."""
 
-import threading
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from shardckpt.format.envelope import natural, parsing, typed
 from shardckpt.format.index import Index, Piece, ShardRecord, index_name
 from shardckpt.format.manifest import Layout, Manifest, Role, TensorRecord, parse_dtype, parse_roles, parse_tensors
 from shardckpt.format.values import Path, Tree, decode
+from shardckpt.host.fan_out import fan_out
 from shardckpt.host.workspace import Workspace
 from shardckpt.shards.locator import InFolder, ShardLocator
 from shardckpt.shards.reading.reader import size_problem
@@ -26,9 +27,10 @@ class IncompleteFileError(DamagedError):
     """A file is missing or has the wrong size. On a network mount, another machine may already see it whole."""
 
 
-def read_metadata(file: Location, size: int) -> bytes:
+def read_metadata(file: Location, size: int, spare: int = 0) -> bytes:
+    """With `spare` bytes more, a file that is too long shows."""
     limits.enforce(f"The size of {file} in bytes", size, limits.METADATA_STORED_BYTES)
-    return file.read(size)
+    return file.read(size + spare)
 
 
 class _Contents(NamedTuple):
@@ -50,7 +52,6 @@ class OpenCheckpoint:
         self._indexes: dict[int, Index] = {}
         self._own_values: dict[int, dict[Path, Tree]] = {}
         self._writers: dict[tuple[int, Box], tuple[Layout, list[int]]] = {}  # by its id, which it keeps taken
-        self._lock = threading.Lock()
 
     @cached_property
     def _contents(self) -> "_Contents":
@@ -103,35 +104,47 @@ class OpenCheckpoint:
 
     def index_bytes(self, rank: int) -> bytes:
         file = self.locator.locate(self.manifest.indexes[rank])
-        self.require([file.name])
+        size = self.manifest.files[file.name]
+        with suppress(FileNotFoundError, IsADirectoryError):
+            if index_name(data := read_metadata(file, size, spare=1)) == file.name:
+                return data
+        self.require([file.name])  # which also makes a network mount look again
         try:
-            data = read_metadata(file, self.manifest.files[file.name])
+            data = read_metadata(file, size)
         except FileNotFoundError:
             raise DamagedError(f"{file} is missing.") from None
         if index_name(data) != file.name:
             raise DamagedError(f"{file} is corrupt: it does not match its digest.")
         return data
 
+    def read_indexes(self, wanted: Iterable[tuple[StoredTensor, Box]]) -> None:
+        """Side by side, those that list these boxes. `pieces` would read one after another."""
+        if self.ranks > len(self._indexes) + 1:
+            ranks = {rank for tensor, box in wanted if 0 not in box.size for rank in self._writers_for(tensor, box)}
+            fan_out(self.folder, self.index, sorted(ranks - self._indexes.keys()))
+
     def index(self, rank: int) -> Index:
-        with self._lock:
-            if rank not in self._indexes:
-                file = self.folder / self.manifest.indexes[rank]
-                index = Index.parse(self.index_bytes(rank), file)
-                for shard in index.shards:
-                    if self.manifest.files.get(shard.name) != shard.size:
-                        raise DamagedError(f"{file} is malformed: the manifest does not list its shard {shard.name}.")
-                self._indexes[rank] = index
-            return self._indexes[rank]
+        if rank not in self._indexes:
+            file = self.folder / self.manifest.indexes[rank]
+            index = Index.parse(self.index_bytes(rank), file)
+            for shard in index.shards:
+                if self.manifest.files.get(shard.name) != shard.size:
+                    raise DamagedError(f"{file} is malformed: the manifest does not list its shard {shard.name}.")
+            self._indexes.setdefault(rank, index)  # another thread may have read it too
+        return self._indexes[rank]
 
     def shards(self, ranks: Iterable[int]) -> list[ShardRecord]:
-        return [shard for rank in ranks for shard in self.index(rank).shards]
+        return [shard for index in fan_out(self.folder, self.index, ranks) for shard in index.shards]
 
     def require(self, files: Iterable[str]) -> None:
         """Raises unless these files are there at their full size."""
-        for name in files:
+
+        def require_one(name: str) -> None:
             file, size = self.locator.locate(name), self.manifest.files[name]
             if size_problem(file, file.stat(), size) and (problem := size_problem(file, file.stat_afresh(), size)):
                 raise IncompleteFileError(problem)
+
+        fan_out(self.folder, require_one, files)
 
     def own_values(self, rank: int) -> dict[Path, Tree]:
         """What that rank stored for itself, by the paths of `copies`."""
@@ -170,12 +183,9 @@ class OpenCheckpoint:
         """The pieces that hold `box`, each with its part of it. Only the indexes that list one are read."""
         if 0 in box.size:
             return []
-        key = (id(tensor.layout), box)
-        if key not in self._writers:
-            self._writers[key] = tensor.layout, self._writers_of(tensor, box)
         itemsize = ITEMSIZE[tensor.dtype]
         found = []
-        for rank in self._writers[key][1]:
+        for rank in self._writers_for(tensor, box):
             for piece in (self._indexes.get(rank) or self.index(rank)).pieces.get(tensor.number, ()):
                 sound = len(piece.box.size) == len(piece.box.offset) == len(box.size)
                 if not sound or piece.length != piece.box.volume * itemsize or piece.start % itemsize:
@@ -185,6 +195,12 @@ class OpenCheckpoint:
         if not tiles([region for _, region in found], box):
             raise DamagedError(f"{self.folder} is malformed: its pieces do not cover tensor {tensor.number} exactly.")
         return found
+
+    def _writers_for(self, tensor: StoredTensor, box: Box) -> list[int]:
+        key = (id(tensor.layout), box)
+        if key not in self._writers:
+            self._writers[key] = tensor.layout, self._writers_of(tensor, box)
+        return self._writers[key][1]
 
     def _writers_of(self, tensor: StoredTensor, box: Box) -> list[int]:
         overlaps = [(rank, overlap) for rank, part in tensor.layout.boxes if (overlap := intersect(part, box))]

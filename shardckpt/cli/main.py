@@ -3,16 +3,20 @@
 import gc
 import logging
 import sys
-from typing import Annotated
+from contextlib import suppress
+from json import loads
+from typing import Annotated, Any
 
 import typer
 
 import shardckpt
+from shardckpt.api.arguments import checked
 from shardckpt.cli import display, reports
 from shardckpt.cli.display import as_json, progress_bar, say
 from shardckpt.errors import DamagedError, ShardckptError, StorageError
 from shardckpt.run.selectors import selector
 from shardckpt.storage.location import locate
+from shardckpt.storage.urls import with_options
 from shardckpt.text import log, printable
 
 FOUND_DAMAGE, BAD_REQUEST, STORAGE_FAILED = 1, 2, 3
@@ -41,6 +45,18 @@ Force = Annotated[bool, typer.Option("--force", help="Replace existing files, or
 NoCheckSpace = Annotated[bool, typer.Option("--no-check-space", help="Write even if the disk says that it is full.")]
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        return checked({"storage_options": loads(text)})["storage_options"]
+    raise typer.BadParameter("It is no JSON object.")
+
+
+StorageOptions = Annotated[
+    Any,
+    typer.Option(parser=_json_object, metavar="JSON", help="fsspec's options for the URLs, or such objects by URL."),
+]
+
+
 def _show_version(is_asked: bool) -> None:
     if is_asked:
         from importlib.metadata import version
@@ -57,31 +73,32 @@ def _options(
 
 
 @app.command()
-def ls(run: RunFolder, fallback: Fallback = None, json: Json = False) -> None:
+def ls(run: RunFolder, fallback: Fallback = None, storage_options: StorageOptions = None, json: Json = False) -> None:
     """List a run's checkpoints, the newest last."""
-    found = shardckpt.checkpoints(run, fallback=fallback)
+    found = shardckpt.checkpoints(run, fallback=fallback, storage_options=storage_options)
     if json:
         return as_json(found)
     reports.show_checkpoints(found, None if fallback else run)
 
 
 @app.command()
-def inspect(path: AnySource, step: Step = None, json: Json = False) -> None:
+def inspect(path: AnySource, step: Step = None, storage_options: StorageOptions = None, json: Json = False) -> None:
     """Show a checkpoint's tree, with shapes, dtypes and sizes."""
     from shardckpt.cli.inspect import describe, show
 
-    (as_json if json else show)(describe(locate(path), selector(step)))
+    (as_json if json else show)(describe(locate(with_options(path, storage_options)), selector(step)))
 
 
 @app.command()
 def verify(
     path: AnySource,
     step: Annotated[str | None, typer.Option(help=f"Only this one, not all: {_SELECTORS}.")] = None,
+    storage_options: StorageOptions = None,
     json: Json = False,
 ) -> None:
     """Read every byte, and report everything that is wrong."""
     with progress_bar("Verifying") as progress:
-        result = shardckpt.verify(path, step=step, progress=progress)
+        result = shardckpt.verify(path, step=step, progress=progress, storage_options=storage_options)
     if json:
         as_json({"ok": result.ok, **vars(result)})
     else:
@@ -109,6 +126,7 @@ def convert(
     compress: Compress = False,
     force: Force = False,
     no_check_space: NoCheckSpace = False,
+    storage_options: StorageOptions = None,
     json: Json = False,
 ) -> None:
     """Convert between runs, torch files, DeepSpeed, DCP, safetensors, Hugging Face and PEFT."""
@@ -130,6 +148,7 @@ def convert(
             force=force,
             check_space=not no_check_space,
             progress=progress,
+            storage_options=storage_options,
         )
     (as_json if json else reports.show_conversion)(result)
 
@@ -144,6 +163,7 @@ def average(
     compress: Compress = False,
     force: Force = False,
     no_check_space: NoCheckSpace = False,
+    storage_options: StorageOptions = None,
     json: Json = False,
 ) -> None:
     """Write the mean of several checkpoints' weights."""
@@ -158,6 +178,7 @@ def average(
             force=force,
             check_space=not no_check_space,
             progress=progress,
+            storage_options=storage_options,
         )
     (as_json if json else reports.show_conversion)(result)
 
@@ -168,19 +189,22 @@ def cp(
     dst: Annotated[str, typer.Argument(help="The run folder or URL to copy into.")],
     step: Step = None,
     no_check_space: NoCheckSpace = False,
+    storage_options: StorageOptions = None,
     json: Json = False,
 ) -> None:
     """Copy one checkpoint, verified. Repeat the command to finish an interrupted copy."""
     with progress_bar("Copying") as progress:
-        result = shardckpt.copy(src, dst, step=step, check_space=not no_check_space, progress=progress)
+        result = shardckpt.copy(
+            src, dst, step=step, check_space=not no_check_space, progress=progress, storage_options=storage_options
+        )
     (as_json if json else reports.show_copy)(result)
 
 
 @app.command()
-def diff(a: str, b: str, json: Json = False) -> None:
+def diff(a: str, b: str, storage_options: StorageOptions = None, json: Json = False) -> None:
     """Show which tensors and values differ between two checkpoints, and by how much."""
     with progress_bar("Comparing") as progress:
-        differences = shardckpt.diff(a, b, progress=progress)
+        differences = shardckpt.diff(a, b, progress=progress, storage_options=storage_options)
     if json:
         as_json(differences)
     else:
@@ -201,12 +225,20 @@ def prune(
     damaged: Annotated[bool, typer.Option("--damaged", help="Delete damaged checkpoints too.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be deleted.")] = False,
     fallback: Fallback = None,
+    storage_options: StorageOptions = None,
     json: Json = False,
 ) -> None:
     """Delete debris and old checkpoints. The newest intact one and pinned ones always stay."""
     best = dict(map(_best_and_count, keep_best or ()))
     gone = shardckpt.prune(
-        run, keep=keep, keep_every=keep_every, keep_best=best, damaged=damaged, dry_run=dry_run, fallback=fallback
+        run,
+        keep=keep,
+        keep_every=keep_every,
+        keep_best=best,
+        damaged=damaged,
+        dry_run=dry_run,
+        fallback=fallback,
+        storage_options=storage_options,
     )
     if json:
         return as_json({"dry_run": dry_run, "deleted": gone})
@@ -221,17 +253,18 @@ def pin(
     run: RunFolder,
     step: Step = None,
     label: Annotated[str, typer.Option(help='Any label but "kept" moves here from where it was.')] = "kept",
+    storage_options: StorageOptions = None,
     json: Json = False,
 ) -> None:
     """Exempt a checkpoint from pruning."""
-    path = shardckpt.pin(run, step=step, label=label)
+    path = shardckpt.pin(run, step=step, label=label, storage_options=storage_options)
     return as_json({"path": path}) if json else say(f"Pinned {path}.")
 
 
 @app.command()
-def unpin(run: RunFolder, step: Step = None, json: Json = False) -> None:
+def unpin(run: RunFolder, step: Step = None, storage_options: StorageOptions = None, json: Json = False) -> None:
     """Remove a checkpoint's pins."""
-    path = shardckpt.unpin(run, step=step)
+    path = shardckpt.unpin(run, step=step, storage_options=storage_options)
     return as_json({"path": path}) if json else say(f"Unpinned {path}.")
 
 

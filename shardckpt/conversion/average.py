@@ -18,7 +18,7 @@ from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import again_if_pruned
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import PathLike, locate
+from shardckpt.storage.location import PathLike, StorageOptions, locate
 
 
 @checking
@@ -33,6 +33,7 @@ def average(
     force: bool = False,
     check_space: bool = True,
     progress: ProgressCallback | None = None,
+    storage_options: StorageOptions = None,
 ) -> ConvertResult:
     """A run stands for its newest checkpoint. The step, the config and any counters are those of the last source."""
     origins = list(map(locate, sources))

@@ -27,7 +27,7 @@ from shardckpt.run.folders import Committed
 from shardckpt.run.numbers import step_number
 from shardckpt.run.selectors import again_if_pruned, selector
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import Location, PathLike, locate
+from shardckpt.storage.location import Location, PathLike, StorageOptions, locate
 
 
 @checking
@@ -49,6 +49,7 @@ def convert(
     force: bool = False,
     check_space: bool = True,
     progress: ProgressCallback | None = None,
+    storage_options: StorageOptions = None,
 ) -> ConvertResult:
     """Converts a run or a foreign checkpoint. `step` chooses among a run's checkpoints, or numbers a foreign one."""
     origin, step = locate(src), selector(step)

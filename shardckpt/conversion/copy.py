@@ -29,7 +29,7 @@ from shardckpt.saving.places import Places
 from shardckpt.shards.writing.sources import FileShard, StoredShard
 from shardckpt.storage.access import Audience, audience_of
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import Location, PathLike, locate
+from shardckpt.storage.location import Location, PathLike, StorageOptions, locate
 
 
 @checking
@@ -40,6 +40,7 @@ def copy(
     step: int | str | None = None,
     check_space: bool = True,
     progress: ProgressCallback | None = None,
+    storage_options: StorageOptions = None,
 ) -> SaveResult:
     """Copies one checkpoint into the run folder `dst`. Every byte is checked when read and read back when written."""
     origin, destination, step = locate(src), locate(dst), selector(step)

@@ -11,11 +11,13 @@ from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import again_if_pruned
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import PathLike, locate
+from shardckpt.storage.location import PathLike, StorageOptions, locate
 
 
 @checking
-def diff(a: PathLike, b: PathLike, *, progress: ProgressCallback | None = None) -> list[Difference]:
+def diff(
+    a: PathLike, b: PathLike, *, progress: ProgressCallback | None = None, storage_options: StorageOptions = None
+) -> list[Difference]:
     """Compares whatever convert reads; of a run, the newest. How they are split over ranks does not matter."""
     sides = locate(a), locate(b)
     workspace = session_after_saves_to(*sides).workspace

@@ -17,7 +17,7 @@ from shardckpt.run.retention import KeepBest, Retention
 from shardckpt.run.trainer.output import TrainerOutput, outer_of, run_at
 from shardckpt.run.trainer.stock import STATE_FILE
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import PathLike, locate
+from shardckpt.storage.location import PathLike, StorageOptions, locate
 
 
 @checking
@@ -30,6 +30,7 @@ def prune(
     damaged: bool = False,
     dry_run: bool = False,
     fallback: PathLike | None = None,
+    storage_options: StorageOptions = None,
 ) -> list[Path | str]:
     """Deletes debris and the checkpoints that `keep`, `keep_every` and `keep_best` do not cover. Returns their folders.
 

@@ -9,7 +9,7 @@ from shardckpt.run.selectors import selector
 from shardckpt.run.trainer.output import means_its_model, run_at
 from shardckpt.run.verify import Finding, VerifyResult, verify_run
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import Location, PathLike, locate
+from shardckpt.storage.location import Location, PathLike, StorageOptions, locate
 from shardckpt.text import dotted
 
 
@@ -19,7 +19,13 @@ def is_run(location: Location) -> bool:
 
 
 @checking
-def verify(dir: PathLike, *, step: int | str | None = None, progress: ProgressCallback | None = None) -> VerifyResult:
+def verify(
+    dir: PathLike,
+    *,
+    step: int | str | None = None,
+    progress: ProgressCallback | None = None,
+    storage_options: StorageOptions = None,
+) -> VerifyResult:
     """Checks every checkpoint of a run, one checkpoint, or a foreign file or folder. Damage is returned, not raised."""
     location = locate(dir)
     workspace = session_after_saves_to(location).workspace

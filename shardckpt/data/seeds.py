@@ -12,7 +12,7 @@ from shardckpt.ranks.job import is_distributed
 from shardckpt.ranks.team import DEFAULT_TIMEOUT
 from shardckpt.state.pytorch import default_store
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.25
 _PATIENCE_SECONDS = 60  # with rank 0, where it is in another group and may never make such a loader
 
 

@@ -10,6 +10,7 @@ class Dtype(NamedTuple):
 
 DTYPES = {
     "bool": Dtype(1, "BOOL"),
+    "bcomplex32": Dtype(4, None),
     "complex32": Dtype(4, None),
     "complex64": Dtype(8, None),
     "complex128": Dtype(16, None),

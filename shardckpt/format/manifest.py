@@ -165,6 +165,7 @@ class Summary(NamedTuple):
     needs_upgrade: str | None = None  # why only the first five fields are known
     worst_turned: int | None = None
     saved_for: bytes = b""
+    file_count: int = 0
 
     @property
     def has_diverged(self) -> bool:
@@ -198,6 +199,7 @@ def summarize(data: bytes, file: object) -> tuple[Summary, dict[str, int]]:
         unequal=manifest.unequal,
         worst_turned=manifest.worst_turned,
         saved_for=manifest.saved_for,
+        file_count=len(manifest.files),
     )
     return summary, manifest.files
 

@@ -40,15 +40,15 @@ class CheckpointIO(TorchCheckpointIO):
         self._saves.previous = path
 
     def load_checkpoint(self, path: PathLike, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        if is_folder(path):
-            checkpoint = shardckpt.read(path)
+        if is_folder(folder := self._saves.with_options(path)):
+            checkpoint = shardckpt.read(folder)
             refuse_unused_hyperparameters(checkpoint, path)
             return checkpoint
         return super().load_checkpoint(path, *args, **kwargs)
 
     def remove_checkpoint(self, path: PathLike) -> None:
         self._saves.forget(path)
-        if is_folder(path) and not os.path.islink(path):
-            delete_run(path)
+        if is_folder(folder := self._saves.with_options(path)) and not os.path.islink(path):
+            delete_run(folder)
         else:
             super().remove_checkpoint(path)

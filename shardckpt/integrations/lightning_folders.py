@@ -10,6 +10,7 @@ from shardckpt.format.digests import digest
 from shardckpt.frameworks import omegaconf
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
+from shardckpt.storage.urls import with_options
 
 _HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _THEIR_CLASSES = ("hparams_type", "datamodule_hparams_type")
@@ -28,6 +29,10 @@ class Saves:
         step = checkpoint.get("global_step")
         usual = {"step": step if type(step) is int else None, "keep": 1, "reuse_from": self.previous}
         return {**usual, **self._options, **(storage_options or {})}
+
+    def with_options(self, path: PathLike) -> PathLike:
+        """For the calls beside the saves."""
+        return with_options(path, self._options.get("storage_options"))
 
     def forget(self, path: PathLike) -> None:
         if path == self.previous:

@@ -17,6 +17,7 @@ from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.integrations.dcp import Reader, Writer
 from shardckpt.run import beside
 from shardckpt.run.listing import Run
+from shardckpt.run.scanning import Scanner
 from shardckpt.run.selectors import one_checkpoint
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import locate
@@ -76,7 +77,7 @@ class LoadStrategy(torch_dist.TorchDistLoadShardedStrategy):
             return super().load(sharded_state_dict, checkpoint_dir)
         folder = locate(checkpoint_dir)
         with explaining(f"load from {folder}"):  # Megatron has read its own file by now, and checked nothing
-            beside.require_intact(one_checkpoint(Run(folder), None), root=folder)
+            beside.require_intact(one_checkpoint(Run(folder, scanner=Scanner(closely=False)), None), root=folder)
         tensors = [each for each in nested_values(sharded_state_dict) if isinstance(each, ShardedTensor)]
         planner = _InPlacePlanner(
             shapes_validation_sharded_tensors=[each for each in tensors if not each.allow_shape_mismatch],

@@ -26,7 +26,7 @@ class Choice(Search[Committed]):
         step: Selector,
         has_diverged: Callable[[Committed], bool] | None = None,
     ) -> None:
-        self.run = run_at(location, fallback)
+        self.run = run_at(location, fallback, closely=False)
         super().__init__(self.run.committed)
         self._fallback, self._step = fallback, step
         self._is_exact = step is not None or self.run.is_one_checkpoint
@@ -112,5 +112,5 @@ class Choice(Search[Committed]):
         self._rescans += 1
         if self._rescans > RESCANS or self.run.is_one_checkpoint:
             raise deleted_meanwhile(checkpoint)
-        self.run = run_at(self.run.location, self._fallback)
+        self.run = run_at(self.run.location, self._fallback, closely=False)
         self.newest_first = self.run.committed

@@ -3,20 +3,35 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from shardckpt.errors import DamagedError, MismatchError, StorageError, UsageError
 from shardckpt.loading.choice import Choice
-from shardckpt.loading.messages import Check, Damaged, Loaded, Prepare, Prepared, Read, Restore, Unlike
+from shardckpt.loading.messages import (
+    Check,
+    Damaged,
+    Loaded,
+    PassOn,
+    Prepare,
+    Prepared,
+    Read,
+    ReadTheRest,
+    Restore,
+    Share,
+    Unlike,
+)
 from shardckpt.loading.options import ReadOptions
 from shardckpt.loading.plan.collectives import agreed_on
 from shardckpt.loading.plan.findings import LISTED_PROBLEMS
-from shardckpt.run.folders import Committed, path_below
+from shardckpt.loading.sharing.needs import circles_among
+from shardckpt.ranks.team import Team
+from shardckpt.run.folders import Committed, entries_of, path_below
 from shardckpt.run.fresh import is_fresh
 from shardckpt.state.tensors import sums
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.location import Location
-from shardckpt.text import shown
+from shardckpt.text import log, shown
 
 TOUCHED = "Part of the target has been overwritten, so do not train on it."
 UNTOUCHED = "Nothing was changed."
@@ -24,9 +39,10 @@ UNTOUCHED = "Nothing was changed."
 
 class Leader:
     def __init__(
-        self, options: ReadOptions, patience: float, has_diverged: Callable[[Committed], bool] | None = None
+        self, options: ReadOptions, team: Team, has_diverged: Callable[[Committed], bool] | None = None
     ) -> None:
-        self._options, self._patience, self._has_diverged = options, patience, has_diverged
+        self._options, self._team, self._has_diverged = options, team, has_diverged
+        self._is_shared = False
         self._touched = False
         self._order = Prepare(False, "", b"")
 
@@ -34,12 +50,12 @@ class Leader:
         """None where a resume finds that nothing was ever committed."""
         options = self._options
         self._choice = Choice(options.dir, options.fallback, options.step, self._has_diverged)
-        self._deadline = time.monotonic() + self._patience
+        self._deadline = time.monotonic() + self._team.patience
         if options.resuming and options.step is None and is_fresh(self._choice.run, options.physical):
             return None
         return self._offer()
 
-    def judge(self, reports: list[Prepared | Damaged | Unlike]) -> Check | Read | Prepare:
+    def judge(self, reports: list[Prepared | Damaged | Unlike]) -> Share | Check | Read | Prepare:
         if fallen_back := self._after_damage(reports):
             return fallen_back
         if unlike := [report for report in reports if isinstance(report, Unlike)]:
@@ -49,16 +65,38 @@ class Leader:
         if found := {position for report in prepared for position in report.split_otherwise}:
             # All ranks have to take another layout's answer, or own values would set the new replicas apart.
             known = sorted(found.union(self._order.split_otherwise))
-            self._order = Prepare(self._order.in_fallback, self._order.name, self._order.manifest, known)
+            self._order = replace(self._order, split_otherwise=known)
             return self._order
         _judge(self._folder.location, prepared, self._options.strict, self._touched)
+        if any(report.needs is not None for report in prepared):
+            circles = circles_among([report.needs or {} for report in prepared])
+            self._is_shared = bool(circles)
+            return Share(circles)
         if any(report.is_to_be_checked for report in prepared):
             return Check()
         self._touched = True
         return Read(max(report.risk for report in prepared))
 
-    def confirm(self, reports: list[Damaged | None]) -> Restore | Prepare:
-        return self._after_damage(reports) or Restore(self._choice.damage, self._choice.remarks_on(self._folder))
+    def confirm(self, reports: list[Damaged | None]) -> PassOn | Restore | Prepare:
+        if fallen_back := self._after_damage(reports):
+            return fallen_back
+        is_shared, self._is_shared = self._is_shared, False
+        return PassOn() if is_shared else self._restore()
+
+    def confirm_passing(self, problems: list[str | None]) -> ReadTheRest | Restore:
+        if not any(problems):
+            return self._restore()
+        rank, problem = next((rank, problem) for rank, problem in enumerate(problems) if problem)
+        log.warning(
+            "Each rank reads all that it needs, since they cannot pass it to each other. Does GLOO_SOCKET_IFNAME name "
+            "the network between them? Rank %d: %s",
+            rank,
+            problem,
+        )
+        return ReadTheRest()
+
+    def _restore(self) -> Restore:
+        return Restore(self._choice.damage, self._choice.remarks_on(self._folder))
 
     def conclude(self, reports: list[Prepared]) -> Loaded:
         """Judges again, since a module that adapts names says only as it loads which it has taken."""
@@ -77,11 +115,13 @@ class Leader:
         except DamagedError as error:
             self._choice.reject(folder, str(error))
             return self._offer()
-        self._order = Prepare(False, "", manifest)
+        self._is_shared = False
+        self._order = Prepare(
+            False, "", manifest, may_share=self._team.size > 1 and not folder.location.is_on_a_local_disk
+        )
         if not self._choice.run.is_one_checkpoint:
-            self._order = Prepare(
-                folder.place != self._options.dir, path_below(folder.place, folder.location), manifest
-            )
+            name = path_below(folder.place, folder.location)
+            self._order = replace(self._order, in_fallback=folder.place != self._options.dir, name=name)
         return self._order
 
     def _after_damage(self, reports: Sequence[object]) -> Prepare | None:
@@ -102,7 +142,7 @@ class Leader:
 
 
 def _is_all_there(folder: Committed) -> bool:
-    entries = folder.location.list()
+    entries = entries_of(folder.location)
     with suppress(DamagedError):
         return all(name in entries and entries[name].size == size for name, size in folder.manifest().files.items())
     return False

@@ -2,35 +2,45 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from shardckpt.checkpoint.opened import IncompleteFileError, OpenCheckpoint
-from shardckpt.checkpoint.view import Reader, View
-from shardckpt.errors import DamagedError, MismatchError, ShardckptError
-from shardckpt.format import names, values
-from shardckpt.format.manifest import Manifest
-from shardckpt.host.tensors import tell_autograd
+from shardckpt.checkpoint.opened import OpenCheckpoint
+from shardckpt.checkpoint.view import Reader
+from shardckpt.errors import MismatchError, ShardckptError
+from shardckpt.format import values
+from shardckpt.host.tensors import Request, tell_autograd
 from shardckpt.host.workspace import Workspace
 from shardckpt.loading.fill.target import plan_load
+from shardckpt.loading.following import follow, viewed
 from shardckpt.loading.leader import TOUCHED, UNTOUCHED, Leader
-from shardckpt.loading.messages import Check, Damaged, Loaded, Prepare, Prepared, Read, Restore, Unlike
+from shardckpt.loading.messages import (
+    Check,
+    Loaded,
+    PassOn,
+    Prepare,
+    Prepared,
+    Read,
+    ReadTheRest,
+    Share,
+)
 from shardckpt.loading.options import ReadOptions
 from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.loading.plan.undo import Risk, Undo
+from shardckpt.loading.sharing.needs import by_kind, needs_of
+from shardckpt.loading.sharing.relay import Relay
 from shardckpt.ranks.team import Team
 from shardckpt.run.divergence import has_diverged
 from shardckpt.run.search import warn_of_fallback
+from shardckpt.shards.reading.scatter import Scatter
 from shardckpt.state import generators
 from shardckpt.state.target import Target
 from shardckpt.state.values.leaves import untagged
 from shardckpt.text import log, shown, some_of
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -53,9 +63,9 @@ class Loader:
         """None where a resume finds that nothing was ever committed."""
         team = self._team
         diverged = partial(has_diverged, use_of=self._target.use_of) if self._options.resuming else None
-        leader = Leader(self._options, team.patience, diverged)
+        leader = Leader(self._options, team, diverged)
         try:
-            if not (order := follow(team, leader, self._prepare, self._read, self._check)):
+            if not (order := follow(team, leader, self)):
                 return None
             self._plan.findings.warnings += (*self._plan.view.remarks, *order.remarks)
             self._restore()
@@ -83,10 +93,11 @@ class Loader:
         return True
 
     def _discard_plan(self) -> None:
+        vars(self).pop("_relay", None)
         if plan := vars(self).pop("_plan", None):
             plan.discard()
 
-    def _prepare(self, order: Prepare) -> Prepared:
+    def prepare(self, order: Prepare) -> Prepared:
         options, team = self._options, self._team
         self._discard_plan()  # that of a damaged checkpoint, whose new tensors would be held beside this one's
         view = viewed(order, options, Reader(team.rank, team.size), self._workspace)
@@ -97,19 +108,36 @@ class Loader:
             plan.findings.problems.append(
                 f"{some_of(map(shown, stale), 3)}: read from a damaged checkpoint, and not in this one"
             )
-        if not plan.findings.problems and not view.split_otherwise:
-            plan.reads.locate(options.check_first, plan.findings.problems.append)
+        if plan.findings.problems or view.split_otherwise:
+            return plan.report()
+        if order.may_share:
+            return replace(plan.report(), needs=needs_of(by_kind(plan.reads.requests)))
+        return self._locate(plan.reads.requests)
+
+    def share(self, order: Share) -> Prepared:
+        self._relay = Relay(self._team, self._plan.reads.requests, order.circles)
+        return self._locate(self._relay.own)
+
+    def _locate(self, requests: list[Request]) -> Prepared:
+        plan = self._plan
+        plan.reads.locate(requests, self._options.check_first, plan.findings.problems.append)
         return plan.report(is_to_be_checked=plan.reads.has_first_pass)
 
-    def _check(self) -> Prepared:
+    def check(self, order: Check) -> Prepared:
         self._plan.reads.check(self._options.progress)
         return self._plan.report()
 
-    def _read(self, order: Read) -> None:
+    def read(self, order: Read) -> None:
         plan = self._plan
         self._undos.append(self._way_back(Risk(order.risk)) if order.risk and self._options.check_first else None)
         self._overwritten |= plan.tensors.overwritten
         plan.reads.fill(self._options.progress)
+
+    def pass_on(self, order: PassOn) -> str | None:
+        return self._relay.run(self._workspace.slots)
+
+    def read_the_rest(self, order: ReadTheRest) -> None:
+        Scatter(self._plan.view.checkpoint, self._relay.others).run()
 
     def _way_back(self, risk: Risk) -> Callable[[], None] | None:
         undo, replacements = Undo(self._target, self._plan.exposure), self._plan.tensors.replacements
@@ -164,32 +192,6 @@ class Loader:
         return LoadResult(checkpoint.folder.public, checkpoint.manifest.step, skipped, tuple(damage))
 
 
-def follow(
-    team: Team,
-    leader: Leader,
-    prepare: Callable[[Prepare], Prepared | Unlike],
-    read: Callable[[Read], None],
-    check: Callable[[], Prepared | Unlike] | None = None,
-) -> Restore | None:
-    """Prepares and reads until all ranks have read one checkpoint without damage. None where there is none to read."""
-    order: Prepare | Check | Read | Restore | None = team.exchange(None, leader.choose)
-    while isinstance(order, Prepare):  # again for each checkpoint that proves damaged
-        order = team.exchange(_unless_damaged(partial(prepare, order)), leader.judge)
-        if check and isinstance(order, Check):
-            order = team.exchange(_unless_damaged(check), leader.judge)
-        if isinstance(order, Read):
-            order = team.exchange(_unless_damaged(partial(read, order)), leader.confirm)
-    return order if isinstance(order, Restore) else None
-
-
-def viewed(order: Prepare, options: ReadOptions, reader: Reader, workspace: Workspace) -> View:
-    place = options.fallback if order.in_fallback else options.dir
-    assert place
-    folder = place / order.name if order.name else place
-    checkpoint = OpenCheckpoint(folder, Manifest.parse(order.manifest, folder / names.MANIFEST), workspace)
-    return View(checkpoint, reader._replace(chosen=options.rank, split_otherwise=frozenset(order.split_otherwise)))
-
-
 def _generators_for(team: Team, checkpoint: OpenCheckpoint) -> dict[str, Any] | str:
     """This rank's saved generators, or why it gets none. Two ranks must never get the same."""
     has_same_size = checkpoint.ranks == team.size
@@ -202,10 +204,3 @@ def _generators_for(team: Team, checkpoint: OpenCheckpoint) -> dict[str, Any] | 
     if saved and team.size == 1 < here[1] and isinstance(there, tuple) and there[:1] != here[:1]:
         return "another rank saved them"
     return saved or "none were saved"
-
-
-def _unless_damaged(step: Callable[[], T]) -> T | Damaged:
-    try:
-        return step()
-    except DamagedError as error:
-        return Damaged(str(error), is_unproven=isinstance(error, IncompleteFileError))

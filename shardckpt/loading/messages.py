@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from shardckpt.format.boxes import Box
+from shardckpt.loading.sharing.needs import Circle, Needs
 from shardckpt.ranks.messages import Message
 
 
@@ -13,6 +14,13 @@ class Prepare(Message):
     name: str  # of its folder; empty where the caller named the checkpoint itself
     manifest: bytes
     split_otherwise: Sequence[int] = ()  # what all ranks have reported of that so far
+    may_share: bool = False  # report the needs, and look at no file before `Share`
+
+
+class Share(Message):
+    """These ranks need the same bytes, so find your share of them."""
+
+    circles: Sequence[Circle]
 
 
 class Check(Message):
@@ -23,6 +31,14 @@ class Read(Message):
     """Nothing is known to be wrong on any rank, so fill the tensors."""
 
     risk: int = 0  # the highest Risk of any rank
+
+
+class PassOn(Message):
+    """All ranks have read their shares, so give them to each other."""
+
+
+class ReadTheRest(Message):
+    """That has failed, so read the others' shares too."""
 
 
 class Restore(Message):
@@ -52,6 +68,7 @@ class Prepared(Message):
     split_otherwise: Sequence[int] = ()  # the unequal copies of which this rank now has other boxes than it saved
     is_to_be_checked: bool = False
     risk: int = 0
+    needs: Needs | None = None
 
 
 class Unlike(Message):

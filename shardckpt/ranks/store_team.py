@@ -7,7 +7,10 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
+
+import torch.distributed as dist
 
 from shardckpt import errors
 from shardckpt.errors import RankError, ShardckptError
@@ -16,11 +19,14 @@ from shardckpt.format.envelope import pack
 from shardckpt.ranks.messages import Message, from_wire, to_wire
 from shardckpt.ranks.team import A, R, Team
 from shardckpt.storage.cancellation import pause
-from shardckpt.text import some_of
+from shardckpt.text import log, some_of
 
 _PATIENCE_SECONDS = 90.0  # by default, an NFS client remembers for up to 60 that a file is missing
 _PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MB
 _COMMITTING = b"committing"
+_EAGER_SECONDS, _SLOW_POLL_SECONDS, _THOROUGH_SECONDS = 0.9, 0.27, 2.6
+_FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 60.0, 240.0
+_NAMED_RANKS = 8
 
 
 class Report(Message):
@@ -60,10 +66,14 @@ class StoreTeam(Team):
         self._round = 0
         self._present = 0  # ranks that will read the last answer
         self._over = False
-        self._keys: set[str] = set()
+        self._keys: set[str] = set()  # to delete
+        self._has_offers, self._offers_seen = False, {"-"}
 
     def exchange(self, report: R, decide: Callable[[list[R]], A]) -> A:
         return self._exchange(Report(self.call, to_wire(report)), decide)
+
+    def meeting_place(self, name: str) -> Any:
+        return dist.PrefixStore(self._key(name), self._store)
 
     def end_exchanges(self) -> None:
         self._over = True
@@ -91,7 +101,7 @@ class StoreTeam(Team):
         for _ in self._polls():
             if self._store.check(keys):
                 break
-        messages: list[Any] = [own, *map(self._get, keys[1:])]
+        messages: list[Any] = [own, *map(self._whole, keys[1:], self._store.multi_get(keys[1:]))]
         self._present = sum(isinstance(message, Report) for message in messages[1:])
         try:
             self._raise_failures(messages)
@@ -115,8 +125,8 @@ class StoreTeam(Team):
     def _follow(self, message: Report | Failure) -> Any:
         if self._round:
             self._put(self._key(self.rank), message)
-        for _ in self._polls():
-            if not self._round:
+        for is_thorough in self._polls():
+            if not self._round and (is_thorough or not self._meeting):
                 self._join(message)
             if self._meeting and isinstance(message, Failure):
                 return None
@@ -124,48 +134,84 @@ class StoreTeam(Team):
                 break
         answer = self._get(self._key("answer"))
         self._present = 1
+        if not isinstance(answer, Failure):
+            self._delete_keys_of(self._key(self.rank))
         if isinstance(answer, Failure):
             raise answer.as_error()
         return answer.content
 
     def _join(self, message: Report | Failure) -> None:
         """Called again and again in the first round, since the meeting on offer may be a dead leader's."""
-        offered = self._store.get(self.name).decode() if self._store.check([self.name]) else "-"
-        if offered not in ("-", self._meeting):
-            taken = (f"{self.name}/{offered}/{key}" for key in (f"0/{self.rank}", "outcome"))
-            # The offer is read again: the leader withdraws it, then deletes the keys that show a meeting to be over.
-            if not any(self._store.check([key]) for key in taken) and self._store.get(self.name).decode() == offered:
-                self._meeting = offered
-                self._put(self._key(self.rank), message)
+        self._has_offers = self._has_offers or self._store.check([self.name])
+        offered = self._store.get(self.name).decode() if self._has_offers else "-"
+        if offered in self._offers_seen:
+            return
+        self._offers_seen.add(offered)
+        last = f"{self.name}/last/{self.rank}"  # the meeting that this rank was at before
+        has_been_there = self._store.check([last]) and self._store.get(last).decode() == offered
+        if has_been_there or self._store.check([f"{self.name}/{offered}/outcome"]):
+            return
+        # The offer is read again: the leader withdraws it, then deletes the key that shows a meeting to be over.
+        if self._store.get(self.name).decode() == offered:
+            self._meeting = offered
+            self._store.set(last, offered)
+            self._put(self._key(self.rank), message)
 
-    def _polls(self) -> Iterator[None]:
-        """Yields until the timeout, or until another rank has given up. Blocking calls would hold the store's lock."""
-        start = time.monotonic()
+    def _polls(self) -> Iterator[bool]:
+        """Yields until the timeout, or until another rank has given up. Blocking calls would hold the store's lock.
+
+        Only where it yields True may the caller send more than one message.
+        """
+        start, last_thorough, next_notice, is_thorough = time.monotonic(), 0.0, _FIRST_NOTICE_SECONDS, True
         while True:
-            yield
+            yield is_thorough
             waited = time.monotonic() - start
             if waited > self._timeout:
-                raise RankError(self._give_up(self._who_is_missing()))
-            if waited > 0.05:
+                raise RankError(self._give_up(self._who_is_missing(self._timeout)))
+            if waited > next_notice:
+                next_notice = waited + _NOTICE_SECONDS
+                self._say_who_is_missing(waited)
+            if is_thorough and waited > 0.05:
                 self.raise_if_given_up()
-            pause(min(0.0002 + waited / 20, 0.02 + self.size / 10_000))
+            pause(self._pause_after(waited))
+            if is_thorough := waited < _EAGER_SECONDS or waited - last_thorough > _THOROUGH_SECONDS:
+                last_thorough = waited
+
+    def _pause_after(self, waited: float) -> float:
+        """At first it costs a twentieth of the wait. After that, a rank sends fewer than five messages a second."""
+        return 0.0002 + waited / 20 + self.size / 50_000 if waited < _EAGER_SECONDS else _SLOW_POLL_SECONDS
 
     def raise_if_given_up(self) -> None:
         if self._meeting and self._store.check([self._outcome]):
             if (outcome := self._store.get(self._outcome)) != _COMMITTING:
                 raise RankError(outcome.decode())
 
-    def _who_is_missing(self) -> str:
-        absent = [at for at in range(self.size) if self._meeting and not self._store.check([self._key(at)])] or [0]
-        who = ("rank " if len(absent) == 1 else "ranks ") + some_of(self._ranks[at] for at in absent)
+    def _absent_among(self, ranks: range) -> Iterator[int]:
+        """By halves, so that a few among many cost few messages."""
+        if self._store.check([self._key(at) for at in ranks]):
+            return
+        if len(ranks) == 1:
+            yield ranks[0]
+        else:
+            yield from self._absent_among(ranks[: len(ranks) // 2])
+            yield from self._absent_among(ranks[len(ranks) // 2 :])
+
+    def _who_is_missing(self, waited: float) -> str:
+        absent = list(islice(self._absent_among(range(self.size)), _NAMED_RANKS + 1)) if self._meeting else []
+        named = ", ".join(str(self._ranks[at]) for at in absent[:_NAMED_RANKS] or [0])
+        who = f"rank {named}" if len(absent) < 2 else f"ranks {named}" + " and more" * (len(absent) > _NAMED_RANKS)
         if self._round == 0:
             return (
-                f"Waited {self._timeout:g} s for {who} to call {self.call}. Every rank must make this call; "
+                f"Waited {waited:g} s for {who} to call {self.call}. Every rank must make this call; "
                 "to act on one rank only, pass alone=True."
             )
-        return (
-            f"Waited {self._timeout:g} s for {who} during {self.call}: it has died or stalled, or timeout= is too low."
-        )
+        return f"Waited {waited:g} s for {who} during {self.call}: it has died or stalled, or timeout= is too low."
+
+    def _say_who_is_missing(self, waited: float) -> None:
+        """NCCL's watchdog may end the job long before the timeout, and name nobody."""
+        if not (self.rank and self._meeting):
+            so_far = self._who_is_missing(round(waited))
+            log.warning("Still waiting. %s", so_far.partition(":")[0] + "." if self._round else so_far)
 
     def _give_up(self, reason: str) -> str:
         outcome = self._store.compare_set(self._outcome, "", reason) if self._meeting else reason.encode()
@@ -194,14 +240,14 @@ class StoreTeam(Team):
 
     def _close(self, clean: bool) -> None:
         """Waits until the others have read the last answer: this rank may host the store, and exit next."""
-        deadline = time.monotonic() + min(self._timeout, 5)
+        start = time.monotonic()
         self._store.set(self.name, "-")
         if not clean and self._store.check([self._outcome]):
             self._present = sum(self._store.check([self._key(at)]) for at in range(1, self.size))
         while self._store.add(self._left, 0) < self._present:
-            if time.monotonic() > deadline:
+            if (waited := time.monotonic() - start) > min(self._timeout, 5):
                 return
-            time.sleep(0.0005)
+            time.sleep(self._pause_after(waited))
         if clean:
             for key in (*self._keys, self._left):
                 self._store.delete_key(key)
@@ -237,7 +283,12 @@ class StoreTeam(Team):
         self._keys.update((key, *(f"{key}/{number}" for number in range(1, len(parts)))))
 
     def _get(self, key: str) -> Any:
-        first = self._store.get(key)
+        return self._whole(key, self._store.get(key))
+
+    def _delete_keys_of(self, key: str) -> None:
+        for each in [each for each in self._keys if f"{each}/".startswith(f"{key}/")]:
+            self._store.delete_key(each)
+
+    def _whole(self, key: str, first: bytes) -> Any:
         rest = [f"{key}/{number}" for number in range(1, int.from_bytes(first[:4], "little"))]
-        self._keys.update((key, *rest))
         return from_wire(b"".join((first[4:], *map(self._store.get, rest))))

@@ -1,7 +1,7 @@
 """How the ranks of one call talk: each reports, the first decides, and all hear the answer."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 DEFAULT_TIMEOUT = 1800.0
 R = TypeVar("R")
@@ -20,6 +20,10 @@ class Team:
     def exchange(self, report: R, decide: Callable[[list[R]], A]) -> A:
         """Returns, on every rank, what `decide` made of all the reports on the first."""
         return decide([report])
+
+    def meeting_place(self, name: str) -> Any:
+        """A store for some of the ranks to connect through, between two exchanges."""
+        raise NotImplementedError
 
     def end_exchanges(self) -> None:
         """For a call with work after its last exchange. The others no longer listen, so an error is not sent."""

@@ -12,7 +12,7 @@ from shardckpt.storage.cancellation import pause
 
 BEAT_SECONDS = 2.0
 SILENT_SECONDS = 120.0  # after which the rank whose turn it is counts as dead
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.5  # each poll is two messages
 _PARTING_SECONDS = 2.0
 
 
@@ -43,7 +43,7 @@ class Turns:
         finally:
             left, deadline = self._add_present(-1), time.monotonic() + _PARTING_SECONDS
             while left > 0 and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
+                time.sleep(_POLL_SECONDS / 2)
                 left = self._add_present(0)
 
     def _add_present(self, number: int) -> int:
@@ -53,7 +53,8 @@ class Turns:
 
     def wait(self, until_recorded: str | None) -> bytes | None:
         """Returns what is recorded under that key, or None once it is this rank's turn."""
-        holder, since = "", time.monotonic()
+        holder = ""
+        began = since = time.monotonic()
         while not (until_recorded and (value := self.recall(until_recorded))):
             is_dead = time.monotonic() - since > SILENT_SECONDS
             seen = self._swap(holder if is_dead else "", self._token)
@@ -61,7 +62,7 @@ class Turns:
                 return None
             if seen != holder:
                 holder, since = seen, time.monotonic()
-            pause(_POLL_SECONDS)
+            pause(min(_POLL_SECONDS, 0.01 + (time.monotonic() - began) / 2))
         return value
 
     @contextmanager

@@ -1,12 +1,13 @@
 """Claiming a folder to write or delete it. A claim is an empty file, so it needs no lock and outlives no process."""
 
 import errno
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import count
 
 from shardckpt.errors import DamagedError
 from shardckpt.format import names
+from shardckpt.host.fan_out import fan_out
 from shardckpt.run import owners
 from shardckpt.run.folders import Committed, Folder, examine
 from shardckpt.run.owners import QUIET_SECONDS
@@ -155,9 +156,11 @@ class Claim:
             raise OSError(errno.ECANCELED, "Another job took this save for dead and cleared it away", self.folder.path)
 
     def remove_content(self, but: Collection[str] = (), listed: Collection[str] | None = None) -> None:
-        for name in self.folder.list() if listed is None else listed:
-            if names.is_content(name) and name not in but:
-                (self.folder / name).remove()
+        others = set(self.folder.names() if listed is None else listed).difference(but)
+        self._remove(filter(names.is_content, others))
+
+    def _remove(self, files: Iterable[str]) -> None:
+        fan_out(self.folder, lambda name: (self.folder / name).remove(), sorted(files))
 
     def unmark(self) -> None:
         (self.folder / names.INCOMPLETE).remove()
@@ -179,15 +182,13 @@ class Claim:
         self.folder.sync()
         (self.folder / names.MANIFEST).remove()
         self.folder.sync()
-        entries = self.folder.list() if listed is None else listed
-        for name in entries:
-            if name == names.BESIDE:
-                remove_tree(self.folder / name)
-            elif names.is_ours(name) and name not in (names.INCOMPLETE, self.owner):
-                (self.folder / name).remove()
+        entries = self.folder.names() if listed is None else listed
+        if names.BESIDE in entries:
+            remove_tree(self.folder / names.BESIDE)
+        self._remove(set(filter(names.is_ours, entries)) - {names.BESIDE, names.INCOMPLETE, self.owner})
         self.folder.sync()
         # Beside files that are not ours the mark stays, or the folder would count as a damaged checkpoint.
-        if all(map(names.is_ours, entries if self.folder.is_in_a_bucket else self.folder.list())):
+        if all(map(names.is_ours, entries if self.folder.is_in_a_bucket else self.folder.names())):
             (self.folder / names.INCOMPLETE).remove()
         self.release()
         self.folder.remove_folder_if_empty()

@@ -8,16 +8,18 @@ from pathlib import Path
 
 from shardckpt.checkpoint.opened import OpenCheckpoint, read_metadata
 from shardckpt.errors import DamagedError, UnsupportedError
-from shardckpt.format import names
+from shardckpt.format import limits, names
 from shardckpt.format.digests import digest
 from shardckpt.format.manifest import Manifest, Metrics, Summary, summarize
+from shardckpt.host.fan_out import fan_out
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.host.workspace import Workspace
 from shardckpt.run import owners
 from shardckpt.shards.reading.reader import size_problem
-from shardckpt.storage.interface import Entry
+from shardckpt.storage.interface import Entry, File
 from shardckpt.storage.location import Location
 
+_FIRST_READ_BYTES, _FIRST_REQUEST_BYTES = 64 << 10, 1 << 20
 StockCheck = Callable[[Location, ProgressCallback | None], dict[str, tuple[str, ...]]]  # gives the tensors by problem
 
 
@@ -71,12 +73,12 @@ class Folder:
 class Committed(Folder):
     """A folder with a valid manifest, of which it keeps only a summary. Its `entries` leave out shards and indexes."""
 
-    def __init__(self, location: Location, entries: dict[str, Entry], data: bytes) -> None:
+    def __init__(self, location: Location, entries: dict[str, Entry], data: bytes, has_sizes: bool = True) -> None:
         summary, files = summarize(data, location / names.MANIFEST)
-        sizes = (size_problem(location / name, entries.get(name), size) for name, size in files.items())
-        super().__init__(
-            location, entries, next(filter(None, sizes), noted_damage(location, entries)), summary.needs_upgrade
-        )
+        judged = files.items() if has_sizes else [(name, size) for name, size in files.items() if name not in entries]
+        wrong = ((name, size) for name, size in judged if name not in entries or entries[name][:2] != (False, size))
+        sizes = (size_problem(location / name, entries.get(name), size) for name, size in wrong)
+        super().__init__(location, entries, next(sizes, noted_damage(location, entries)), summary.needs_upgrade)
         self.entries = {name: entry for name, entry in entries.items() if name not in files}
         # A kill, a sync in mid-save or a writer that may not delete leaves the mark, and nobody to withdraw this.
         if self.is_marked and (names.COMMITTED in entries or owners.are_gone(self.entries, self.last_change)):
@@ -84,12 +86,16 @@ class Committed(Folder):
         self.summary: Summary = summary
         self.step, self.sequence = summary.step, summary.sequence
 
+    @property
+    def may_change_soon(self) -> bool:
+        """As far as it has been looked at."""
+        return bool(self.problem or self.is_marked)
+
     def manifest_bytes(self) -> bytes:
-        file = self.location / names.MANIFEST
-        with suppress(FileNotFoundError):
-            if digest(data := read_metadata(file, self.entries[names.MANIFEST].size)) == self.summary.digest:
+        with suppress(FileNotFoundError, UnsupportedError):
+            if digest(data := read_manifest(self.location)) == self.summary.digest:
                 return data
-        raise DamagedError(f"{file} has changed or gone since it was listed.")
+        raise DamagedError(f"{self.location / names.MANIFEST} has changed or gone since it was listed.")
 
     def manifest(self) -> Manifest:
         return Manifest.parse(self.manifest_bytes(), self.location / names.MANIFEST)
@@ -153,14 +159,37 @@ def noted_damage(location: Location, entries: Collection[str]) -> str | None:
 
 def examine(location: Location) -> Folder:
     """Looks twice before it reports damage: the first look may have fallen into a commit or a deletion."""
-    folder = _look(location, location.list())
-    return _look(location, location.list()) if folder.problem else folder
+    folder = _look(location, entries_of(location))
+    return _look(location, entries_of(location)) if folder.problem else folder
+
+
+def entries_of(location: Location) -> dict[str, Entry]:
+    """Like `list`, which asks a mount for one size after another."""
+    if not location.is_mounted:
+        return location.list()
+    listed = list(location.names())
+    found = fan_out(location, lambda name: (location / name).stat(), listed)
+    return {name: entry for name, entry in zip(listed, found, strict=True) if entry}
+
+
+def read_manifest(folder: Location) -> bytes:
+    """Without asking for its size first."""
+
+    def read(file: File) -> bytes:
+        view = memoryview(bytearray(_FIRST_REQUEST_BYTES if folder.is_remote else _FIRST_READ_BYTES))
+        while (size := file.read_into(view, 0)) == len(view) <= limits.METADATA_STORED_BYTES:
+            view = memoryview(bytearray(min(16 * size, limits.METADATA_STORED_BYTES + 1)))
+        limits.enforce(f"The size of {folder / names.MANIFEST} in bytes", size, limits.METADATA_STORED_BYTES)
+        return bytes(view[:size])
+
+    return (folder / names.MANIFEST).reading(read)
 
 
 def sound_among(place: Location, folders: Iterable[str]) -> dict[str, Committed]:
     """Those that one listing of a bucket shows to be sound checkpoints. The others are left to `examine`."""
-    found = {name: _look(place / name, entries) for name, entries in place.list_several(folders).items()}
-    return {name: folder for name, folder in found.items() if isinstance(folder, Committed) and not folder.problem}
+    listed = place.list_several(folders)
+    found = zip(listed, fan_out(place, lambda name: _look(place / name, listed[name]), listed), strict=True)
+    return {name: folder for name, folder in found if isinstance(folder, Committed) and not folder.problem}
 
 
 def _look(location: Location, entries: dict[str, Entry]) -> Folder:

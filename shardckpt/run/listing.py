@@ -9,7 +9,7 @@ from typing import Any
 from shardckpt.errors import NotFoundError
 from shardckpt.format import names
 from shardckpt.run import claims, identity
-from shardckpt.run.folders import Committed, Folder, StockCheck, examine, is_checkpoint_folder
+from shardckpt.run.folders import Committed, Folder, StockCheck, is_checkpoint_folder
 from shardckpt.run.scanning import Scanner
 from shardckpt.storage.location import Location
 from shardckpt.text import some_of
@@ -26,6 +26,7 @@ class Run:
     """
 
     check_stock: StockCheck | None = None  # for the stock Trainer's checkpoints, which only its output folder has
+    closely_checked: int | None = None  # how many of those that `keep` keeps have their sizes checked; None for all
 
     def __init__(
         self,
@@ -44,7 +45,7 @@ class Run:
         self.is_one_checkpoint = is_checkpoint_folder(location, self.names)
         self.foreign: list[Committed] = []  # other runs' checkpoints in a shared fallback
         if self.is_one_checkpoint:
-            self._arrange([examine(location)])
+            self._arrange([self._scanner.look(location)])
             return
         folders = self._folders_in(location, self.names)
         if owner:
@@ -74,9 +75,12 @@ class Run:
         self.unreadable = [folder for folder in others if folder.needs_upgrade]  # not even their sequence is known
         self.debris = [folder for folder in others if folder.is_debris]
 
-    def look_afresh(self, folders: Iterable[Folder]) -> bool:
-        """Examines those that were only remembered. Returns whether there were any."""
-        if now := self._scanner.look_afresh(folders):
+    def look_afresh(self, folders: Iterable[Folder], closely: bool = False) -> bool:
+        """Examines those that were only remembered. Returns whether there were any.
+
+        `closely` includes the size of every file.
+        """
+        if now := self._scanner.look_afresh(folders, closely):
             self.replace(now)
         return bool(now)
 

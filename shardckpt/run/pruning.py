@@ -51,9 +51,11 @@ class Pruning:
         pinned = self._retention.judge(run, coming).pinned if any(folder.pins for folder in run.committed) else []
         run.look_afresh(random.SystemRandom().sample(pinned, min(len(pinned), _PINS_CHECKED)))
         while not (reason := run.ambiguity()):
-            surplus, relied_on, _ = self._retention.judge(run, coming)
+            surplus, relied_on, _, essential = self._retention.judge(run, coming)
             highest = self._highest() if surplus else None
-            if surplus and run.look_afresh([*surplus, *relied_on, *filter(None, [highest])]):
+            if surplus and run.look_afresh([*surplus, *essential], closely=True):
+                continue
+            if surplus and run.look_afresh([*relied_on, *filter(None, [highest])]):
                 continue
             if surplus and (prove or self._rests_on_older(surplus)):
                 settled = [folder for folder in run.committed if folder in relied_on]

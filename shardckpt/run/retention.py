@@ -38,6 +38,7 @@ class Judgement(NamedTuple):
     surplus: list[Committed]  # the oldest first
     relied_on: list[Committed]  # those that make the surplus unnecessary
     pinned: list[Committed]  # would be surplus, but for their pins
+    essential: list[Committed]  # those of `relied_on` to look at closely
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class Retention:
         favourites = [folder for folder in settled if folder.step in steps] if steps else []
         if any(folder.step == self.favourite for folder in favourites if folder not in settled[:count]):
             count = max(1, count - 1)
-        relied_on = settled[:count] + favourites + self._irreplaceable(settled)
+        special = favourites + self._irreplaceable(settled)
+        relied_on, essential = settled[:count] + special, settled[:count][: run.closely_checked] + special
         kept, every = set(relied_on), self.keep_every
         if len(settled) < len(sound):  # and it may as well stay
             kept.update(self._irreplaceable(sound), (folder for folder in sound if folder.step in steps))
@@ -87,7 +89,7 @@ class Retention:
             is_spared=lambda f: f in kept or bool(every and f.step is not None and f.step % every == 0),
             counts=lambda folder: not folder.is_marked,
         )
-        return Judgement([f for f in beyond if not f.pins], relied_on, [f for f in beyond if f.pins])
+        return Judgement([f for f in beyond if not f.pins], relied_on, [f for f in beyond if f.pins], essential)
 
     def _irreplaceable(self, newest_first: list[Committed]) -> list[Committed]:
         found = heirs(newest_first)

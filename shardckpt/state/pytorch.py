@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardckpt.errors import UnsupportedError
+
 _WRAPPED_CHILD = {
     ("torch.nn.parallel.distributed", "DistributedDataParallel"): "module",
     ("torch.nn.parallel.data_parallel", "DataParallel"): "module",
@@ -189,7 +191,26 @@ def quantized(data: torch.Tensor, scale: Any, zero_point: Any, axis: int | None)
 
 
 def default_store() -> Any:
+    if not has_a_store():
+        raise UnsupportedError(
+            "The ranks agree through torch.distributed's store, and the MPI backend has none. Start the job with "
+            "init_process_group('gloo' or 'nccl', init_method='tcp://HOST:PORT', rank=, world_size=), or pass "
+            "alone=True on one rank. A DataLoader needs only seed=."
+        )
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def has_a_store() -> bool:
+    """In the place of one, MPI has an object of the base class, whose every call fails."""
+    store = torch.distributed.distributed_c10d._get_default_store()
+    while isinstance(store, torch.distributed.PrefixStore):
+        store = store.underlying_store
+    return type(store) is not torch.distributed.Store
+
+
+def device_types_of(group: Any) -> list[str]:
+    """Those whose tensors the group's collectives take."""
+    return [device.type for device in group._device_types]
 
 
 def tensor_recipe(arguments: tuple[Any, ...], dtype: torch.dtype | None) -> tuple[Any, tuple[Any, ...]]:

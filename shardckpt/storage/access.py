@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import reduce
 from typing import NamedTuple
 
-from shardckpt.storage.local import LocalStorage
 from shardckpt.storage.location import Location
 
 
@@ -49,7 +48,7 @@ def with_contents(location: Location, depth: int = 2) -> Iterator[Location]:
 
 
 def _has_modes(location: Location) -> bool:
-    return isinstance(location.storage, LocalStorage) and os.name == "posix"
+    return location.is_mounted and os.name == "posix"
 
 
 def _audience(location: Location) -> Audience:

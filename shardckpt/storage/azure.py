@@ -20,6 +20,7 @@ from shardckpt.storage.interface import Entry
 BLOCK_BYTES = 8 << 20
 _COPY_POLLS = 600
 _ONCE = {"retry_total": 0}  # retries are left to the caller, who logs them and can call them off
+_CHECKED = {"validate_content": True}  # sends an MD5, without which the service has nothing to compare
 _BY_CODE = {
     "ContainerNotFound": errno.ENXIO,
     "BlobAlreadyExists": errno.EEXIST,
@@ -44,14 +45,14 @@ def translate(error: Exception) -> OSError | None:
 
 
 class Connection:
-    def __init__(self, host: str = "") -> None:
+    def __init__(self, options: dict[str, Any], host: str = "") -> None:
         """`host` is the account, where the URL names one."""
         account_name, _, domain = host.partition(".")
         named = {"account_name": account_name} if account_name else {}
         if domain:
             named["account_host"] = host.replace(".dfs.", ".blob.")
         try:
-            self._fs = AzureBlobFileSystem(skip_instance_cache=True, **named)
+            self._fs = AzureBlobFileSystem(**{**options, **named, "skip_instance_cache": True})
         except ValueError:
             raise UsageError(
                 "Azure's settings are missing or malformed. Set AZURE_STORAGE_CONNECTION_STRING, or "
@@ -92,7 +93,7 @@ class Connection:
 
     def create(self, key: Key, data: bytes | memoryview) -> None:
         if len(data) <= BLOCK_BYTES:
-            sync(self._fs.loop, self._blob(key).upload_blob, bytes(data), overwrite=False, **_ONCE)
+            sync(self._fs.loop, self._blob(key).upload_blob, bytes(data), overwrite=False, **_CHECKED, **_ONCE)
             return
         blocks = _Blocks(self._fs.loop, self._blob(key), _ONCE)
         blocks.write(data)
@@ -147,7 +148,7 @@ class _Blocks:
 
     def _stage(self, block: bytes) -> None:
         self._ids.append(os.urandom(16).hex())
-        sync(self._loop, self._blob.stage_block, self._ids[-1], block, **self._options)
+        sync(self._loop, self._blob.stage_block, self._ids[-1], block, **_CHECKED, **self._options)
 
     def close(self) -> None:
         if self._rest:

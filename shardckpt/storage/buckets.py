@@ -79,7 +79,7 @@ class BucketStorage(RemoteStorage):
             if not token:
                 break
         entries.pop("", None)
-        if not entries and (entry := self._head(folder)):
+        if not entries and (entry := self._head(folder)) and not entry.is_folder:
             raise OSError(errno.ENOTDIR if entry.size else errno.ENOENT, "It is no folder", folder)
         return entries
 

@@ -37,6 +37,16 @@ def cpu_limit() -> int | None:
 
 
 @cache
+def cpu_count() -> int | None:
+    """The cores of its group, which a launcher may have bound this process to a part of."""
+    for folder in _folders("cpuset"):
+        listed = _text(folder / "cpuset.cpus.effective") or _text(folder / "cpuset.effective_cpus")
+        if ranges := re.findall(r"(\d+)(?:-(\d+))?", listed):
+            return sum(int(last or first) - int(first) + 1 for first, last in ranges)
+    return None
+
+
+@cache
 def _folders(controller: str) -> list[Path]:
     """This process's group, and then its parents as far as they are mounted."""
     groups = {}

@@ -4,6 +4,7 @@ gcsfs's own calls copy the data, lose the status of some errors, and retry for h
 """
 
 import asyncio
+import base64
 import errno
 import json
 from collections.abc import AsyncIterator
@@ -13,6 +14,7 @@ from typing import Any
 from urllib.parse import quote
 
 import aiohttp
+import google_crc32c
 from fsspec.asyn import sync
 from gcsfs.core import GCSFileSystem
 from gcsfs.retry import HttpError
@@ -32,6 +34,7 @@ class _Reply(Exception):
 
     def __init__(self, status: int, body: bytes, is_about_an_object: bool) -> None:
         self.status, self.is_about_an_object, self.reason = status, is_about_an_object, ""
+        self.is_spoiled = status == 400 and b"CRC32C" in body and b"match" in body
         with suppress(ValueError, LookupError, TypeError):
             self.reason = str(json.loads(body)["error"]["errors"][0]["reason"])[:60]
 
@@ -39,6 +42,8 @@ class _Reply(Exception):
         said = f"GCS said {self.status} {self.reason}".strip()
         if self.status == 404 and not self.is_about_an_object:
             return OSError(errno.ENXIO, said)
+        if self.is_spoiled:
+            return OSError(errno.EIO, f"{said}: the upload does not match its checksum")
         if self.reason.lower().endswith("ratelimitexceeded"):
             return OSError(errno.EBUSY, said)
         return (Forbidden if self.status == 403 else OSError)(errno_of(self.status), said)
@@ -62,9 +67,9 @@ def translate(error: Exception) -> OSError | None:
 
 
 class Connection:
-    def __init__(self) -> None:
+    def __init__(self, options: dict[str, Any]) -> None:
         try:
-            self._fs = GCSFileSystem(use_listings_cache=False, skip_instance_cache=True)
+            self._fs = GCSFileSystem(**{**options, "use_listings_cache": False, "skip_instance_cache": True})
         except ValueError as error:  # a token that it cannot use
             raise GoogleAuthError from error
 
@@ -115,6 +120,7 @@ class Connection:
 
     def create(self, key: Key, data: bytes | memoryview) -> None:
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(len(data))}
+        headers["X-Goog-Hash"] = f"crc32c={_crc32c(memoryview(data))}"
         path = f"/upload/storage/v1/b/{key.bucket}/o"
         self._send("POST", path, data, headers, uploadType="media", name=key.name, ifGenerationMatch=0)
 
@@ -139,6 +145,13 @@ async def _in_pieces(view: memoryview) -> AsyncIterator[memoryview]:
     """Given all of it at once, the loop would copy all that the socket does not take."""
     for start in range(0, len(view), _PIECE_BYTES):
         yield view[start : start + _PIECE_BYTES]
+
+
+def _crc32c(view: memoryview) -> str:
+    checksum = google_crc32c.Checksum()
+    for start in range(0, len(view), _PIECE_BYTES):  # it takes only bytes, which are a copy
+        checksum.update(bytes(view[start : start + _PIECE_BYTES]))
+    return base64.b64encode(checksum.digest()).decode()
 
 
 def _at(key: Key) -> str:

@@ -51,6 +51,8 @@ def is_cached(descriptor: int, position: int, length: int) -> bool:
     if not IS_LINUX:
         return True
     page = (position + length - 1) // mmap.PAGESIZE * mmap.PAGESIZE
+    if os.geteuid() not in (0, os.fstat(descriptor).st_uid):  # of another user's file, mincore says "cached" always
+        return _reads_without_waiting(descriptor, page)
     address = _libc.mmap(None, mmap.PAGESIZE, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, page)
     if address == -1:
         return False
@@ -58,6 +60,13 @@ def is_cached(descriptor: int, position: int, length: int) -> bool:
     _libc.mincore(address, mmap.PAGESIZE, resident)
     _libc.munmap(address, mmap.PAGESIZE)
     return bool(resident.value & 1)
+
+
+def _reads_without_waiting(descriptor: int, position: int) -> bool:
+    """A miss starts a read in the background, which is why this is not the usual way to ask."""
+    with suppress(OSError, NotImplementedError):
+        return os.preadv(descriptor, [bytearray(1)], position, os.RWF_NOWAIT) > 0
+    return False
 
 
 def drop_cached(descriptor: int) -> None:

@@ -15,7 +15,7 @@ from shardckpt.storage.interface import Entry, Space
 _DIRECT_FROM_BYTES = 256 << 10
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 # Opening a FIFO that has a shard's name must not hang.
-_OPEN_FLAGS = getattr(os, "O_NONBLOCK", 0)
+_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
 
 
 def _seek_and_read(descriptor: int, views: tuple[memoryview], position: int) -> int:
@@ -27,9 +27,9 @@ def _seek_and_read(descriptor: int, views: tuple[memoryview], position: int) -> 
 _read_at = getattr(os, "preadv", _seek_and_read)  # which Windows lacks
 
 
-def _open_to_read(path: str, flags: int) -> int:
+def _open_to_read(path: str) -> int:
     try:
-        return os.open(path, flags | _OPEN_FLAGS)
+        return os.open(path, _OPEN_FLAGS)
     except FileNotFoundError:
         # A client that contradicts itself proves no damage, and must not cause a fall back to an older checkpoint.
         if os.path.exists(path):
@@ -38,8 +38,8 @@ def _open_to_read(path: str, flags: int) -> int:
 
 
 class LocalFile:
-    def __init__(self, file: io.FileIO) -> None:
-        self._descriptor = file.fileno()
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
         self._direct = False
 
     def read_into(self, view: memoryview, position: int) -> int:
@@ -88,8 +88,11 @@ class LocalStorage:
 
     @contextmanager
     def open(self, path: str) -> Iterator[LocalFile]:
-        with io.FileIO(path, opener=_open_to_read) as file:
-            yield LocalFile(file)
+        descriptor = _open_to_read(path)
+        try:
+            yield LocalFile(descriptor)
+        finally:
+            os.close(descriptor)
 
     def make_folder(self, folder: str) -> None:
         os.mkdir(folder)

@@ -3,12 +3,12 @@
 import errno
 import os
 import posixpath
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from shardckpt.errors import UsageError
 from shardckpt.storage import linux
@@ -16,10 +16,11 @@ from shardckpt.storage.buckets import BucketStorage
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.interface import Entry, File, Passing, Space, Storage
 from shardckpt.storage.local import LocalStorage
-from shardckpt.storage.urls import remote_storage
+from shardckpt.storage.urls import UrlWithOptions, remote_storage
 from shardckpt.text import log, printable
 
 PathLike = str | os.PathLike[str]
+StorageOptions = Mapping[str, Any] | None
 T = TypeVar("T")
 
 BACKOFF_SECONDS: tuple[float, ...] = (0.05, 0.2, 0.5, 1, 2, 4, 8, 15)
@@ -37,7 +38,7 @@ def locate(path: "PathLike | Location") -> "Location":
         given = "a malformed URL" if "://" in repr(path) else f"{path!r:.80}"
         raise UsageError(f"Expected a path or URL, and got {given}.")
     if "://" in text.removeprefix("file://"):
-        return Location(*remote_storage(text))
+        return Location(*remote_storage(text, path.options if isinstance(path, UrlWithOptions) else {}))
     try:
         # Absolute, so that a background save is not moved by a later chdir.
         return Location(_LOCAL, os.path.abspath(_local_path(text)))
@@ -70,6 +71,11 @@ class Location:
     @property
     def is_remote(self) -> bool:
         return "://" in self.path
+
+    @property
+    def is_mounted(self) -> bool:
+        """Where files have modes, and a listing has no sizes."""
+        return isinstance(self.storage, LocalStorage)
 
     @property
     def is_in_a_bucket(self) -> bool:

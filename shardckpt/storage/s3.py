@@ -9,11 +9,14 @@ import aiohttp
 import s3fs
 from botocore import exceptions
 from fsspec.asyn import sync
+from fsspec.config import apply_config
 
 from shardckpt.storage.clouds import Forbidden, Key, Page, Query, errno_of
 from shardckpt.storage.interface import Entry
 from shardckpt.storage.remote import Upload
 
+# Retries are left to the caller, who logs them and can call them off.
+_SETTINGS = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32, "read_timeout": 120}
 # These come with status 400 or 403, though the same request may well succeed.
 _SPOILED_ON_THE_WAY = ("BadDigest", "IncompleteBody", "RequestTimeTooSkewed", "XAmzContentSHA256Mismatch")
 _TOO_EARLY = ("BandwidthLimitExceeded", "PriorRequestNotComplete", "RequestLimitExceeded", "SlowDown")
@@ -75,15 +78,30 @@ class _Body(io.RawIOBase):
     seekable = readable
 
 
+def _put_the_checksum_in_a_header(context: dict[str, Any], **_: object) -> None:
+    """Over HTTPS botocore would send it after an `aws-chunked` body, which many servers other than AWS refuse."""
+    if isinstance(algorithm := context.get("checksum", {}).get("request_algorithm"), dict):
+        algorithm["in"] = "header"
+
+
 class Connection:
-    def __init__(self) -> None:
-        # Retries are left to the caller, who logs them and can call them off.
-        settings = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32, "read_timeout": 120}
-        self._fs = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=settings)
+    def __init__(self, options: dict[str, Any]) -> None:
+        # An argument replaces what fsspec's config has under its name, so the user's settings are merged here.
+        options = apply_config(s3fs.S3FileSystem, options)
+        settings = {**_SETTINGS, **(options.get("config_kwargs") or {})}
+        own = {"use_listings_cache": False, "skip_instance_cache": True, "config_kwargs": settings}
+        self._fs = s3fs.S3FileSystem(**{**options, **own})
         self._client = self._fs.connect()
+        self._client.meta.events.register("before-call.s3", _put_the_checksum_in_a_header)
         self._has_conditional_puts = True
 
     def _send(self, method: str, **fields: Any) -> Any:
+        """With what s3fs adds to its own requests, such as a key to encrypt with."""
+        added = {**self._fs.s3_additional_kwargs, **self._fs.req_kw}
+        added |= {f"CopySource{name}": value for name, value in added.items() if name.startswith("SSECustomer")}
+        operation = self._client.meta.service_model.operation_model(self._client.meta.method_to_api_mapping[method])
+        fields = {name: value for name, value in added.items() if name in operation.input_shape.members} | fields
+
         async def send() -> Any:
             reply = await getattr(self._client, method)(**fields)
             if method != "get_object":
@@ -118,7 +136,6 @@ class Connection:
             except exceptions.ClientError as error:
                 if _status(error) != 501:
                     raise
-                self._has_conditional_puts = False
         try:
             self.head(key)
         except exceptions.ClientError as error:
@@ -127,6 +144,7 @@ class Connection:
         else:
             raise FileExistsError
         self._send("put_object", **_at(key), Body=_Body(data), ContentLength=len(data))
+        self._has_conditional_puts = False  # only now is it known that the condition was what the server lacks
 
     def copy(self, source: Key, key: Key) -> None:
         self._send("copy_object", **_at(key), CopySource=_at(source))

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -14,11 +15,37 @@ from shardckpt.storage.interface import Storage
 # Each is the name of a module here, and of the extra that installs its library.
 _CLOUDS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
 _URL = re.compile(r"(?P<scheme>[A-Za-z][\w+.-]*)://(?:(?P<login>[^/]*)@)?(?P<host>[^/]*)(?P<path>.*)", re.DOTALL)
-_NO_SECRETS = "Set them in the environment, or in the config file of fsspec or of the cloud."
+_NO_SECRETS = "Pass storage_options=, or set them in the environment or in the config file of fsspec or of the cloud."
 _passwords: dict[str, str] = {}  # by the start of a URL without it, so that the path in a result can be used again
 
 
-def remote_storage(url: str) -> tuple[Storage, str]:
+class UrlWithOptions(str):
+    """A URL, and the `storage_options` with which to connect to it. It shows and compares as the URL alone."""
+
+    options: Mapping[str, Any]
+
+
+def with_options(path: Any, storage_options: Mapping[str, Any] | None) -> Any:
+    """Where the keys are URLs, each has the options for those that begin with it."""
+    if not (storage_options and isinstance(path, str) and "://" in path):
+        return path
+    starts = [start for start in storage_options if "://" in start]
+    matching = [start for start in starts if f"{path}/".startswith(start if start.endswith("/") else f"{start}/")]
+    if starts and not matching:
+        return path
+    url = UrlWithOptions(path)
+    url.options = storage_options[max(matching, key=len)] if starts else storage_options
+    return url
+
+
+class _Settings(dict[str, Any]):
+    """Options as the key of a connection. They may hold dicts, which have no hash."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self))
+
+
+def remote_storage(url: str, given: Mapping[str, Any]) -> tuple[Storage, str]:
     """The storage, and the URL as it may be shown."""
     parts = _URL.fullmatch(url)
     if not parts or re.search(r"::\w+://", url):
@@ -40,12 +67,12 @@ def remote_storage(url: str) -> tuple[Storage, str]:
         raise UsageError(f"A {scheme}:// URL cannot carry credentials. {_NO_SECRETS}")
     shown = start + path.rstrip("/")
     if cloud:
-        return _bucket_storage(cloud, host if user else None, os.getpid()), shown
+        return _bucket_storage(cloud, host if user else None, _Settings(given), os.getpid()), shown
     if password:
         _passwords[start] = password
     elif start in _passwords:
         options["password"] = _passwords[start]
-    return _fsspec_storage(_filesystem(scheme), tuple(sorted(options.items())), os.getpid()), shown
+    return _fsspec_storage(_filesystem(scheme), _Settings({**options, **given}), os.getpid()), shown
 
 
 def _filesystem(scheme: str) -> Any:
@@ -68,17 +95,17 @@ def _options(scheme: str, url: str) -> dict[str, Any]:
 
 # These are by process, since a connection does not survive a fork.
 @cache
-def _fsspec_storage(filesystem: Any, options: tuple[tuple[str, Any], ...], pid: int) -> Storage:
+def _fsspec_storage(filesystem: Any, options: _Settings, pid: int) -> Storage:
     return FsspecStorage(filesystem, dict(options))
 
 
 @cache
-def _bucket_storage(cloud: str, account_host: str | None, pid: int) -> Storage:
+def _bucket_storage(cloud: str, account_host: str | None, options: _Settings, pid: int) -> Storage:
     try:
         module = import_module(f"shardckpt.storage.{cloud}")
     except ImportError as error:
         raise UnsupportedError(
             f"Cannot open this URL ({error}). Install shardckpt with its `{cloud}` extra."
         ) from error
-    connect = partial(module.Connection, account_host) if account_host else module.Connection
+    connect = partial(module.Connection, dict(options), *filter(None, [account_host]))
     return BucketStorage(connect, module.translate)

@@ -32,16 +32,17 @@ class MemoryBucket:
         self._objects[key.name] = data, Entry(False, len(data), 0.0, next(self._versions))
 
     def page(self, query):
-        """It always fits one page."""
         self.before("page", query.prefix.name)
         files, folders, prefix = {}, set(), query.prefix.name
-        for name, (_, entry) in sorted(self._objects.items()):
-            if name.startswith(prefix) and name > query.after:
+        for name, (_, entry) in sorted(each for each in list(self._objects.items()) if each[0].startswith(prefix)):
+            if name > (query.token or query.after):
                 first, slash, _ = name.removeprefix(prefix).partition("/")
                 if slash and not query.is_flat:
                     folders.add(prefix + first + slash)
                 else:
                     files[name] = entry
+                    if len(files) == query.limit:
+                        return Page(files, sorted(folders), name)
         return Page(files, sorted(folders), None)
 
     def head(self, key):

@@ -20,7 +20,7 @@ Gloo = torch.distributed.ProcessGroupGloo
 start_gloo = Gloo.__init__
 
 
-def start_gloo_with_one_thread(self, store, rank, size, timeout):
+def start_gloo_with_one_thread(self, store, rank, size, timeout, **_):
     """In torch 2.13, its two threads write the last collective's name to one string without a lock.
 
     With a long name, such as that of full_tensor()'s gather, this corrupts the heap now and then.

@@ -16,22 +16,24 @@ from shardckpt.checkpoint import view
 from shardckpt.errors import DamagedError
 from shardckpt.frameworks.dcp.metadata import Outline, metadata_of
 from shardckpt.host.workers import ProgressCallback, paused_collection
+from shardckpt.integrations.dcp.following import Following
 from shardckpt.integrations.dcp.members import team_of, with_members
 from shardckpt.integrations.dcp.outline import outline_of, stored_entries
-from shardckpt.integrations.dcp.reads import Reads
 from shardckpt.loading.choice import Choice
+from shardckpt.loading.following import follow, viewed
 from shardckpt.loading.leader import Leader
-from shardckpt.loading.loader import LoadResult, follow, viewed
-from shardckpt.loading.messages import Prepare, Prepared, Read, Unlike
+from shardckpt.loading.loader import LoadResult
 from shardckpt.loading.options import ReadOptions
 from shardckpt.run.divergence import has_diverged
 from shardckpt.run.folders import Committed
 from shardckpt.run.listing import Run
+from shardckpt.run.scanning import Scanner
 from shardckpt.run.search import warn_of_fallback
 from shardckpt.run.selectors import selector
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import Location, PathLike, locate
-from shardckpt.text import log, some_of
+from shardckpt.storage.location import Location, PathLike, StorageOptions, locate
+from shardckpt.storage.urls import with_options
+from shardckpt.text import log
 
 
 class Reader(StorageReader):
@@ -50,13 +52,16 @@ class Reader(StorageReader):
         step: int | str | None = None,
         rank: int | None = None,
         fallback: PathLike | None = None,
+        storage_options: StorageOptions = None,
         progress: ProgressCallback | None = None,
         group: Any = None,
         alone: bool = False,
         timeout: float | timedelta | None = None,
     ) -> None:
         team_options = {"group": group, "alone": alone, "timeout": timeout}
-        checked({"dir": dir, "step": step, "rank": rank, "fallback": fallback, "progress": progress, **team_options})
+        places = checked({"dir": dir, "fallback": fallback, "storage_options": storage_options})
+        checked({"step": step, "rank": rank, "progress": progress, **team_options})
+        dir, fallback, self._storage_options = places["dir"], places["fallback"], storage_options
         self._dir, self._wanted = locate(dir), selector(step)
         self._rank = rank
         self._fallback = None if fallback is None else locate(fallback)
@@ -72,8 +77,12 @@ class Reader(StorageReader):
         return self.result.step if self.result else None
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        if checkpoint_id and locate(checkpoint_id) != self._dir:
-            self._dir, self._loaded, self.result = locate(checkpoint_id), None, None
+        if checkpoint_id and locate(with_options(checkpoint_id, self._storage_options)) != self._dir:
+            self._dir, self._loaded, self.result = (
+                locate(with_options(checkpoint_id, self._storage_options)),
+                None,
+                None,
+            )
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -112,17 +121,15 @@ class Reader(StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         options = self._options()
         team = team_of(plan, f"dcp.load(step={options.step})", self._team_options)
-        try:
-            with team, explaining(f"load from {options.dir}"), paused_collection():
-                prepare = partial(self._prepare, options, plan, planner)
-                order = follow(team, Leader(options, team.patience, self._has_diverged), prepare, self._read)
-            assert order
-            self._reads.give_values()
-            folder, manifest = self._reads.checkpoint.folder, self._reads.checkpoint.manifest
-        finally:
-            vars(self).pop("_reads", None)  # which holds the caller's tensors
+        view_of = partial(viewed, options=options, reader=self._reader, workspace=current_session().workspace)
+        following = Following(team, view_of, self._outline, plan, planner, self._progress)
+        with team, explaining(f"load from {options.dir}"), paused_collection():
+            order = follow(team, Leader(options, team, self._has_diverged), following)
+        assert order
+        following.reads.give_values()
+        folder, manifest = following.reads.checkpoint.folder, following.reads.checkpoint.manifest
         warn_of_fallback(folder, order.damage)
-        for remark in (*self._remarks, *order.remarks):
+        for remark in (*following.remarks, *order.remarks):
             log.warning("%s", remark)
         log.info("Loaded %s.", folder)
         self.result = self.result or LoadResult(folder.public, manifest.step, (), tuple(order.damage))
@@ -135,18 +142,6 @@ class Reader(StorageReader):
         if self._loaded:
             return ReadOptions(self._loaded, rank=self._rank, progress=self._progress)
         return ReadOptions(self._dir, self._fallback, step=self._wanted, rank=self._rank, progress=self._progress)
-
-    def _prepare(self, options: ReadOptions, plan: LoadPlan, planner: LoadPlanner, order: Prepare) -> Prepared | Unlike:
-        seen = viewed(order, options, self._reader, current_session().workspace)
-        checkpoint, entries, self._remarks = seen.checkpoint, stored_entries(seen), seen.remarks
-        if not order.split_otherwise and (outline := outline_of(entries)) != self._outline:
-            names = (name for name in self._outline | outline if outline.get(name, 0) != self._outline.get(name, 0))
-            return Unlike(f"{checkpoint.folder} cannot stand in: it has other keys or shapes ({some_of(names, 3)}).")
-        self._reads = Reads(seen, entries, plan, planner)
-        return Prepared((), (), {}, None, {}, (), split_otherwise=sorted(seen.split_otherwise))
-
-    def _read(self, _: Read) -> None:
-        self._reads.fill_tensors(self._progress)
 
 
 class ResumingReader(Reader):
@@ -161,5 +156,5 @@ def holds_a_run(dir: PathLike, fallback: PathLike | None = None) -> bool:
     with explaining(f"look at {location}"):
         if (entry := location.stat()) and not entry.is_folder:
             return False
-        run = Run(location, locate(fallback) if fallback else None)
+        run = Run(location, locate(fallback) if fallback else None, Scanner(closely=False))
         return bool(run.committed or run.without_manifest or run.unreadable)

@@ -31,7 +31,7 @@ from shardckpt.text import shown
 
 class Reads:
     def __init__(self, view: View, entries: dict[str, Entry], plan: LoadPlan, planner: LoadPlanner) -> None:
-        self.checkpoint = checkpoint = view.checkpoint
+        self.checkpoint = view.checkpoint
         self._planner = planner
         withheld = {tuple(map(str, each.path)): each for each in view.withheld}  # DCP's keys are text
         self._requests: list[Request] = []  # straight into their places
@@ -48,11 +48,16 @@ class Reads:
             elif 0 not in item.lengths:
                 self._plan_tensor(item, content, path)
         self._note_reads(view)
+        self._tree = view.tree
+        self.main, *self._tied = list(without_overlap(self._requests)) or [[]]
+
+    def locate(self, own: list[Request]) -> None:
+        """`own` are those of `main` that this rank reads by itself."""
         self._scatters = []
-        for requests in without_overlap(self._requests):
-            self._scatters.append(Scatter(checkpoint, requests))
-            CastGuard(view.tree).watch(self._scatters[-1], requests)
-        checkpoint.require({shard.name for scatter in self._scatters for shard in scatter.wanted})
+        for requests in (own, *self._tied):
+            self._scatters.append(Scatter(self.checkpoint, requests))
+            CastGuard(self._tree).watch(self._scatters[-1], requests)
+        self.checkpoint.require({shard.name for scatter in self._scatters for shard in scatter.wanted})
 
     def _note_reads(self, view: View) -> None:
         boxes: dict[StoredTensor, dict[Box, None]] = {}

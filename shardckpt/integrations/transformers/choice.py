@@ -15,6 +15,7 @@ from shardckpt.run import beside
 from shardckpt.run.divergence import going_back, has_diverged
 from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
+from shardckpt.run.scanning import Scanner
 from shardckpt.run.search import Search, warn_of_fallback
 from shardckpt.run.selectors import one_checkpoint, refuse_unreadable
 from shardckpt.run.trainer.output import TrainerOutput, number_of, outer_of, run_at
@@ -119,20 +120,24 @@ class StartChoice(Search[Folder]):
 def _candidates(wanted: str | bool, job: Job) -> list[Folder]:
     """The newest first."""
     if isinstance(wanted, bool):
-        return _newest_first(TrainerOutput(job.output, job.fallback))
+        return _newest_first(_output_of(job))
     location = locate(wanted)
     number = names.parse_trainer_folder(location.name)
     if job.fallback and location.parent == job.output:
-        if found := [f for f in _newest_first(TrainerOutput(job.output, job.fallback)) if number_of(f) == number]:
+        if found := [f for f in _newest_first(_output_of(job)) if number_of(f) == number]:
             return found[:1]
     if not ((entry := location.stat()) and entry.is_folder):
         raise shardckpt.NotFoundError(f"{location} is not a folder. Check the path.")
-    run = run_at(location)
+    run = run_at(location, closely=False)
     if isinstance(run, TrainerOutput):
         return _newest_first(run)
     if all(folder.is_debris for folder in run.folders):
         return [examine_stock(location)]
     return [one_checkpoint(run, None)]
+
+
+def _output_of(job: Job) -> TrainerOutput:
+    return TrainerOutput(job.output, job.fallback, scanner=Scanner(closely=False))
 
 
 def _newest_first(output: TrainerOutput) -> list[Folder]:

@@ -15,6 +15,7 @@ from shardckpt.run.claims import Claim
 from shardckpt.run.folders import examine
 from shardckpt.run.listing import Run
 from shardckpt.run.owners import QUIET_SECONDS
+from shardckpt.run.scanning import Scanner
 from shardckpt.run.trainer.stock import OUTLIVED, STAGING, STATE_FILE, is_note, is_tensor_file, remove_tree
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import locate
@@ -33,7 +34,7 @@ _STOCK_STATE = (
 
 
 def is_ours(folder: str | Path) -> bool:
-    return not all(each.is_debris for each in Run(locate(folder)).folders)
+    return not all(each.is_debris for each in Run(locate(folder), scanner=Scanner(closely=False)).folders)
 
 
 def matching(folder: Path, *patterns: str) -> list[Path]:

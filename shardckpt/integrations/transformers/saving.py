@@ -23,6 +23,7 @@ from shardckpt.integrations.transformers.digests import SmallFileDigests
 from shardckpt.integrations.transformers.files import StockFiles
 from shardckpt.run.claims import QUIET_SECONDS
 from shardckpt.run.listing import Run
+from shardckpt.run.scanning import Scanner
 from shardckpt.run.trainer.output import OutputDir, TrainerOutput, number_of
 from shardckpt.run.trainer.stock import STATE_FILE, STATE_KEY, UNFINISHED
 from shardckpt.run.verify import findings_in
@@ -70,9 +71,9 @@ class Saver:
     def holder_of(self, folder: str | Path) -> Path:
         """The `checkpoint-N` that has this step's checkpoint, which may be that of the fallback."""
         given = locate(folder)
-        if not self.fallback or Run(given).committed:
+        if not self.fallback or Run(given, scanner=Scanner(closely=False)).committed:
             return Path(folder)
-        output = TrainerOutput(given.parent, self.fallback)
+        output = TrainerOutput(given.parent, self.fallback, scanner=Scanner(closely=False))
         spare = self.fallback / given.name
         return Path(spare.path if any(f.location.parent == spare for f in output.committed) else folder)
 

@@ -35,7 +35,7 @@ class Reads:
         self._new_memory: dict[int, torch.Tensor] = {}  # by address; nobody sees it before the steps
         self._first: Scatter | None = None
         self._second: Scatter | None = None
-        self._frozen: set[int] = set()  # the ids of the destinations that are frozen weights
+        self._frozen: set[Saved] = set()  # those that go into frozen weights
         self._mending = Mending({})
         self._kept: KeptShards | None = None
         self._read_twice: set[ShardRecord] = set()
@@ -60,7 +60,7 @@ class Reads:
         """Where the shapes differ, it reads the overlap. The rest keeps its values or, with `clear`, becomes zero."""
         if saved.shape == held.shape:
             self.requests += map(Request, repeat(saved), held.form.boxes, held.data)
-            self._frozen.update(map(id, held.data) if held.form.pace is Pace.FROZEN else ())
+            self._frozen.update([saved] if held.form.pace is Pace.FROZEN else ())
             self._view.note_read(saved, held.form.boxes)
             return
         self._view.note_read(saved, held.form.boxes if held.form.is_split else [whole(saved.shape)])
@@ -87,21 +87,24 @@ class Reads:
     def has_first_pass(self) -> bool:
         return self._first is not None
 
-    def locate(self, check_first: bool, report: Callable[[str], object]) -> None:
-        """Finds each request's pieces, and sees that their shards are there. `report` is told of ruinous casts."""
-        checkpoint, casts = self._view.checkpoint, narrowing(self.requests)
+    def locate(self, own: list[Request], check_first: bool, report: Callable[[str], object]) -> None:
+        """Finds each request's pieces, and sees that their shards are there. `report` is told of ruinous casts.
+
+        `own` are those that this rank reads by itself.
+        """
+        checkpoint, casts = self._view.checkpoint, narrowing(own)
         if casts and not check_first:  # where the bytes can be held, it costs no second reading
-            check_first = sum(each.tensor.nbytes for each in self.requests) <= HELD_FROM_A_LOCAL_DISK
+            check_first = sum(each.tensor.nbytes for each in own) <= HELD_FROM_A_LOCAL_DISK
 
         early: list[Request] = []
         late: list[Request] = []
-        for request in self.requests:
+        for request in own:
             if type(request.tensor) is not Joint:
                 (early if check_first and self._is_new(request.out) else late).append(request)
         self._second = scatter = Scatter(checkpoint, late)
         if check_first:
             self._first = scatter = self._first_pass(early, self._second)
-        frozen = [each for each in late if id(each.out) in self._frozen and not self._is_new(each.out)]
+        frozen = [each for each in late if each.tensor in self._frozen and not self._is_new(each.out)]
         self._second.mending = scatter.mending = self._mending = Mending(Scatter(checkpoint, frozen).wanted)
         CastGuard(self._view.tree, report).watch(scatter, casts)
         checkpoint.require(shard.name for shard in scatter.wanted)

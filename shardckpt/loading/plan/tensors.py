@@ -10,7 +10,7 @@ from shardckpt.checkpoint.view import View, Withheld
 from shardckpt.format.boxes import Shape, intersect, whole
 from shardckpt.format.trees import ABSENT, lookup
 from shardckpt.format.values import Path, Tagged, Tree
-from shardckpt.host.tensors import Held, is_opaque, require_memory, slabs
+from shardckpt.host.tensors import Held, is_opaque, require_memory, slabs, torch_dtype
 from shardckpt.loading.match.reviving import Reviver
 from shardckpt.loading.match.walk import revived
 from shardckpt.loading.plan.findings import Findings
@@ -108,7 +108,7 @@ class LiveTensors:
             self._findings.problems += unset_growth(saved, held.shape, path)
         if saved.dtype != held.dtype:
             saved = self.master_of(saved)
-            if saved.dtype.startswith("complex") and not tensor.is_complex():
+            if torch_dtype(saved.dtype).is_complex and not tensor.is_complex():
                 self._findings.problems.append(
                     f"{shown(path)}: {saved.dtype} in the checkpoint, and {held.dtype} in the target"
                 )

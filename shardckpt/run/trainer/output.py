@@ -10,8 +10,9 @@ from shardckpt.run import claims
 from shardckpt.run.folders import Committed, Folder, StockCheck
 from shardckpt.run.identity import KnownRun, own_in_fallback
 from shardckpt.run.listing import Run
-from shardckpt.run.scanning import RESCANS
+from shardckpt.run.scanning import RESCANS, Scanner
 from shardckpt.run.selectors import Selector
+from shardckpt.run.trainer.scanning import Contents, OutputScanner
 from shardckpt.run.trainer.stock import (
     OUTLIVED,
     STATE_FILE,
@@ -41,6 +42,8 @@ class OutputDir:
 class TrainerOutput(Run):
     """`saving` is the step of the save that is looking. Higher ones are an earlier job's, so they count as older."""
 
+    closely_checked = 2
+
     def __init__(
         self,
         location: Location,
@@ -48,10 +51,11 @@ class TrainerOutput(Run):
         owner: KnownRun | None = None,
         check_stock: StockCheck | None = None,
         saving: int | None = None,
+        scanner: Scanner | None = None,
     ) -> None:
         self._saving = saving
         self._outlived: set[Location] = set()  # the notes
-        super().__init__(location, fallback, None, owner)
+        super().__init__(location, fallback, scanner, owner)
         self.check_stock = check_stock
 
     def _folders_in(self, place: Location, listed: set[str]) -> list[Folder]:
@@ -63,15 +67,27 @@ class TrainerOutput(Run):
         return found
 
     def _folders_of(self, outer: Location) -> list[Folder]:
+        is_older = names.parse_trainer_folder(outer.name) != self._saving
+        if is_older and isinstance(self._scanner, OutputScanner):
+            listed, folders = self._scanner.contents_of(outer, self._contents_of)
+        else:
+            listed, folders = self._contents_of(outer)
+        self._outlived |= {outer / name for name in listed if name.startswith(OUTLIVED)}
+        return folders
+
+    def _contents_of(self, outer: Location) -> Contents:
         with suppress(NotADirectoryError):
             listed = outer.names()
-            self._outlived |= {outer / name for name in listed if name.startswith(OUTLIVED)}
             ours = self._scanner.folders_in(outer, listed)
             if not all(folder.is_debris for folder in ours):
-                return ours
+                return Contents(listed, ours)
             stock = examine_stock(outer)
-            return [*ours, stock] if isinstance(stock, Stock) or not ours else ours
-        return []
+            return Contents(listed, [*ours, stock] if isinstance(stock, Stock) or not ours else ours)
+        return Contents(set(), [])
+
+    def _forget(self, folder: Folder) -> None:
+        if isinstance(self._scanner, OutputScanner):
+            self._scanner.forget(outer_of(folder))
 
     def _own_among(self, at_home: list[Committed], spare: list[Committed]) -> list[Committed]:
         """One output folder can hold several ids, since 1.0.0 gave each `checkpoint-N` one of its own."""
@@ -100,6 +116,7 @@ class TrainerOutput(Run):
         with suppress(OSError):
             if not outer_of(folder).is_link:
                 _note_of(folder).touch()
+        self._forget(folder)
 
     def ambiguity(self) -> None:
         return None
@@ -120,6 +137,7 @@ class TrainerOutput(Run):
     def delete(self, folder: Folder, quiet_limit: float) -> bool:
         """The rest of a `checkpoint-N` goes with its last checkpoint."""
         outer = outer_of(folder)
+        self._forget(folder)
         if outer.is_link:  # what it leads to belongs to another job
             newest = next((each for each in self.committed if outer_of(each) == outer), None)
             if folder is not newest:
@@ -158,12 +176,14 @@ class TrainerOutput(Run):
         return folder.is_debris and is_past
 
 
-def run_at(location: Location, fallback: Location | None = None, check_stock: StockCheck | None = None) -> Run:
+def run_at(
+    location: Location, fallback: Location | None = None, check_stock: StockCheck | None = None, closely: bool = True
+) -> Run:
     """What a reader finds there: a run, one checkpoint, or a Trainer's output folder."""
-    run = Run(location, fallback)
+    run = Run(location, fallback, Scanner(closely))
     if run.folders or not _numbered(run.names | (fallback.names() if fallback else set())):
         return run
-    output = TrainerOutput(location, fallback, check_stock=check_stock)
+    output = TrainerOutput(location, fallback, check_stock=check_stock, scanner=Scanner(closely))
     return output if any(isinstance(f, Stock) or f.location != outer_of(f) for f in output.folders) else run
 
 

@@ -12,8 +12,9 @@ from shardckpt.host.workspace import Workspace
 from shardckpt.ranks.team import Team
 from shardckpt.run import space
 from shardckpt.run.claims import Claim
+from shardckpt.saving.commit.history import RunHistory
 from shardckpt.saving.commit.messages import Done, Failed, Order, Report, Unshared, Wait, Write, Written
-from shardckpt.saving.commit.run_view import RunHistory, RunView
+from shardckpt.saving.commit.run_view import RunView
 from shardckpt.saving.commit.steps import Commit
 from shardckpt.saving.divergence import finiteness
 from shardckpt.saving.draft import MakeManifest, Outcome
@@ -170,7 +171,7 @@ class Coordinator:
         if self._commit.is_forbidden_to_delete:
             self._run.warn_that_nothing_is_pruned(attempt.place)
         else:
-            self._run.tidy(attempt.place, attempt.claim.folder, written)
+            self._run.tidy(attempt.place, folder, written, len(files))
         return Done(self._places.reference_to(attempt.claim.folder), written, reused)
 
     def _remedy(self, error: OSError) -> _Step:

@@ -1,7 +1,7 @@
 """The run as one save sees it: its folders, the new checkpoint's place in it, and what is pruned afterwards."""
 
 import os
-from dataclasses import dataclass, field
+from contextlib import suppress
 from shlex import quote
 
 from shardckpt.errors import NotFoundError, ShardckptError, UnsupportedError, UsageError
@@ -13,41 +13,38 @@ from shardckpt.run.listing import Run
 from shardckpt.run.pins import move_pin
 from shardckpt.run.pruning import Pruning
 from shardckpt.run.retention import Retention
-from shardckpt.run.scanning import RememberingScanner
+from shardckpt.run.scanning import Scanner
 from shardckpt.run.trainer.output import TrainerOutput
+from shardckpt.saving.commit.history import RunHistory
 from shardckpt.saving.draft import Identity
 from shardckpt.saving.options import WriteOptions
 from shardckpt.storage.location import Location
 from shardckpt.text import log
 
 _DEBRIS_TO_LINK_FROM = 2
-
-
-@dataclass(frozen=True)
-class RunHistory:
-    """What a process has learnt of the runs that it saves to."""
-
-    scanner: RememberingScanner = field(default_factory=RememberingScanner)
-    next_identities: dict[Location, Identity] = field(default_factory=dict)  # of each run that has a fallback
-    warnings: set[str] = field(default_factory=set)
-
-    def warn_once(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.add(message)
-            log.warning("%s", message)
+MANY_FILES = 256  # in one checkpoint, from which on pruning is worth a thread of its own
 
 
 class RunView:
     def __init__(self, step: int | None, options: WriteOptions, workspace: Workspace, history: RunHistory) -> None:
         self._step, self._options, self._workspace, self._history = step, options, workspace, history
         self._places = options.places
+        self._scanner = history.output_scanner if self._places.output else history.scanner
         self._visited: set[Location] = set()
+        self._is_tidying_aside = False
+        self._scanned: Run | None = None
         self._had_the_label: set[Location] = set()  # just before the commit
-        self.last_good: Committed | None = None
         self.newest: Committed | None = None  # of our own kind, with a manifest that this release can read
+
+    @property
+    def last_good(self) -> Committed | None:
+        with suppress(OSError):
+            return self._scanned.last_good if self._scanned else None
+        return None
 
     def scan(self, place: Location) -> Run:
         """Lists the run and its fallback. `place` is the one of the two that is being written to."""
+        self._history.wait_for_tidying()
         identities = self._history.next_identities
         try:
             run = self._list(self._places.dir, self._places.fallback)
@@ -62,7 +59,7 @@ class RunView:
         else:
             if self._places.fallback:
                 identities[self._places.dir] = _next_identity(run)
-        self.last_good = run.last_good
+        self._scanned = run
         self.newest = next((folder for folder in run.committed if folder.summary.ranks), None)
         if run.is_one_checkpoint:
             raise UsageError(
@@ -77,7 +74,10 @@ class RunView:
 
     def _list(self, location: Location, fallback: Location | None = None, owner: KnownRun | None = None) -> Run:
         if output := self._places.output:
-            return TrainerOutput(location, fallback, owner, output.check_stock, self._step)
+            if not self._visited:
+                self._scanner.arrive(location)
+                self._visited.add(location)
+            return TrainerOutput(location, fallback, owner, output.check_stock, self._step, self._scanner)
         return self._list_run(location, fallback, owner)
 
     def _list_run(self, location: Location, fallback: Location | None = None, owner: KnownRun | None = None) -> Run:
@@ -92,13 +92,18 @@ class RunView:
         return run
 
     def leave(self) -> None:
+        if not self._is_tidying_aside:
+            self._leave()
+
+    def _leave(self) -> None:
         while self._visited:
-            self._history.scanner.leave(self._visited.pop())
+            self._scanner.leave(self._visited.pop())
 
     def take_identity(self, place: Location, own: Location) -> Identity:
         with self._history.scanner.passing_over(own):
             run = self.scan(place)
-        self._had_the_label = {folder.location for folder in run.committed if self._options.pin_label in folder.pins}
+        label = self._options.pin_label
+        self._had_the_label = {folder.location for folder in run.committed if label and label in folder.pins}
         identity, identities = _next_identity(run), self._history.next_identities
         if self._places.fallback:
             identity = max(identity, identities[self._places.dir])
@@ -114,7 +119,7 @@ class RunView:
         if not (location := self._places.reuse_from):
             return []
         try:
-            if found := _newest(self._list_run(location)):
+            if found := _newest(Run(location, scanner=Scanner(closely=False))):
                 return found
             log.warning("reuse_from=%s holds no checkpoint, so nothing is reused from it.", location)
         except OSError as error:
@@ -127,7 +132,22 @@ class RunView:
     def _pruning(self, run: Run) -> Pruning:
         return Pruning(run, self._options.retention, self._workspace, self._step)
 
-    def tidy(self, place: Location, saved: Location, written: int) -> None:
+    def tidy(self, place: Location, saved: Location, written: int, file_count: int) -> None:
+        """The save waits for it only as long as that does not grow with the number of files."""
+        earlier = (folder.summary.file_count for folder in self._scanned.committed) if self._scanned else ()
+        if max(file_count, *earlier, 0) < MANY_FILES or not self._history.is_lasting:
+            return self._tidy(place, saved, written)
+
+        def tidy_and_leave() -> None:
+            try:
+                self._tidy(place, saved, written)
+            finally:
+                self._leave()
+
+        self._is_tidying_aside = True
+        self._history.tidy_aside(tidy_and_leave)
+
+    def _tidy(self, place: Location, saved: Location, written: int) -> None:
         """Moves the pin and prunes. The checkpoint is safe by now, so nothing here may fail the save."""
         label = self._options.pin_label
         try:
@@ -136,7 +156,7 @@ class RunView:
             if mine and label:
                 earlier = [folder for folder in run.committed if folder.location in self._had_the_label]
                 unpinned = move_pin(earlier, label, saved)
-                self._history.scanner.note_changed(unpinned)
+                self._scanner.note_changed(unpinned)
                 run.look_afresh(unpinned)
             if self._places.output and sum(folder.step == self._step for folder in run.committed) > 1:
                 self._delete_superseded(run)

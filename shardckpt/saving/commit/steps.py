@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from shardckpt.format import names
 from shardckpt.host.buffers import SlotPool
+from shardckpt.host.fan_out import fan_out
 from shardckpt.ranks.team import Team
 from shardckpt.run.claims import Claim
 from shardckpt.run.folders import Committed, examine
@@ -15,8 +16,18 @@ from shardckpt.shards.reading.reader import size_problem
 from shardckpt.shards.writing.writer import write_checked
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.explain import OUT_OF_SPACE, detail_of
-from shardckpt.storage.interface import Entry
+from shardckpt.storage.location import Location
 from shardckpt.text import log
+
+
+def await_files(folder: Location, sizes: dict[str, int], deadline: float) -> None:
+    def await_one(name: str) -> None:
+        while problem := size_problem(folder / name, (folder / name).stat_afresh(), sizes[name]):
+            if time.monotonic() > deadline:
+                raise OSError(errno.EIO, f"A file that was written cannot be seen: {problem}")
+            pause(0.1)
+
+    fan_out(folder, await_one, sizes)
 
 
 class Commit:
@@ -24,20 +35,15 @@ class Commit:
         self._team, self._options, self._slots = team, options, slots
         self.may_have_happened = False  # from then on, a failure must not delete or move the checkpoint
         self.is_forbidden_to_delete = False
-        self._listed: dict[str, Entry] = {}
+        self._listed: set[str] = set()
 
     def see(self, claim: Claim, files: dict[str, int]) -> None:
-        """Waits until every file shows at its full size: on a network mount, another rank's may take a while."""
+        """Waits until every name shows, which on a network mount may take a while. Each rank has seen to its sizes."""
         claim.check()
         deadline = time.monotonic() + self._team.patience
-        self._listed = claim.folder.list()
-        for name, size in files.items():
-            entry = self._listed.get(name)
-            while problem := size_problem(claim.folder / name, entry, size):
-                if time.monotonic() > deadline:
-                    raise OSError(errno.EIO, f"A file that was written cannot be seen: {problem}")
-                pause(0.1)
-                entry = (claim.folder / name).stat_afresh()
+        self._listed = claim.folder.names()
+        unseen = {name: files[name] for name in files.keys() - self._listed}
+        await_files(claim.folder, unseen, deadline)
 
     def complete(self, claim: Claim, manifest: bytes, files: dict[str, int]) -> None:
         if self._options.pin_label:

@@ -9,14 +9,17 @@ from pathlib import Path
 from shardckpt.errors import ShardckptError
 from shardckpt.format.index import ShardRecord, index_name
 from shardckpt.host import machine
+from shardckpt.host.fan_out import fan_out
 from shardckpt.host.workspace import Workspace
 from shardckpt.ranks.team import Team
 from shardckpt.run.folders import Committed, examine
 from shardckpt.saving.commit.coordinator import Coordinator
+from shardckpt.saving.commit.history import RunHistory
 from shardckpt.saving.commit.messages import Done, Failed, Order, Report, Unshared, Write, Written
-from shardckpt.saving.commit.run_view import RunHistory
+from shardckpt.saving.commit.steps import await_files
 from shardckpt.saving.draft import Draft
 from shardckpt.saving.options import WriteOptions
+from shardckpt.shards.reading.reader import size_problem
 from shardckpt.shards.writing.sources import ShardSource
 from shardckpt.shards.writing.writer import Destination, ShardWriter, write_checked
 from shardckpt.storage.cancellation import pause
@@ -93,7 +96,10 @@ class Transaction:
                 return outcome()
             writer.write(destination, self.options.progress)
             indexes = draft.indexes([shard.record for shard in writer.stored_in(folder)])
-            return outcome(tuple(self._write_index(folder, data) for data in indexes))
+            written = tuple(fan_out(folder, partial(self._write_index, folder), indexes))
+            unseen = {name: size for name, size in written if size_problem(folder / name, (folder / name).stat(), size)}
+            await_files(folder, unseen | writer.unseen_in(folder), time.monotonic() + self.team.patience)
+            return outcome(written)
         except OSError as error:
             return Failed(**vars(outcome()), errno=error.errno, detail=detail_of(error))
 
@@ -128,5 +134,5 @@ def _appears(file: Location, team: Team) -> bool:
         if time.monotonic() > deadline:
             return False
         team.raise_if_given_up()  # an interrupted first rank takes the file away
-        pause(0.1)
+        pause(0.25)
     return True

@@ -30,6 +30,7 @@ class Scatter:
         devices = [request.out.device for request in requests]
         self._devices = set(devices)
         hosts = {device for device in self._devices if device.type == "cpu" and not cuda.drives(device)}
+        checkpoint.read_indexes(each[:2] for each in requests if type(each.tensor) is StoredTensor)
         for request, device in zip(requests, devices, strict=True):
             for piece, region in request.tensor.pieces(request.box):
                 self.wanted.setdefault(piece.shard, []).append(self._span(request, piece, region, device in hosts))

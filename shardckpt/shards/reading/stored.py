@@ -17,6 +17,8 @@ class PieceSource(Protocol):
     locator: ShardLocator
     workspace: Workspace
 
+    def read_indexes(self, wanted: Iterable[tuple["StoredTensor", Box]]) -> None: ...
+
     def pieces(self, tensor: "StoredTensor", box: Box) -> list[tuple[Piece, Box]]: ...
 
 

@@ -50,7 +50,7 @@ _FORMATS = {
     **dict.fromkeys(("float16", "complex32"), _HALF),
     **dict.fromkeys(("float32", "complex64"), _SINGLE),
     **dict.fromkeys(("float64", "complex128"), _DOUBLE),
-    "bfloat16": _Format(2, 0x7F7F),
+    **dict.fromkeys(("bfloat16", "bcomplex32"), _Format(2, 0x7F7F)),
     "float8_e5m2": _Format(1, 0x7B),
     "float8_e4m3fn": _Format(1, 0x7E, has_infinity=False),
 }

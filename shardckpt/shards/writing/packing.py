@@ -59,7 +59,7 @@ class ShardLayout:
         self.pieces = tuple(sorted(pieces, key=attrgetter("itemsize"), reverse=True))
         self.pace, self.device = pieces[0].form.pace, pieces[0].form.device
         self.itemsize = self.pieces[-1].itemsize
-        self.has_complex = any(piece.form.dtype.startswith("complex") for piece in pieces)
+        self.has_complex = any("complex" in piece.form.dtype for piece in pieces)
         is_all_whole = all(piece.is_whole for piece in pieces)
         self.whole_tensors = [piece.origin.tensor for piece in self.pieces] if is_all_whole else None  # their positions
         self.lengths = tuple(piece.length for piece in self.pieces)

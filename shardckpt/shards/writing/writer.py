@@ -48,6 +48,7 @@ class ShardWriter:
         self._compress, self._read_back = compress, read_back
         self._rechecks = Rechecks({})
         self._linked_unread: dict[str, int] = {}  # when each was last checked
+        self._unseen: set[int] = set()
         self._stored: dict[int, StoredShard] = {}
         self._sizes = {source.number: source.size for source in sources}  # as stored, once that is known
         # A journal lets concurrent fsyncs return together. One filled slot waits, to keep the disk busy as they refill.
@@ -66,6 +67,11 @@ class ShardWriter:
             tracker.advance(source.size)
 
         run_parallel(self._sources, work, self._threads, shielded=bool(self._workspace.gpus))
+
+    def unseen_in(self, folder: Location) -> dict[str, int]:
+        """The sizes of those that did not show in full once they were written."""
+        stored = (self._stored[number] for number in self._unseen)
+        return {each.record.name: each.record.size for each in stored if each.folder == folder}
 
     def stored_in(self, folder: Location) -> list[StoredShard]:
         """The shards that are there, by their number."""
@@ -144,7 +150,10 @@ class ShardWriter:
 
     def _note(self, source: ShardSource, stored: StoredShard) -> None:
         record, folder, is_reused = stored
-        if entry := (folder / record.name).stat():
+        entry = (folder / record.name).stat()
+        if entry is None or entry.size != record.size:
+            self._unseen.add(source.number)
+        else:
             self._workspace.trusted.grant(folder, record.name, entry, is_reused, self._linked_unread.get(record.name))
         self._stored[source.number], self._sizes[source.number] = stored, record.size
         source.on_stored(stored)

@@ -1,0 +1,59 @@
+"""A look at a checkpoint that costs one storage call, however many files it has."""
+
+from functools import cached_property
+from typing import Any
+
+from shardckpt.errors import DamagedError, UnsupportedError
+from shardckpt.format import names
+from shardckpt.format.manifest import summarize
+from shardckpt.run.folders import Committed, Folder, entries_of, examine, read_manifest
+from shardckpt.storage.interface import Entry
+from shardckpt.storage.location import Location
+
+_FROM_THE_LISTING = ("entries", "problem", "last_change", "is_marked", "pins")
+_UNKNOWN = Entry(False, 0, 0.0, None)
+
+
+class Glanced(Committed):
+    """Known by its manifest alone. The folder is listed once its notes are asked for, and on a mount without sizes."""
+
+    def __init__(self, location: Location, data: bytes) -> None:
+        self.location, self.place, self.is_debris = location, location.parent, False
+        self.summary = summary = summarize(data, location / names.MANIFEST)[0]
+        self.step, self.sequence, self.needs_upgrade = summary.step, summary.sequence, summary.needs_upgrade
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FROM_THE_LISTING:
+            raise AttributeError(name)
+        return getattr(self._listed, name)
+
+    @cached_property
+    def _listed(self) -> Folder:
+        try:
+            return _with_names(self.location, self.manifest_bytes())
+        except DamagedError as error:
+            return Folder(self.location, {}, str(error))
+
+    @property
+    def may_change_soon(self) -> bool:
+        return "_listed" in vars(self) and super().may_change_soon
+
+
+def _with_names(location: Location, manifest: bytes) -> Committed:
+    if not location.is_mounted:
+        return Committed(location, location.list(), manifest)
+    listed = location.names()
+    if any(map(names.parse_owner, listed)):  # the files' times tell whether they are still at work
+        return Committed(location, entries_of(location), manifest)
+    return Committed(location, dict.fromkeys(listed, _UNKNOWN), manifest, has_sizes=False)
+
+
+def glance(location: Location, with_notes: bool = False) -> Folder:
+    """Anything but a valid manifest gets a full look."""
+    try:
+        folder = Glanced(location, manifest := read_manifest(location))
+    except (DamagedError, UnsupportedError, FileNotFoundError, IsADirectoryError):
+        return examine(location)
+    if with_notes:
+        vars(folder)["_listed"] = _with_names(location, manifest)
+    return folder
