@@ -1,5 +1,7 @@
 """Fast, verified, reshardable checkpoints for PyTorch."""
 
+import atexit as _atexit
+import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
@@ -102,6 +104,13 @@ __all__ = [
     "verify",
     "wait",
 ]
+
+
+@_atexit.register  # now, so that it runs after the program's own handlers, which may yet save, or look at a failure
+def _at_exit() -> None:
+    if session := _sys.modules.get(f"{__name__}.api.session"):
+        session.fail_if_a_save_has()
+
 
 if not _TYPE_CHECKING:
 

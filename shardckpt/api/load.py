@@ -8,9 +8,9 @@ from typing import Any, TypedDict
 from typing_extensions import Unpack
 
 import shardckpt.frameworks.built_in  # noqa: F401 (now, so that the first call has nothing left to import)
-from shardckpt.api.arguments import checked
 from shardckpt.api.session import current_session
 from shardckpt.api.teams import team_for
+from shardckpt.arguments import checked
 from shardckpt.host.workers import ProgressCallback, paused_collection
 from shardckpt.loading.loader import Loader, LoadResult
 from shardckpt.loading.options import ReadOptions
@@ -96,7 +96,10 @@ def _load(
         target = Target(given, session.frameworks)
         if keys is not None:
             target.keep_only(keys)
-        return Loader(team, target, read_options, session.workspace).run()
+        result = (loader := Loader(team, target, read_options, session.workspace)).run()
+        if resuming:
+            session.runs.accepted = set(loader.turned if step is not None else ())
+        return result
 
 
 def _paths(given: Collection[str] | None) -> frozenset[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardckpt.arguments import checked
 from shardckpt.data.workers import workers_ignoring
 from shardckpt.ranks.job import is_distributed
 from shardckpt.state.pytorch import device_types_of
@@ -17,7 +18,7 @@ class Preemption:
     """Catches SIGTERM inside a `with` block. Every rank calls `requested()` once per step, on the training thread."""
 
     def __init__(self, *, signals: Iterable[int] = (signal.SIGTERM,), group: Any = None) -> None:
-        self._signals = tuple(signals)
+        self._signals = tuple(checked({"signals": signals, "group": group})["signals"])
         self._group = group
         self._caught = False
         self._shield = ExitStack()

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from shardckpt.api.arguments import checking
 from shardckpt.api.session import session_after_saves_to
+from shardckpt.arguments import checking
 from shardckpt.checkpoint.selection import Key, keys_from, refuse_withheld, select, whole_tree
 from shardckpt.checkpoint.view import Reader, View
 from shardckpt.format.copies import MARKED, VALUES

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from shardckpt.api.arguments import checking
 from shardckpt.api.session import current_session, session_after_saves_to
+from shardckpt.arguments import checking
 from shardckpt.format import names
 from shardckpt.run import claims
 from shardckpt.run.folders import Checkpoint, Committed

@@ -10,10 +10,10 @@ from typing import Any, TypedDict
 from typing_extensions import Unpack
 
 import shardckpt.frameworks.built_in  # noqa: F401 (now, so that the first call has nothing left to import)
-from shardckpt.api.arguments import checked
 from shardckpt.api.saving import Policy, run_save
 from shardckpt.api.session import Session, current_session
 from shardckpt.api.teams import team_for
+from shardckpt.arguments import checked
 from shardckpt.host import machine
 from shardckpt.host.workers import ProgressCallback, paused_collection
 from shardckpt.ranks.team import Team

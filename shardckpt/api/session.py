@@ -1,6 +1,5 @@
 """Everything that a process keeps from one call to the next."""
 
-import atexit
 import multiprocessing
 import os
 import sys
@@ -91,10 +90,10 @@ def _end_threads() -> None:
     _session.one_at_a_time.finish()
     _session.runs.wait_for_tidying()
     if multiprocessing.parent_process():  # which may end without atexit
-        _fail_if_a_save_has(at_once=True)
+        fail_if_a_save_has(at_once=True)
 
 
-def _fail_if_a_save_has(at_once: bool = False) -> None:
+def fail_if_a_save_has(at_once: bool = False) -> None:
     if error := _session.one_at_a_time.unobserved_failure():
         log.error("The last save failed unseen, so this process ends with status 1: %s", error)
         exit_with_failure(at_once)
@@ -111,4 +110,3 @@ if hasattr(os, "register_at_fork"):
 # Runs before the thread pools that an object store needs are shut down; atexit would be too late.
 with suppress(RuntimeError):  # the first import may itself come during the exit
     threading._register_atexit(_end_threads)  # type: ignore[attr-defined]
-    atexit.register(_fail_if_a_save_has)  # after the program's own handlers, which may yet look at it, or save

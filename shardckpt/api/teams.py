@@ -6,8 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardckpt.api.arguments import checked
 from shardckpt.api.session import Session
+from shardckpt.arguments import checked
 from shardckpt.errors import UsageError
 from shardckpt.ranks.clients import StoreClients
 from shardckpt.ranks.job import is_distributed

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import shardckpt
-from shardckpt.api.arguments import checked
+from shardckpt.arguments import checked
 from shardckpt.cli import display, reports
 from shardckpt.cli.display import as_json, progress_bar, say
 from shardckpt.errors import DamagedError, ShardckptError, StorageError

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from shardckpt.api.arguments import checking
 from shardckpt.api.session import session_after_saves_to
+from shardckpt.arguments import checking
 from shardckpt.conversion.convert import add_config
 from shardckpt.conversion.destination import ConvertResult, Destination
 from shardckpt.conversion.edits.mean import averaged

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from shardckpt.api.arguments import checking
 from shardckpt.api.session import session_after_saves_to
+from shardckpt.arguments import checking
 from shardckpt.checkpoint.selection import Key, keys_from, select
 from shardckpt.conversion import peft_adapter
 from shardckpt.conversion.destination import ConvertResult, Destination
@@ -87,7 +87,20 @@ def convert(
 
     session = session_after_saves_to(origin, destination.location)
     with explaining(f"convert {origin} to {destination.location}"):
-        options = (destination.format, rank, keys, cast_to, merge_lora, base, adapter, config, salvage, compress, force)
+        wanted = keys and sorted(map(repr, keys))  # a set has another order in each process
+        options = (
+            destination.format,
+            rank,
+            wanted,
+            cast_to,
+            merge_lora,
+            base,
+            adapter,
+            config,
+            salvage,
+            compress,
+            force,
+        )
         work = partial(again_if_pruned, convert_one)
         return once_for_the_job(session, work, ConvertResult, [origin], step, destination.location, options)
 

@@ -3,8 +3,8 @@
 import errno
 from functools import partial
 
-from shardckpt.api.arguments import checking
 from shardckpt.api.session import session_after_saves_to
+from shardckpt.arguments import checking
 from shardckpt.conversion.once import once_for_the_job
 from shardckpt.conversion.privacy import audience_of_sources, private
 from shardckpt.conversion.writers.output import copied_file, place
@@ -83,6 +83,7 @@ class _Copy:
         self._source, self._destination, self._workspace = source, destination, workspace
         self.audience, manifest = audience, source.manifest()
         self._beside = beside.files_of(source)
+        self._inside = {name: source.location / name for name in beside.files_below(source.location)}
         self._there = [folder for folder in run_at(destination).committed if not isinstance(folder, Stock)]
         if other := next((folder for folder in self._there if folder.summary.run != manifest.run), None):
             raise self._another_run(other)
@@ -133,29 +134,30 @@ class _Copy:
 
     def add_the_rest(self, folder: Location) -> Beside:
         """Before the commit. The manifest has the digests already."""
-        self._add_files(folder)
-        if (entry := (amendment := self._source.location / names.AMENDMENT).stat()) and self._beside:
-            (folder / names.AMENDMENT).remove()  # an earlier round's
-            (folder / names.AMENDMENT).write(amendment.read(entry.size))
-        elif not self._beside and self._source.manifest().beside:  # they have gone to a newer checkpoint
-            (folder / names.AMENDMENT).touch()
+        self._add_files(folder, self._root_for(folder) if self._beside else folder)
         for name in (names.COPIED, *map(pin_file, self._source.pins)):
             (folder / name).touch()
         return {}
 
     def complete(self, existing: Committed) -> None:
-        """The source may have gained pins and files since that copy was made."""
+        """The source may have gained pins and files since that copy was made, or have become more private."""
         for label in set(self._source.pins).difference(existing.pins):
             add_pin(existing, label)
-        if self._beside.keys() - beside.files_of(existing).keys():
-            beside.require_intact(self._source)
-        self._add_files(existing.location)
-
-    def _add_files(self, folder: Location) -> None:
-        inside = self._source.location
-        self._copy_files({name: inside / name for name in beside.files_below(inside)}, folder)
+        self.audience.restrict(existing.location)
         if self._beside:
-            self._copy_files(self._beside, self._root_for(folder))
+            beside.require_intact(self._source)
+            root = beside.root_of(existing) if beside.files_of(existing) else self._root_for(existing.location)
+            self._add_files(existing.location, root)
+        else:
+            self._copy_files(self._inside, existing.location)
+
+    def _add_files(self, folder: Location, root: Location) -> None:
+        self._copy_files(self._inside, folder)
+        self._copy_files(self._beside, root)
+        if self._beside and (amendment := self._source.location / names.AMENDMENT).stat():
+            self._copy_files({names.AMENDMENT: amendment}, folder)
+        elif not self._beside and self._source.manifest().beside:  # they have gone to a newer checkpoint
+            (folder / names.AMENDMENT).touch()
 
     def _root_for(self, folder: Location) -> Location:
         """Where their framework looks for them, unless they would replace other files or pass for another's there."""
@@ -168,7 +170,9 @@ class _Copy:
         return root if is_free and not any(taken) else folder / names.BESIDE
 
     def _copy_files(self, files: dict[str, Location], root: Location) -> None:
-        missing = {name: file for name, file in files.items() if not (root / name).stat()}
+        missing = {
+            name: file for name, file in files.items() if not ((root / name).stat() and _are_equal(file, root / name))
+        }
         for name, file in missing.items():
             place(root, {name: copied_file(file)}, None, self.audience & audience_of([file]))
             if not _are_equal(file, root / name):
@@ -176,8 +180,9 @@ class _Copy:
                 raise OSError(errno.EIO, "A file read back differently from how it was written", (root / name).path)
 
     def move_labels(self, copied: Location) -> list[Location]:
-        """Returns the checkpoints whose pins may have changed."""
-        losers = [each for label in self._source.pins for each in move_pin(self._there, label, copied)]
+        """Returns the checkpoints whose pins may have changed. A restore takes no label from what came since."""
+        labels = () if names.COPIED in self._source.entries else self._source.pins
+        losers = [each for label in labels for each in move_pin(self._there, label, copied)]
         return [copied, *(each.location for each in losers)]
 
 

@@ -1,7 +1,7 @@
 """diff: which tensors and values differ between two checkpoints, and by how much."""
 
-from shardckpt.api.arguments import checking
 from shardckpt.api.session import session_after_saves_to
+from shardckpt.arguments import checking
 from shardckpt.conversion.differences import Difference, differences
 from shardckpt.conversion.readers.arrays import arrays_as_tensors
 from shardckpt.conversion.readers.detect import open_intact

@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from shardckpt.api.arguments import checking
 from shardckpt.api.session import session_after_saves_to
+from shardckpt.arguments import checking
 from shardckpt.conversion.readers.small_files import read_json
 from shardckpt.conversion.verify import check_stock
 from shardckpt.errors import ShardckptError, UsageError

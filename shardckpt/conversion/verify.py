@@ -1,7 +1,7 @@
 """verify, for runs and for every source that convert takes."""
 
-from shardckpt.api.arguments import checking
 from shardckpt.api.session import session_after_saves_to
+from shardckpt.arguments import checking
 from shardckpt.errors import DamagedError, NotFoundError, UnsupportedError
 from shardckpt.format.trees import tensors_in
 from shardckpt.host.workers import ProgressCallback

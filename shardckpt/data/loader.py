@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils import data
 
+from shardckpt.arguments import checked
 from shardckpt.data.batches import BatchMaker, as_it_is
 from shardckpt.data.order import Orders, Position
 from shardckpt.data.seeds import SharedSeed
@@ -38,6 +39,7 @@ class DataLoader(data.DataLoader[Any]):
         group: Any = None,
         **options: Any,
     ) -> None:
+        checked({"batch_size": batch_size, "shuffle": shuffle, "seed": seed, "group": group})
         if isinstance(dataset, data.IterableDataset) or not hasattr(dataset, "__len__"):
             raise UnsupportedError(
                 "shardckpt.DataLoader needs a map-style dataset. For an iterable, use torchdata's StatefulDataLoader."

@@ -166,6 +166,7 @@ class Summary(NamedTuple):
     worst_turned: int | None = None
     saved_for: bytes = b""
     file_count: int = 0
+    turned_count: int = 0
 
     @property
     def has_diverged(self) -> bool:
@@ -199,6 +200,7 @@ def summarize(data: bytes, file: object) -> tuple[Summary, dict[str, int]]:
         unequal=manifest.unequal,
         worst_turned=manifest.worst_turned,
         saved_for=manifest.saved_for,
+        turned_count=len(manifest.turned) or (TURNED_NAMES if manifest.nan else 0),
         file_count=len(manifest.files),
     )
     return summary, manifest.files

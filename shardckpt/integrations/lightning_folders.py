@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from shardckpt.api.arguments import checked_save_options
+from shardckpt.arguments import checked_save_options
 from shardckpt.errors import UsageError
 from shardckpt.format.digests import digest
 from shardckpt.frameworks import omegaconf

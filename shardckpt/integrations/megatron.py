@@ -12,7 +12,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTenso
 from megatron.core.dist_checkpointing.strategies import base
 from megatron.core.dist_checkpointing.strategies import torch as torch_dist
 
-from shardckpt.api.arguments import checked_save_options
+from shardckpt.arguments import checked_save_options
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.integrations.dcp import Reader, Writer
 from shardckpt.run import beside

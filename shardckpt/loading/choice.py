@@ -61,8 +61,9 @@ class Choice(Search[Committed]):
             if not (folder.summary.nan and self._has_diverged and self._has_diverged(folder)):
                 return folder
             self._diverged.append(folder)
-        self._diverged = []
-        return None
+        least = min(self._diverged, key=lambda folder: folder.summary.turned_count, default=None)
+        self._diverged = self._diverged[: self._diverged.index(least)] if least else []
+        return least
 
     def remarks_on(self, chosen: Committed) -> list[str]:
         """What the caller should know of the checkpoint that it is getting."""

@@ -1,6 +1,6 @@
 """The path of a load, which every rank follows: plan, check, fill, restore. All finish each before the next."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -56,6 +56,7 @@ class LoadResult:
 class Loader:
     def __init__(self, team: Team, target: Target, options: ReadOptions, workspace: Workspace) -> None:
         self._team, self._target, self._options, self._workspace = team, target, options, workspace
+        self.turned: Collection[str] = ()  # in the checkpoint that it has loaded
         self._overwritten: set[values.Path] = set()
         self._undos: list[Callable[[], object] | None] = []  # one for each time that the target was filled
 
@@ -68,6 +69,7 @@ class Loader:
             if not (order := follow(team, leader, self)):
                 return None
             self._plan.findings.warnings += (*self._plan.view.remarks, *order.remarks)
+            self.turned = self._plan.view.checkpoint.manifest.turned
             self._restore()
             loaded = team.exchange(self._plan.report(), leader.conclude)
             team.end_exchanges()

@@ -85,7 +85,7 @@ def problems(folder: Committed, root: Location | None = None) -> list[str]:
     found = [problem for name, wanted in table.items() if (problem := _problem(folder, root, name, wanted))]
     if found and root.parent != folder.location and not _is_newest(folder):
         return []
-    way_on = f"If that was done on purpose, put an empty file at {folder.location / names.AMENDMENT}."
+    way_on = f"If that was done on purpose, make this an empty file: {folder.location / names.AMENDMENT}"
     return [f"{problem} {way_on}" for problem in found]
 
 

@@ -31,7 +31,7 @@ class Glanced(Committed):
     def _listed(self) -> Folder:
         try:
             return _with_names(self.location, self.manifest_bytes())
-        except DamagedError as error:
+        except (DamagedError, OSError) as error:  # so it neither counts nor goes, and is looked at again next time
             return Folder(self.location, {}, str(error))
 
     @property

@@ -5,12 +5,14 @@ A run's id goes with every copy and branch of it, so it shows only a common past
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from shardckpt.format import names
 from shardckpt.format.manifest import saved_for
 from shardckpt.run.folders import Committed
-from shardckpt.storage.location import Location
+from shardckpt.run.scanning import Scanner
+from shardckpt.storage.location import Location, locate
 from shardckpt.text import some_of
 
 
@@ -48,10 +50,19 @@ def _was_meant_for(run: Location, spellings: set[str], at_home: list[Committed],
         return home is not None or _may_be_anyones(folder)
     if "://" in home:
         return False
-    if os.path.isdir(home):  # so the run has not moved from there, though this may be another way to it
+    if os.path.isdir(home) and not _holds_another_run(locate(home), folder.summary.run):
+        # So the run has not moved from there, though this may be another way to it.
         return not run.is_remote and os.path.isdir(run.path) and os.path.samefile(home, run.path)
     from_there = (b"", saved_for(home))
     return any(each.summary.saved_for in from_there and not _is_a_copy(each) for each in at_home)
+
+
+def _holds_another_run(place: Location, run_id: str) -> bool:
+    with suppress(OSError):
+        folders = Scanner(closely=False).folders_in(place, place.names())
+        ids = {folder.summary.run for folder in folders if isinstance(folder, Committed)}
+        return bool(ids) and run_id not in ids
+    return False
 
 
 def _may_be_anyones(folder: Committed) -> bool:

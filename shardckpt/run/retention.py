@@ -101,14 +101,15 @@ class Retention:
 
 
 def heirs(settled: list[Committed]) -> list[Committed]:
-    """What a run must be able to go back to: its newest checkpoint, that which has not diverged, and that which is all
-    finite. Of each, the newest full one too.
-    """
-    needs: tuple[Callable[[Committed], bool], ...] = (
-        lambda folder: True,
-        lambda folder: not folder.summary.has_diverged,
-        lambda folder: not folder.summary.nan,
-    )
+    """What a run must be able to go back to: its newest checkpoint and the soundest, and the same of the full ones."""
     full = [folder for folder in settled if not folder.summary.partial]
-    found = (next(filter(need, among), None) for need in needs for among in (settled, full))
-    return list(dict.fromkeys(filter(None, found)))
+    return list(dict.fromkeys(folder for among in (settled, full) for folder in (*among[:1], *soundest(among))))
+
+
+def soundest(newest_first: list[Committed]) -> list[Committed]:
+    """The newest that has not diverged, and the newest that is all finite.
+
+    A tensor may have held NaN all along, as a placeholder does, so the second is that in which the fewest have turned.
+    """
+    usable = next((folder for folder in newest_first if not folder.summary.has_diverged), None)
+    return list(filter(None, (usable, min(newest_first, key=lambda f: f.summary.turned_count, default=None))))

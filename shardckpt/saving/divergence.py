@@ -14,20 +14,32 @@ from shardckpt.saving.draft import Finiteness
 from shardckpt.shards.writing.non_finite import NonFinite
 from shardckpt.text import dotted
 
+_RECHECKED_BYTES = 256 << 20
+
 
 def finiteness(
-    found: Collection[NonFinite], before: Committed | None, is_partial: bool, workspace: Workspace
+    found: Collection[NonFinite],
+    before: Committed | None,
+    is_partial: bool,
+    accepted: Collection[str],
+    workspace: Workspace,
 ) -> Finiteness:
-    """Inf that a tensor has had from the start, as a mask has, does not count. `before` is the run's newest."""
+    """Inf that a tensor has had from the start, as a mask has, does not count. `before` is the run's newest.
+
+    `accepted` have turned in a checkpoint that the program has resumed from by name, which is a new start.
+    """
     if not found and not is_partial:
         return Finiteness({}, ())
     uses = {name: use for name, use, _ in found}
     with_nan = {name for name, _, has_nan in found if has_nan}
 
-    from_the_start = uses.keys() - with_nan
+    from_the_start = only_inf = uses.keys() - with_nan
     with suppress(ShardckptError, OSError):
-        if before and before.summary.saved_for:  # or nobody has looked for Inf in it
+        if before and before.summary.saved_for:
             from_the_start = set(_from_the_start(uses, before.open(workspace), is_partial))
+        elif before:
+            from_the_start = only_inf - set(_finite_in(before.open(workspace), only_inf))
+    from_the_start |= only_inf.intersection(accepted)
 
     turned = sorted(with_nan | (uses.keys() - from_the_start), key=lambda name: (-uses[name], name))
     return Finiteness({name: uses[name] for name in islice(turned, TURNED_NAMES)}, tuple(sorted(from_the_start)))
@@ -44,3 +56,17 @@ def _from_the_start(uses: dict[str, int], before: OpenCheckpoint, is_partial: bo
         unknown -= {dotted(path) for path, _ in tensors_in(before.tree)}
         own = tuple(f"{dotted(path)}." for path in before.copies)
         yield from (name for name in unknown if not f"{name}.".startswith(own))
+
+
+def _finite_in(older: OpenCheckpoint, wanted: Collection[str]) -> Iterator[str]:
+    """Versions 1.0 and 1.1 did not look for Inf. One finding shows a divergence, so only the smallest are read."""
+    from shardckpt.shards.lazy import read_box  # which imports torch, and a copy does without that
+
+    stored = [(name, tensor) for path, tensor in tensors_in(older.tree) if (name := dotted(path)) in wanted]
+    left = _RECHECKED_BYTES
+    for name, tensor in sorted(stored, key=lambda each: each[1].nbytes):
+        if (left := left - tensor.nbytes) < 0:
+            return
+        values = read_box(tensor)
+        if (values.float() if values.element_size() == 1 else values).isfinite().all():
+            yield name

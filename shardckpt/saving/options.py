@@ -41,7 +41,9 @@ class WriteOptions:
 
     @property
     def pin_label(self) -> str | None:
-        return DEFAULT_PIN if self.pin is True else self.pin or None
+        if isinstance(self.pin, str):
+            return self.pin or None
+        return DEFAULT_PIN if self.pin else None
 
 
 def checked_metrics(given: Mapping[str, Any] | None) -> Metrics:

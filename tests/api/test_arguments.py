@@ -55,3 +55,9 @@ def wrong_on_one_rank(run):
 
 def test_the_other_ranks_hear_of_it(run):
     on_ranks(2, wrong_on_one_rank, run)
+
+
+@pytest.mark.parametrize("name", ["batch_size", "shuffle", "seed", "group", "signals"])
+def test_the_classes_check_theirs_too(name):
+    with pytest.raises(shardckpt.UsageError, match=name):
+        shardckpt.Preemption(signals="x") if name == "signals" else shardckpt.DataLoader(range(4), **{name: "2"})

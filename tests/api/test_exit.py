@@ -37,6 +37,7 @@ if __name__ == "__main__":
         ("save(); sys.exit(0)", 1),
         ("in_a_worker('spawn')", 1),
         ("in_a_worker('fork')", 1),
+        ("atexit.register(save)", 1),
         ("save().exception()", 0),
         ("atexit.register(save().exception)", 0),
     ],

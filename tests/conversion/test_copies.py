@@ -144,3 +144,21 @@ def after_a_rank_that_dies(folder):
 def test_a_rank_that_dies_in_its_turn_holds_up_no_other_for_good(tmp_path):
     on_ranks(2, after_a_rank_that_dies, tmp_path, dying=[1])
     assert steps("backup") == [1] and shardckpt.verify("backup").ok
+
+
+def test_a_restore_takes_no_label_from_a_newer_checkpoint():
+    fill("a", 1, pin="best")
+    shardckpt.copy("a", "backup")
+    fill("a", 2, pin="best", keep=1)
+    shardckpt.copy("backup", "a")
+    fill("a", 3, keep=1)
+    assert shardckpt.load(state(), "a", step="best").step == 2
+
+
+def test_a_repeated_copy_brings_files_and_modes_up_to_date():
+    (path,) = fill("a", 1)
+    for text in ("draft", "final"):
+        (path / "notes.txt").write_text(text)
+        copied = shardckpt.copy("a", "backup").path
+        os.chmod("a", 0o700)
+    assert (copied / "notes.txt").read_text() == "final" and stat.S_IMODE(copied.stat().st_mode) == 0o700

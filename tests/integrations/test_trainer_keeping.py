@@ -68,7 +68,7 @@ def test_a_resume_finds_it_by_itself_and_says_how_to_accept_an_edit(run):
     (run / "checkpoint-2/late.txt").write_text("edited")
     with pytest.raises(shardckpt.DamagedError, match="late.txt has changed") as raised:
         teacher_on_resume(run)
-    Path(str(raised.value).rpartition("empty file at ")[2][:-1]).write_bytes(b"")
+    Path(str(raised.value).rpartition("empty file: ")[2]).write_bytes(b"")
     assert teacher_on_resume(run) == [2]
 
 
@@ -153,3 +153,12 @@ def test_a_mount_without_delete_or_rename_gets_all_files_once(run):
     assert on_ranks(0, without_the_right_to_delete, run) == [[4]] and shardckpt.verify(run / "out").ok
     assert {"config.json", "trainer_state.json"} <= set(names(run / "out/checkpoint-4"))
     assert [str(name) for name, data in contents(run / "exports").items() if data] == ["model.pt"]
+
+
+def test_a_best_model_that_has_diverged_does_not_outlive_the_last_finite_one(run):
+    later_is_better = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "step"}
+    trainer = build(run, max_steps=4, save_total_limit=1, load_best_model_at_end=True, **later_is_better)
+    trainer.compute_metrics = lambda _: {"step": trainer.state.global_step}
+    trainer.add_callback(Diverging())
+    trainer.train()
+    assert steps(run) == [2, 4]

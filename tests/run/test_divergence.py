@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from support.ranks import on_ranks
-from support.runs import steps
+from support.runs import rewrite_manifest, steps
 from support.setups import build
 from support.trees import take_step, training_state
 from torch import nn
@@ -160,3 +160,32 @@ def test_a_run_without_a_finite_checkpoint_resumes_from_its_newest(run, caplog):
     for step in (1, 2):
         shardckpt.save(model, run, step=step, keep=1)
     assert shardckpt.resume(model, run) == 2 and steps(run) == [2] and "was saved with NaN" in caplog.text
+
+
+@pytest.mark.parametrize("save", [shardckpt.save, as_state_dicts])
+def test_nan_that_was_always_there_hides_no_divergence(run, save):
+    (model := nn.Linear(2, 2)).unused = nn.Parameter(torch.tensor(NAN), requires_grad=False)
+    for step in range(1, 6):
+        save({"model": model}, run, step=step, keep=2)
+        model.weight.data *= NAN if step == 2 else 1
+    assert steps(run) == [2, 4, 5] and shardckpt.resume({"model": model}, run) == 2
+
+
+def test_an_inf_that_was_meant_is_accepted_by_resuming_from_it_by_name(run):
+    shardckpt.save(model := nn.Linear(2, 2), run, step=1)
+    model.bias.data[0] = -INF
+    shardckpt.save(model, run, step=2)
+    assert shardckpt.resume(model, run) == 1 and shardckpt.resume(model, run, step=2) == 2
+    for step in (3, 4):
+        shardckpt.save(model, run, step=step, keep=1)
+        assert shardckpt.resume(model, run) == step and marks(run) == {step: False}
+
+
+@pytest.mark.parametrize("has_turned", [False, True])
+def test_after_a_checkpoint_of_1_1_its_values_tell_what_is_new(run, has_turned):
+    (model := nn.Linear(2, 2)).register_buffer("mask", torch.tensor(-INF))
+    path = shardckpt.save(model.state_dict(), run, step=1).path
+    rewrite_manifest(path, lambda fields: [fields.pop(name) for name in ("saved_for", "infinite")])
+    model.weight.data.fill_(INF if has_turned else 1)
+    shardckpt.save(model.state_dict(), run, step=2)
+    assert marks(run) == {1: False, 2: has_turned}

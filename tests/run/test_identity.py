@@ -54,6 +54,8 @@ def test_a_run_that_was_moved_keeps_what_it_has_in_its_fallback(folders, monkeyp
     in_the_fallback(a, spare, 50, monkeypatch)
     a.rename(b)
     assert shardckpt.resume(state(), b, fallback=spare) == 50
+    fill(a, 7)
+    assert shardckpt.resume(state(), b, fallback=spare) == 50
 
 
 def test_a_backup_takes_the_run_that_was_restored_from_it(folders):

@@ -9,9 +9,9 @@ from typing import Any
 from torch.distributed.checkpoint import LoadPlan, LoadPlanner, Metadata, StorageReader
 from torch.futures import Future
 
-from shardckpt.api.arguments import checked
 from shardckpt.api.session import current_session, session_after_saves_to
 from shardckpt.api.teams import team_for
+from shardckpt.arguments import checked
 from shardckpt.checkpoint import view
 from shardckpt.errors import DamagedError
 from shardckpt.frameworks.dcp.metadata import Outline, metadata_of

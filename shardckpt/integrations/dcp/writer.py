@@ -1,6 +1,7 @@
 """DCP's StorageWriter."""
 
 import os
+import threading
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,7 @@ from shardckpt.run.numbers import step_number
 from shardckpt.saving.commit.transaction import SaveResult
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike
+from shardckpt.text import log
 
 
 class Writer(StorageWriter):
@@ -73,6 +75,7 @@ class Writer(StorageWriter):
         """Runs the whole transaction, since a full disk takes more rounds than DCP has."""
         session, compress = current_session(), bool(self._options.get("compress"))
         with ExitStack() as stack:
+            stack.push(_log_a_background_failure)
             team = stack.enter_context(team_of(plan, f"dcp.save(step={self.step}, compress={compress})", self._options))
             stack.enter_context(explaining("save"))
             if not team.rank:
@@ -91,6 +94,12 @@ class Writer(StorageWriter):
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         _refuse_data_of_its_own(metadata.planner_data)  # the first sight of what it adds to the global plan
+
+
+def _log_a_background_failure(kind: object, error: BaseException | None, traceback: object) -> None:
+    """The future is DCP's, so there is no telling whether anybody will look at it."""
+    if error and threading.current_thread() is not threading.main_thread():
+        log.error("A background save has failed: %s", error)
 
 
 def _refuse_data_of_its_own(planner_data: Any) -> None:

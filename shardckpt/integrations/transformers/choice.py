@@ -45,7 +45,8 @@ class StartChoice(Search[Folder]):
         self._job, self._workspace = job, session_after_saves_to(job.output).workspace
         candidates = _candidates(wanted, job)
         self._diverged = [f for f in candidates if isinstance(f, Committed) and f.summary.nan and has_diverged(f)]
-        super().__init__(sorted(candidates, key=lambda folder: folder in self._diverged))
+        turned: dict[Folder, int] = {folder: folder.summary.turned_count for folder in self._diverged}
+        super().__init__(sorted(candidates, key=lambda folder: turned.get(folder, 0)))
 
     def place_of(self, checkpoint: Folder) -> Location:
         return checkpoint.location
@@ -67,7 +68,7 @@ class StartChoice(Search[Folder]):
 
     def _warn_of_divergence(self, chosen: Folder) -> None:
         later = [folder for folder in self._diverged if number_of(folder) > number_of(chosen)]
-        if later and isinstance(chosen, Committed) and chosen not in self._diverged:
+        if later and isinstance(chosen, Committed):
             log.warning("%s", going_back(later[0], chosen))
 
     def _checked(self, folder: Folder) -> Start:

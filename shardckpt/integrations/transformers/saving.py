@@ -12,8 +12,8 @@ from typing import Any
 from transformers.trainer_callback import ExportableState
 
 import shardckpt
-from shardckpt.api.arguments import checked, checked_save_options
 from shardckpt.api.session import current_session
+from shardckpt.arguments import checked, checked_save_options
 from shardckpt.conversion.verify import check_stock
 from shardckpt.format import limits, names
 from shardckpt.format.beside import Beside
@@ -23,6 +23,7 @@ from shardckpt.integrations.transformers.digests import SmallFileDigests
 from shardckpt.integrations.transformers.files import StockFiles
 from shardckpt.run.claims import QUIET_SECONDS
 from shardckpt.run.listing import Run
+from shardckpt.run.retention import soundest
 from shardckpt.run.scanning import Scanner
 from shardckpt.run.trainer.output import OutputDir, TrainerOutput, number_of
 from shardckpt.run.trainer.stock import STATE_FILE, STATE_KEY, UNFINISHED
@@ -85,15 +86,16 @@ class Saver:
         return None
 
     def keep_only(self, best: str, output: Path, last_step: int) -> None:
-        """With a limit of 1, training ends with the best checkpoint alone, if that is intact. Pins stay too."""
+        """With a limit of 1, training ends with the best checkpoint alone, if that is intact and finite. Pins stay."""
         step, workspace = self.step_of(best, output), current_session().workspace
         with explaining(f"prune {output}"):
             run = TrainerOutput(locate(output), self.fallback)
             kept = next((folder for folder in run.committed if number_of(folder) == step), None)
             if kept is None or findings_in(kept, workspace, check_stock=check_stock):
                 return log.warning("The best checkpoint, %s, is damaged or not this job's, so the last stays.", best)
+            finite = soundest([each for each in run.committed if not each.problem]) if kept.summary.nan else []
             for folder in run.committed:
-                is_spared = folder.pins or folder.problem or folder.needs_upgrade
+                is_spared = folder in finite or folder.pins or folder.problem or folder.needs_upgrade
                 if not is_spared and number_of(folder) != step and number_of(folder) <= last_step:
                     run.delete(folder, QUIET_SECONDS)
 

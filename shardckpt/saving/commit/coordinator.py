@@ -53,7 +53,7 @@ class Coordinator:
         history: RunHistory,
     ) -> None:
         self._step, self._options, self._places = step, options, options.places
-        self._workspace = workspace
+        self._workspace, self._accepted = workspace, history.accepted
         self._run = RunView(step, options, workspace, history)
         self._commit = Commit(team, options, workspace.slots)
         self._attempts: list[_Attempt] = []
@@ -155,7 +155,7 @@ class Coordinator:
             indexes=tuple(name for name, _ in indexes),
             files=files,
             metrics=options.metrics,
-            finiteness=finiteness(found, self._run.newest, options.is_partial, self._workspace),
+            finiteness=finiteness(found, self._run.newest, options.is_partial, self._accepted, self._workspace),
             saved_for=saved_for(str(self._places.dir)),
             home=None if attempt.place == self._places.dir else str(self._places.dir),
             beside=beside,

@@ -20,6 +20,7 @@ class RunHistory:
     output_scanner: OutputScanner = field(default_factory=OutputScanner)
     next_identities: dict[Location, Identity] = field(default_factory=dict)  # of each run that has a fallback
     warnings: set[str] = field(default_factory=set)
+    accepted: set[str] = field(default_factory=set)  # what has turned in a checkpoint that was resumed from by name
     _tidying: threading.Thread | None = None
 
     def warn_once(self, message: str) -> None:

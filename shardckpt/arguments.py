@@ -52,7 +52,9 @@ def _list_of(description: str, *types: Any, alone: bool = True) -> _Kind:
     def fits(value: Any) -> bool:
         if isinstance(value, str | bytes):
             return alone and isinstance(value, str)
-        return isinstance(value, Iterable) and not hasattr(value, "shape") and all(isinstance(x, types) for x in value)
+        return (
+            isinstance(value, Iterable) and getattr(value, "ndim", 1) == 1 and all(isinstance(x, types) for x in value)
+        )
 
     return _Kind(description, fits)
 
@@ -83,7 +85,7 @@ _PLACES, _SPARE_PLACES = ("dir", "src", "dst", "a", "b"), ("base", "config", "fa
 _FLAG = _instance("True or False", Integral, np.bool_).or_none()
 _FLAGS = (
     *("alone", "async_save", "check_first", "check_space", "compress", "damaged", "dry_run", "force", "merge_lora"),
-    *("overlap", "reuse", "salvage", "skip_damaged", "strict", "trainable_only", "verify"),
+    *("overlap", "reuse", "shuffle", "salvage", "skip_damaged", "strict", "trainable_only", "verify"),
 )
 _KEYS = _list_of('a list of dotted paths, such as ["model"]', str, int, tuple).or_none()
 _DOTTED = _list_of('a list of dotted paths in the target, such as ["model.embed.weight"]', str).or_none()
@@ -97,11 +99,14 @@ _KINDS: dict[str, _Kind] = {
     **dict.fromkeys(("device_budget", "memory_budget", "rank"), _whole_number(0).or_none()),
     **dict.fromkeys(("keys", "only"), _KEYS),
     **dict.fromkeys(("resize", "skip"), _DOTTED),
+    "batch_size": _whole_number(1).or_none(),
+    "seed": _Kind("a whole number", lambda value: hasattr(value, "__index__")).or_none(),
+    "signals": _list_of("a list of signals", int, alone=False),
     "group": _Kind("a process group", _is_group).or_none(),
     "keep_best": _instance('like {"min:loss": 2} or {"max:accuracy": 1}', str, Mapping).or_none(),
     "label": _instance("a name", str),
     "metrics": _instance('a dict of numbers, such as {"loss": 0.5}', Mapping).or_none(),
-    "pin": _instance("True, False or a label", bool, np.bool_, str).or_none(),
+    "pin": _instance("True, False or a label", Integral, np.bool_, str).or_none(),
     "progress": _Kind("a function of (bytes done, bytes in all)", callable).or_none(),
     "rename": _Kind('a dict of dotted paths, such as {"model.saved": "model.live"}', _is_renaming).or_none(),
     "save_options": _instance("a dict of the options of save", Mapping).or_none(),
@@ -111,7 +116,9 @@ _KINDS: dict[str, _Kind] = {
     ).or_none(),
     "storage_options": _Kind("a dict of fsspec's options, or of such dicts by URL", _are_storage_options).or_none(),
     "timeout": _Kind("a positive number of seconds", _is_timeout).or_none(),
-    "wait_for_space": _Kind("a number of seconds", lambda value: _is_number(value, Real) and value >= 0),
+    "wait_for_space": _Kind(
+        "a number of seconds", lambda value: isinstance(value, Real) and not value < 0 and value == value
+    ),
 }
 
 
@@ -136,12 +143,14 @@ def checked_save_options(save_options: Mapping[str, Any] | None) -> dict[str, An
 def _checked(name: str, value: Any) -> Any:
     if (kind := _KINDS.get(name)) is None:  # a target, a dtype and a device are for torch to judge
         return value
-    if isinstance(value, Iterator) and name in ("keys", "only", "resize", "skip", "sources"):
+    if isinstance(value, Iterator) and name in ("keys", "only", "resize", "signals", "skip", "sources"):
         value = list(value)
     if not kind.fits(value):
         may_be_secret = name == "storage_options" or "://" in repr(value)
         given = f"this {type(value).__name__}" if may_be_secret else f"{value!r:.80}"
         raise UsageError(f"{name} is {kind.description}, not {given}.")
+    if isinstance(value, np.ndarray):
+        return value.tolist()
     return value.item() if isinstance(value, np.generic) else value
 
 
