@@ -3,12 +3,17 @@
 import multiprocessing
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
+from urllib.request import Request, urlopen
 
+import botocore.session
 import fsspec
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from botocore.config import Config
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -21,6 +26,7 @@ from tests.support.proxy import Proxy
 from tests.support.s3_server import S3Server
 
 RANKS, DELAY_SECONDS, USUAL_GB = 4, 0.02, 0.4
+_BINARY = {"Content-Type": "application/octet-stream"}
 TOOLS, LAYOUTS = ("shardckpt", "DCP"), ("DDP", "FSDP2")
 
 
@@ -46,6 +52,24 @@ def _save(tool: str, state: State, url: str, step: int) -> None:
         fsspec.filesystem("s3").rm(f"{url}/{step - 1}", recursive=True)
 
 
+def _put_plainly(state: State, url: str) -> None:
+    """The server's limit: each rank sends its quarter of as many bytes, with no hash, no commit and no pruning."""
+    size = 3 * sum(parameter.nbytes for parameter in state["model"].parameters()) // RANKS
+    client, (bucket, _, key) = _client(), url.removeprefix("s3://").partition("/")
+
+    def put(number: int) -> None:
+        place = {"Bucket": bucket, "Key": f"{key}/{dist.get_rank()}-{number}"}
+        body = memoryview(_noise(size // 2))
+        urlopen(Request(client.generate_presigned_url("put_object", place), body, _BINARY, method="PUT")).close()
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(put, range(2)))
+
+
+_noise = cache(os.urandom)
+_client = cache(lambda: botocore.session.get_session().create_client("s3", config=Config(signature_version="s3v4")))
+
+
 def _load(tool: str, state: State, url: str, step: int) -> None:
     if tool == "shardckpt":
         shardckpt.resume(state, url)
@@ -63,6 +87,9 @@ def _ranks(layout: str, settings: Settings, url: str) -> Timings:
         timings.time((tool, "save"), _save, tool, state, f"{url}/{tool}", steps[tool])
         os.sync()
         timings.time((tool, "load"), _load, tool, state, f"{url}/{tool}", steps[tool])
+    _put_plainly(state, f"{url}/plain")
+    for _ in range(settings.repeats):
+        timings.time("plain", _put_plainly, state, f"{url}/plain")
     return timings
 
 
@@ -79,6 +106,7 @@ def main(settings: Settings) -> None:
         finally:
             serving.kill()
     rows = [(each, tool, found[each][tool, "save"], found[each][tool, "load"]) for each in LAYOUTS for tool in TOOLS]
+    rows += [(each, "plain PUTs", found[each]["plain"], None) for each in LAYOUTS]
     table(("", "", "Save and prune, s", "Load, s"), rows)
     for layout, timings in found.items():
         for action in ("save", "load"):

@@ -111,8 +111,11 @@ class _CountingStore:
         self._store, self._rank, self._sent = store, rank, sent
 
     def __getattr__(self, name: str) -> Any:
-        self._sent.append((self._rank, time.monotonic()))
-        return getattr(self._store, name)
+        def send(*arguments: Any) -> Any:
+            self._sent.append((self._rank, time.monotonic()))
+            return getattr(self._store, name)(*arguments)
+
+        return send
 
 
 def _messages() -> tuple[int, float]:

@@ -85,11 +85,7 @@ class Committed(Folder):
             self.is_marked = False
         self.summary: Summary = summary
         self.step, self.sequence = summary.step, summary.sequence
-
-    @property
-    def may_change_soon(self) -> bool:
-        """As far as it has been looked at."""
-        return bool(self.problem or self.is_marked)
+        self.may_change_soon = bool(self.problem or self.is_marked)  # as far as it has been looked at
 
     def manifest_bytes(self) -> bytes:
         with suppress(FileNotFoundError, UnsupportedError):

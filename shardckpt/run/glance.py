@@ -1,6 +1,5 @@
 """A look at a checkpoint that costs one storage call, however many files it has."""
 
-from functools import cached_property
 from typing import Any
 
 from shardckpt.errors import DamagedError, UnsupportedError
@@ -19,24 +18,22 @@ class Glanced(Committed):
 
     def __init__(self, location: Location, data: bytes) -> None:
         self.location, self.place, self.is_debris = location, location.parent, False
+        self.may_change_soon = False
         self.summary = summary = summarize(data, location / names.MANIFEST)[0]
         self.step, self.sequence, self.needs_upgrade = summary.step, summary.sequence, summary.needs_upgrade
 
     def __getattr__(self, name: str) -> Any:
         if name not in _FROM_THE_LISTING:
             raise AttributeError(name)
-        return getattr(self._listed, name)
-
-    @cached_property
-    def _listed(self) -> Folder:
         try:
-            return _with_names(self.location, self.manifest_bytes())
+            self.take_notes_from(_with_names(self.location, self.manifest_bytes()))
         except (DamagedError, OSError) as error:  # so it neither counts nor goes, and is looked at again next time
-            return Folder(self.location, {}, str(error))
+            self.take_notes_from(Folder(self.location, {}, str(error)))
+        return vars(self)[name]
 
-    @property
-    def may_change_soon(self) -> bool:
-        return "_listed" in vars(self) and super().may_change_soon
+    def take_notes_from(self, listed: Folder) -> None:
+        vars(self).update({name: getattr(listed, name) for name in _FROM_THE_LISTING})
+        self.may_change_soon = bool(listed.problem or listed.is_marked)
 
 
 def _with_names(location: Location, manifest: bytes) -> Committed:
@@ -55,5 +52,5 @@ def glance(location: Location, with_notes: bool = False) -> Folder:
     except (DamagedError, UnsupportedError, FileNotFoundError, IsADirectoryError):
         return examine(location)
     if with_notes:
-        vars(folder)["_listed"] = _with_names(location, manifest)
+        folder.take_notes_from(_with_names(location, manifest))
     return folder

@@ -93,10 +93,11 @@ class Retention:
 
     def _irreplaceable(self, newest_first: list[Committed]) -> list[Committed]:
         found = heirs(newest_first)
+        has_turned = any(folder.summary.nan for folder in newest_first)
         for best, number in self.keep_best:
             found += best.ranked(newest_first)[:number]
             # NaN in a buffer may be harmless, and then the later ones are as good as their metrics say.
-            found += best.ranked(newest_first, below=Use.WEIGHT)[:number]
+            found += best.ranked(newest_first, below=Use.WEIGHT)[:number] if has_turned else []
         return found
 
 

@@ -1,6 +1,7 @@
 """A bucket in memory, behind the real `BucketStorage`. Each request takes effect in one step, as on S3."""
 
 import errno
+from bisect import bisect_left, bisect_right
 from itertools import count
 
 from shardckpt.storage.buckets import BucketStorage
@@ -14,6 +15,7 @@ class MemoryBucket:
 
     def __init__(self):
         self._objects, self._versions = {}, count()
+        self._sorted = None  # the keys, with some that are gone
         self._storage = BucketStorage(lambda: self, lambda error: None)
         self.heal()
 
@@ -30,15 +32,21 @@ class MemoryBucket:
 
     def _put(self, key, data):
         self._objects[key.name] = data, Entry(False, len(data), 0.0, next(self._versions))
+        self._sorted = None
 
     def page(self, query):
         self.before("page", query.prefix.name)
         files, folders, prefix = {}, set(), query.prefix.name
-        for name, (_, entry) in sorted(each for each in list(self._objects.items()) if each[0].startswith(prefix)):
-            if name > (query.token or query.after):
+        self._sorted = names = self._sorted or sorted(self._objects)
+        at = max(bisect_left(names, prefix), bisect_right(names, query.token or query.after))
+        while at < len(names) and (name := names[at]).startswith(prefix):
+            at += 1
+            if name in self._objects:
+                entry = self._objects[name][1]
                 first, slash, _ = name.removeprefix(prefix).partition("/")
                 if slash and not query.is_flat:
                     folders.add(prefix + first + slash)
+                    at = bisect_left(names, f"{prefix}{first}0")  # just past that folder
                 else:
                     files[name] = entry
                     if len(files) == query.limit:

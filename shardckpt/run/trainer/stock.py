@@ -31,6 +31,7 @@ class Stock(Committed):
     def __init__(self, location: Location, entries: dict[str, Entry], size: int) -> None:
         Folder.__init__(self, location, entries, noted_damage(location, entries))
         self.step, self.sequence, state = names.parse_trainer_folder(location.name), 0, entries[STATE_FILE]
+        self.may_change_soon = bool(self.problem)
         identity = f"{location.path} {state.size} {state.modified}".encode(errors="replace")
         self.summary = Summary(identity, "", 0, self.step, None, state.modified, size=size)
 

@@ -22,10 +22,12 @@ from shardckpt.text import log
 
 def await_files(folder: Location, sizes: dict[str, int], deadline: float) -> None:
     def await_one(name: str) -> None:
-        while problem := size_problem(folder / name, (folder / name).stat_afresh(), sizes[name]):
+        entry = (folder / name).stat()
+        while problem := size_problem(folder / name, entry, sizes[name]):
             if time.monotonic() > deadline:
                 raise OSError(errno.EIO, f"A file that was written cannot be seen: {problem}")
             pause(0.1)
+            entry = (folder / name).stat_afresh()
 
     fan_out(folder, await_one, sizes)
 

@@ -19,7 +19,6 @@ from shardckpt.saving.commit.messages import Done, Failed, Order, Report, Unshar
 from shardckpt.saving.commit.steps import await_files
 from shardckpt.saving.draft import Draft
 from shardckpt.saving.options import WriteOptions
-from shardckpt.shards.reading.reader import size_problem
 from shardckpt.shards.writing.sources import ShardSource
 from shardckpt.shards.writing.writer import Destination, ShardWriter, write_checked
 from shardckpt.storage.cancellation import pause
@@ -97,8 +96,8 @@ class Transaction:
             writer.write(destination, self.options.progress)
             indexes = draft.indexes([shard.record for shard in writer.stored_in(folder)])
             written = tuple(fan_out(folder, partial(self._write_index, folder), indexes))
-            unseen = {name: size for name, size in written if size_problem(folder / name, (folder / name).stat(), size)}
-            await_files(folder, unseen | writer.unseen_in(folder), time.monotonic() + self.team.patience)
+            to_see = {} if folder.is_in_a_bucket else dict(written)  # where a file shows whole once it is written
+            await_files(folder, to_see | writer.unseen_in(folder), time.monotonic() + self.team.patience)
             return outcome(written)
         except OSError as error:
             return Failed(**vars(outcome()), errno=error.errno, detail=detail_of(error))
