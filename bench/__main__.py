@@ -14,6 +14,7 @@ SUITES = (
     "background",
     "repeated",
     "long_runs",
+    "checkpointer",
     "small",
     "data",
     "compression",

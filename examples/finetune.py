@@ -1,6 +1,9 @@
 """Fine-tunes distilgpt2 in a plain loop. Kill it at any moment and start it again: the losses are the same."""
 
 import argparse
+import itertools
+import logging
+import sys
 from pydoc_data.topics import topics
 
 import torch
@@ -24,19 +27,16 @@ model = AutoModelForCausalLM.from_pretrained(MODEL).to(device).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.steps)
 
+logging.basicConfig(stream=sys.stdout, format="%(message)s", level=logging.INFO, force=True)  # a line for each save
 state = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "data": data}
-step = shardckpt.resume(state, arguments.run)
-print(f"starting after step {step}", flush=True)
-while step < arguments.steps:
-    for batch in data:
+with shardckpt.Checkpointer(state, arguments.run, every=arguments.save_every, until=arguments.steps, keep=1) as run:
+    logging.info("starting after step %d", run.start)
+    batches = (batch for _ in itertools.count() for batch in data)
+    for step, batch in zip(range(run.start + 1, arguments.steps + 1), batches, strict=False):
         loss = model(batch.to(device), labels=batch.to(device)).loss
         loss.backward()
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
-        step += 1
-        print(f"step {step} loss {loss.item()!r}", flush=True)
-        if step % arguments.save_every == 0:
-            print(f"saved {shardckpt.save(state, arguments.run, step=step, keep=1).path}", flush=True)
-        if step == arguments.steps:
-            break
+        logging.info("step %d loss %r", step, loss.item())
+        run.step(step)

@@ -10,6 +10,7 @@ from shardckpt.errors import (
     MismatchError,
     NoSpaceError,
     NotFoundError,
+    Preempted,
     RankError,
     ShardckptError,
     StorageError,
@@ -18,6 +19,8 @@ from shardckpt.errors import (
 )
 
 if _TYPE_CHECKING:
+    from shardckpt.api.checkpointer.checkpointer import Checkpointer
+    from shardckpt.api.evaluating import add_metrics, follow
     from shardckpt.api.load import load, resume
     from shardckpt.api.preemption import Preemption
     from shardckpt.api.read import read
@@ -43,6 +46,8 @@ if _TYPE_CHECKING:
 # Imported on first use, so that the commands which need no torch start without it.
 _NAMES_BY_MODULE = {
     "conversion.copy": ("copy",),
+    "api.checkpointer.checkpointer": ("Checkpointer",),
+    "api.evaluating": ("add_metrics", "follow"),
     "api.load": ("load", "resume"),
     "api.preemption": ("Preemption",),
     "api.read": ("read",),
@@ -67,6 +72,7 @@ _NAMES_BY_MODULE = {
 
 __all__ = [
     "Checkpoint",
+    "Checkpointer",
     "ConvertResult",
     "DamagedError",
     "DataLoader",
@@ -77,6 +83,7 @@ __all__ = [
     "MismatchError",
     "NoSpaceError",
     "NotFoundError",
+    "Preempted",
     "Preemption",
     "RankError",
     "SaveResult",
@@ -85,11 +92,13 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "VerifyResult",
+    "add_metrics",
     "average",
     "checkpoints",
     "convert",
     "copy",
     "diff",
+    "follow",
     "load",
     "per_rank",
     "pin",

@@ -7,7 +7,7 @@ characters, is checked where it is parsed.
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import wraps
 from numbers import Integral, Real
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -63,6 +63,16 @@ def _is_timeout(value: Any) -> bool:
     return value > timedelta() if isinstance(value, timedelta) else _is_number(value, Real) and value > 0
 
 
+def _is_interval(value: Any) -> bool:
+    return isinstance(value, str | timedelta) or _whole_number(1).fits(value)
+
+
+def _is_step(value: Any) -> bool:
+    """Only `diff` takes a pair."""
+    several = value if isinstance(value, tuple | list) and len(value) == 2 else [value]
+    return all(each is None or isinstance(each, str) or hasattr(each, "__index__") for each in several)
+
+
 def _is_group(value: Any) -> bool:
     # To a rank that is not in it, new_group() gives a negative number.
     return any(kind.__name__ == "ProcessGroup" for kind in type(value).__mro__) or (type(value) is int and value < 0)
@@ -96,12 +106,16 @@ _KINDS: dict[str, _Kind] = {
     **dict.fromkeys(_SPARE_PLACES, _PATH.or_none()),
     **dict.fromkeys(("adapter", "to"), _instance("a name", str).or_none()),
     **dict.fromkeys(("keep", "keep_every"), _whole_number(1).or_none()),
-    **dict.fromkeys(("device_budget", "memory_budget", "rank"), _whole_number(0).or_none()),
+    **dict.fromkeys(("device_budget", "memory_budget", "rank", "until"), _whole_number(0).or_none()),
     **dict.fromkeys(("keys", "only"), _KEYS),
     **dict.fromkeys(("resize", "skip"), _DOTTED),
     "batch_size": _whole_number(1).or_none(),
     "seed": _Kind("a whole number", lambda value: hasattr(value, "__index__")).or_none(),
     "signals": _list_of("a list of signals", int, alone=False),
+    "deadline": _instance(
+        'a datetime, a Unix time or a duration, such as "4h"', Real, str, timedelta, datetime
+    ).or_none(),
+    "every": _Kind('a number of steps, a duration such as "10min", or "auto"', _is_interval),
     "group": _Kind("a process group", _is_group).or_none(),
     "keep_best": _instance('like {"min:loss": 2} or {"max:accuracy": 1}', str, Mapping).or_none(),
     "label": _instance("a name", str),
@@ -111,9 +125,7 @@ _KINDS: dict[str, _Kind] = {
     "rename": _Kind('a dict of dotted paths, such as {"model.saved": "model.live"}', _is_renaming).or_none(),
     "save_options": _instance("a dict of the options of save", Mapping).or_none(),
     "sources": _list_of("a list of two or more paths", *_PATHS, alone=False),
-    "step": _Kind(
-        "a number or a selector", lambda value: isinstance(value, str) or hasattr(value, "__index__")
-    ).or_none(),
+    "step": _Kind("a number or a selector", _is_step),
     "storage_options": _Kind("a dict of fsspec's options, or of such dicts by URL", _are_storage_options).or_none(),
     "timeout": _Kind("a positive number of seconds", _is_timeout).or_none(),
     "wait_for_space": _Kind(

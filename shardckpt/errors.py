@@ -42,3 +42,14 @@ class NoSpaceError(StorageError):
 
 class RankError(ShardckptError):
     """Another rank failed, stalled or disagreed: look at the rank that the message names."""
+
+
+class Preempted(SystemExit):
+    """No error: a Checkpointer has saved `step` durably, and ends the job with the status that SIGTERM would give."""
+
+    def __init__(self, step: int | None = None) -> None:
+        super().__init__(143)
+        self.step = step
+
+    def __reduce__(self) -> tuple[type, tuple[int | None]]:
+        return Preempted, (self.step,)

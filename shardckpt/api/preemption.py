@@ -20,7 +20,7 @@ class Preemption:
     def __init__(self, *, signals: Iterable[int] = (signal.SIGTERM,), group: Any = None) -> None:
         self._signals = tuple(checked({"signals": signals, "group": group})["signals"])
         self._group = group
-        self._caught = False
+        self.is_caught = False  # by this rank
         self._shield = ExitStack()
         self._previous: dict[int, Any] = {}
 
@@ -35,7 +35,7 @@ class Preemption:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _catch(self, *_: object) -> None:
-        self._caught = True
+        self.is_caught = True
         # A worker from before this block dies of the signal, and torch would then raise in the middle of the step.
         if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             self._previous.setdefault(signal.SIGCHLD, signal.signal(signal.SIGCHLD, lambda *_: None))
@@ -43,8 +43,8 @@ class Preemption:
     def requested(self) -> bool:
         """True on all ranks at the same call, once a signal has reached any. It costs one small all-reduce."""
         if not is_distributed():
-            return self._caught
-        flag = torch.tensor([int(self._caught)], device=_device_for(self._group or dist.group.WORLD))
+            return self.is_caught
+        flag = torch.tensor([int(self.is_caught)], device=_device_for(self._group or dist.group.WORLD))
         dist.all_reduce(flag, dist.ReduceOp.MAX, self._group)
         return bool(flag.item())
 

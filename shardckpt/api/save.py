@@ -1,5 +1,6 @@
 """save and save_async."""
 
+import time
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -85,14 +86,19 @@ def _save(
 ) -> Future[SaveResult]:
     if unknown := options.keys() - SaveOptions.__annotations__.keys():
         raise TypeError(f"save() got an unexpected keyword argument {min(unknown)!r}")
-    session = current_session()
+    session, began = current_session(), time.monotonic()
     with session.one_at_a_time, paused_collection(), ExitStack() as stack:
         team = stack.enter_context(team_for("save", session.store_clients, options))
         stack.enter_context(explaining("save"))
         session.one_at_a_time.raise_unobserved_failure()
         # In a call of its own, so that what it makes is freed before the collector is back on and would walk it.
         return _save_target(
-            session, stack, team, given, Policy(step, checked_options(session, options, dir), snapshot), options
+            session,
+            stack,
+            team,
+            given,
+            Policy(step, checked_options(session, options, dir), snapshot, began=began),
+            options,
         )
 
 

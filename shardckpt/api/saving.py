@@ -14,7 +14,6 @@ from shardckpt.saving.plan.cache import PlanCache
 from shardckpt.saving.plan.planning import Planning
 from shardckpt.saving.rank_state import RankState
 from shardckpt.shards.writing.binding import Binder
-from shardckpt.text import log
 
 
 class Policy(NamedTuple):
@@ -24,6 +23,7 @@ class Policy(NamedTuple):
     options: WriteOptions
     snapshot: SnapshotOptions | None = None  # for a save in the background
     is_repeated: bool = True  # False where the team lasts for one call, so that its plan is of no further use
+    began: float | None = None  # when the caller made its call, by time.monotonic
 
 
 def run_save(session: Session, stack: ExitStack, team: Team, policy: Policy, state: RankState) -> Future[SaveResult]:
@@ -31,8 +31,9 @@ def run_save(session: Session, stack: ExitStack, team: Team, policy: Policy, sta
 
     `stack` has the team in it. A save in the background takes it over, and closes it when it ends.
     """
-    step, options, snapshot, is_repeated = policy
+    step, options, snapshot, is_repeated, began = policy
     transaction = stack.enter_context(session.transaction(team, step, replace(options, is_partial=bool(state.partial))))
+    transaction.began = began or transaction.began
     binder = Binder(session.workspace, may_skip=options.reuse and not options.verify)
     stack.callback(binder.drain)
     # A background save begins later, since that waits for the disk.
@@ -43,5 +44,5 @@ def run_save(session: Session, stack: ExitStack, team: Team, policy: Policy, sta
         return start(session.one_at_a_time, stack, transaction, draft, binder.downloads.values(), snapshot)
     done: Future[SaveResult] = Future()
     done.set_result(transaction.run(draft, order))
-    log.info("Saved %s.", done.result().path)
+    transaction.log_saved(done.result())
     return done

@@ -37,8 +37,11 @@ def team_for(call: str, clients: StoreClients, options: Mapping[str, Any]) -> Te
 
 
 def store_team(clients: StoreClients, ranks: list[int], rank: int, call: str, seconds: float) -> StoreTeam:
-    store = default_store()
-    return StoreTeam(clients.of(dist.group.WORLD, store), ranks, rank, call, seconds, server=store)
+    return StoreTeam(own_store(clients), ranks, rank, call, seconds, server=default_store())
+
+
+def own_store(clients: StoreClients) -> Any:
+    return clients.of(dist.group.WORLD, default_store())
 
 
 def shared_store(session: Session) -> Any:

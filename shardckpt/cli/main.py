@@ -13,8 +13,9 @@ import shardckpt
 from shardckpt.arguments import checked
 from shardckpt.cli import display, reports
 from shardckpt.cli.display import as_json, progress_bar, say
-from shardckpt.errors import DamagedError, ShardckptError, StorageError
+from shardckpt.errors import DamagedError, ShardckptError, StorageError, UsageError
 from shardckpt.run.selectors import selector
+from shardckpt.run.usage import usage_of
 from shardckpt.storage.location import locate
 from shardckpt.storage.urls import with_options
 from shardckpt.text import log, printable
@@ -39,6 +40,7 @@ Fallback = Annotated[str | None, typer.Option(help="The run's fallback folder.")
 Output = Annotated[str, typer.Argument(help="A run folder; or a .pt or .safetensors file, by its name.")]
 Format = Annotated[str | None, typer.Option(help="run, pt, state-dict, safetensors, hf, peft, dcp or trainer.")]
 Dtype = Annotated[str | None, typer.Option(help="Cast the weights, from the fp32 master where there is one.")]
+Only = Annotated[list[str] | None, typer.Option(help="A dotted key to take, with wildcards. Can be repeated.")]
 Config = Annotated[str | None, typer.Option(help="A config.json or adapter_config.json that the source lacks.")]
 Compress = Annotated[bool, typer.Option("--compress", help="Compress the run's shards, losslessly.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace existing files, or add to an existing run.")]
@@ -77,7 +79,8 @@ def ls(run: RunFolder, fallback: Fallback = None, storage_options: StorageOption
     """List a run's checkpoints, the newest last."""
     found = shardckpt.checkpoints(run, fallback=fallback, storage_options=storage_options)
     if json:
-        return as_json(found)
+        freed = usage_of(found).freed
+        return as_json([{**vars(each), "frees": size} for each, size in zip(found, freed, strict=True)])
     reports.show_checkpoints(found, None if fallback else run)
 
 
@@ -114,9 +117,7 @@ def convert(
     to: Format = None,
     step: Annotated[str | None, typer.Option(help=f"From a run: {_SELECTORS}. For a foreign source, its step.")] = None,
     rank: Annotated[int | None, typer.Option(help="Whose copy to take where the ranks that saved differ.")] = None,
-    only: Annotated[
-        list[str] | None, typer.Option(help="A dotted key to keep, with wildcards. Can be repeated.")
-    ] = None,
+    only: Only = None,
     dtype: Dtype = None,
     merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Fold the LoRA adapter into the weights.")] = False,
     base: Annotated[str | None, typer.Option(help="The folder or Hub name of the base model to merge into.")] = None,
@@ -188,29 +189,76 @@ def cp(
     src: Annotated[str, typer.Argument(help="A run or one checkpoint.")],
     dst: Annotated[str, typer.Argument(help="The run folder or URL to copy into.")],
     step: Step = None,
+    whole_run: Annotated[bool, typer.Option("--all", help="Every checkpoint, with the links between them.")] = False,
     no_check_space: NoCheckSpace = False,
     storage_options: StorageOptions = None,
     json: Json = False,
 ) -> None:
-    """Copy one checkpoint, verified. Repeat the command to finish an interrupted copy."""
+    """Copy one checkpoint or all, verified. Repeat the command to finish a copy, or to bring it up to date."""
+    from shardckpt.conversion.copy import copy_all
+
+    if whole_run and step is not None:
+        raise UsageError("Pass either --all or --step.")
     with progress_bar("Copying") as progress:
-        result = shardckpt.copy(
-            src, dst, step=step, check_space=not no_check_space, progress=progress, storage_options=storage_options
+        options: dict[str, Any] = {
+            "check_space": not no_check_space,
+            "progress": progress,
+            "storage_options": storage_options,
+        }
+        results, problems = (
+            copy_all(src, dst, **options) if whole_run else ([shardckpt.copy(src, dst, step=step, **options)], [])
         )
-    (as_json if json else reports.show_copy)(result)
+    if json:
+        as_json({"copied": results, "problems": problems} if whole_run else results[0])
+    else:
+        reports.show_copies(results, problems)
+    if problems:
+        raise typer.Exit(FOUND_DAMAGE)
 
 
 @app.command()
-def diff(a: str, b: str, storage_options: StorageOptions = None, json: Json = False) -> None:
+def diff(
+    a: AnySource,
+    b: Annotated[str | None, typer.Argument(help="The same run, if it is left out.")] = None,
+    step: Annotated[
+        list[str] | None, typer.Option(help=f"Once for both sides, or for each in turn: {_SELECTORS}.")
+    ] = None,
+    only: Only = None,
+    storage_options: StorageOptions = None,
+    json: Json = False,
+) -> None:
     """Show which tensors and values differ between two checkpoints, and by how much."""
+    steps: list[str | None] = [*(step or ())]
+    if len(steps) > 2 or not (steps or b):
+        raise UsageError("diff takes two paths or two steps: diff A B, or diff RUN --step 100 --step 200.")
+    # One step of one run is compared with its newest.
+    first, second = (*steps, *(steps if b not in (None, a) else ()), None, None)[:2]
     with progress_bar("Comparing") as progress:
-        differences = shardckpt.diff(a, b, progress=progress, storage_options=storage_options)
+        differences = shardckpt.diff(
+            a, b or a, step=(first, second), only=only or None, progress=progress, storage_options=storage_options
+        )
     if json:
         as_json(differences)
     else:
         display.table([(each.key, each.description) for each in differences] or [("No differences.",)])
     if differences:
         raise typer.Exit(FOUND_DAMAGE)
+
+
+@app.command()
+def rm(
+    run: RunFolder,
+    step: Annotated[str, typer.Option(help=f"The checkpoint to delete: {_SELECTORS}.")],
+    force: Annotated[bool, typer.Option("--force", help="Even if it is pinned, or the last intact one.")] = False,
+    fallback: Fallback = None,
+    storage_options: StorageOptions = None,
+    json: Json = False,
+) -> None:
+    """Delete one checkpoint, after verifying that another is left."""
+    from shardckpt.conversion.remove import remove
+
+    path = remove(run, step=step, force=force, fallback=fallback, storage_options=storage_options)
+    return as_json({"path": path}) if json else say(f"Deleted {path}.")
 
 
 @app.command()

@@ -5,22 +5,28 @@ from shardckpt.cli import display
 from shardckpt.cli.display import say
 from shardckpt.format.names import parse_folder
 from shardckpt.run.folders import path_below
+from shardckpt.run.usage import usage_of
 from shardckpt.storage.location import locate
 from shardckpt.text import byte_size, some_of
 
 
 def show_checkpoints(found: list["shardckpt.Checkpoint"], run: str | None) -> None:
     """By their names below `run`, or else by their whole paths."""
-    rows: list[tuple[object, ...]] = [("FOLDER", "STEP", "STATUS", "SIZE", "RANKS", "SAVED", "METRICS", "NOTES")]
-    for each in found:
+    rows: list[tuple[object, ...]] = [
+        ("FOLDER", "STEP", "STATUS", "SIZE", "FREES", "RANKS", "SAVED", "METRICS", "NOTES")
+    ]
+    usage = usage_of(found)
+    for each, freed in zip(found, usage.freed, strict=True):
         saved = each.created and each.created.astimezone().strftime("%Y-%m-%d %H:%M:%S")
         marks = (each.partial, "NaN" * each.nan, "unequal copies" * bool(each.unequal), each.problem)
         notes = "; ".join(filter(None, (*(f"pin: {pin}" for pin in each.pins), *marks)))
         metrics = " ".join(f"{name}={value:.6g}" for name, value in each.metrics.items())
         name = each.path if run is None else path_below(locate(run), locate(each.path)) or locate(run).name
-        rows.append((name, each.step, each.status, byte_size(each.size), each.ranks, saved, metrics, notes))
+        sizes = byte_size(each.size), byte_size(freed)
+        rows.append((name, each.step, each.status, *sizes, each.ranks, saved, metrics, notes))
     has_metrics = any(each.metrics for each in found)
     display.table([row if has_metrics else (*row[:-2], row[-1]) for row in rows])
+    say(f"On disk: {byte_size(usage.total)}")
 
 
 def show_findings(result: "shardckpt.VerifyResult") -> None:
@@ -46,8 +52,11 @@ def show_conversion(result: "shardckpt.ConvertResult") -> None:
             say(f"  {name}")
 
 
-def show_copy(result: "shardckpt.SaveResult") -> None:
-    say(f"Copied to {result.path} ({_sizes(result.bytes_written, result.bytes_reused)}).")
+def show_copies(results: list["shardckpt.SaveResult"], problems: list[str]) -> None:
+    for result in results:
+        say(f"Copied to {result.path} ({_sizes(result.bytes_written, result.bytes_reused)}).")
+    for problem in problems:
+        say(f"NOT COPIED: {problem}")
 
 
 def _sizes(written: int, reused: int) -> str:

@@ -8,7 +8,7 @@ from shardckpt.arguments import checking
 from shardckpt.conversion.once import once_for_the_job
 from shardckpt.conversion.privacy import audience_of_sources, private
 from shardckpt.conversion.writers.output import copied_file, place
-from shardckpt.errors import UsageError
+from shardckpt.errors import DamagedError, NotFoundError, UnsupportedError, UsageError
 from shardckpt.format import names
 from shardckpt.format.beside import Beside
 from shardckpt.format.manifest import with_sequence
@@ -18,7 +18,7 @@ from shardckpt.run import beside
 from shardckpt.run.folders import Committed
 from shardckpt.run.listing import Run
 from shardckpt.run.pins import add_pin, move_pin, pin_file
-from shardckpt.run.selectors import again_if_pruned, one_checkpoint, selector
+from shardckpt.run.selectors import Selector, again_if_pruned, one_checkpoint, selector
 from shardckpt.run.trainer.output import run_at
 from shardckpt.run.trainer.stock import STATE_FILE, Stock
 from shardckpt.run.verify import findings_in
@@ -27,7 +27,7 @@ from shardckpt.saving.draft import Draft
 from shardckpt.saving.options import WriteOptions
 from shardckpt.saving.places import Places
 from shardckpt.shards.writing.sources import FileShard, StoredShard
-from shardckpt.storage.access import Audience, audience_of
+from shardckpt.storage.access import EVERYBODY, Audience, audience_of
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, StorageOptions, locate
 
@@ -43,26 +43,62 @@ def copy(
     storage_options: StorageOptions = None,
 ) -> SaveResult:
     """Copies one checkpoint into the run folder `dst`. Every byte is checked when read and read back when written."""
-    origin, destination, step = locate(src), locate(dst), selector(step)
+    return _copy_once(locate(src), locate(dst), selector(step), check_space, progress)
+
+
+@checking
+def copy_all(
+    src: PathLike,
+    dst: PathLike,
+    *,
+    check_space: bool = True,
+    progress: ProgressCallback | None = None,
+    storage_options: StorageOptions = None,
+) -> tuple[list[SaveResult], list[str]]:
+    """The oldest first, each with links to the one before. Returns the copies, and why any could not be made."""
+    origin, destination = locate(src), locate(dst)
+    session_after_saves_to(origin, destination)
+    with explaining(f"list {origin}"):
+        run = run_at(origin, closely=False)
+        if not run.committed:
+            raise run.not_found()
+        audience = audience_of([origin])
+    results: list[SaveResult] = []
+    problems = [str(folder.problem or folder.needs_upgrade) for folder in (*run.without_manifest, *run.unreadable)]
+    for folder in reversed(run.committed):
+        before = Location(destination.storage, str(results[-1].path)) if results else None
+        try:
+            own = audience & audience_of([folder.location.parent])
+            results.append(_copy_once(folder.location, destination, None, check_space, progress, before, own))
+        except (DamagedError, NotFoundError, UnsupportedError) as error:
+            problems += [str(error)] if folder.is_still_there() else []  # or it has been pruned meanwhile
+    return results, problems
+
+
+def _copy_once(
+    origin: Location,
+    destination: Location,
+    step: Selector,
+    check_space: bool,
+    progress: ProgressCallback | None,
+    link_from: Location | None = None,
+    audience: Audience = EVERYBODY,
+) -> SaveResult:
     session = session_after_saves_to(origin, destination)
 
     def copy_one(picked: list[Committed]) -> SaveResult:
-        picked.append(source := one_checkpoint(run_at(origin), step))
+        picked.append(source := one_checkpoint(run_at(origin, closely=False), step))
         if destination in (source.location, source.location.parent, source.place, _output_of(source)):
             raise UsageError(f"{source.location} is already in {destination}. Copy it to another folder.")
-        job = _Copy(source, destination, audience_of_sources([origin], picked), session.workspace)
+        job = _Copy(source, destination, audience & audience_of_sources([origin], picked), session.workspace)
         if existing := job.intact_copy(progress):
             job.complete(existing)
             result = SaveResult(existing.location.public, source.step, 0, existing.describe().size)
         else:
+            places, draft = Places(job.home, reuse_from=link_from), job.draft()
             options = WriteOptions(
-                Places(job.home),
-                verify=True,
-                check_space=check_space,
-                progress=progress,
-                before_commit=job.add_the_rest,
+                places, verify=True, check_space=check_space, progress=progress, before_commit=job.add_the_rest
             )
-            draft = job.draft()
             with session.transaction_aside(source.step, private(options, job.audience)) as transaction:
                 result = transaction.run(draft)
         for changed in job.move_labels(Location(destination.storage, str(result.path))):
@@ -83,8 +119,11 @@ class _Copy:
         self._source, self._destination, self._workspace = source, destination, workspace
         self.audience, manifest = audience, source.manifest()
         self._beside = beside.files_of(source)
-        self._inside = {name: source.location / name for name in beside.files_below(source.location)}
-        self._there = [folder for folder in run_at(destination).committed if not isinstance(folder, Stock)]
+        inside = (*beside.files_below(source.location), *filter(names.is_metrics, source.entries))
+        self._inside = {name: source.location / name for name in inside}
+        self._there = [
+            folder for folder in run_at(destination, closely=False).committed if not isinstance(folder, Stock)
+        ]
         if other := next((folder for folder in self._there if folder.summary.run != manifest.run), None):
             raise self._another_run(other)
         of_that_moment = (folder for folder in self._there if folder.summary.created == manifest.created)

@@ -132,6 +132,16 @@ def with_sequence(data: bytes, sequence: int) -> bytes:
     return envelope.seal(envelope.MANIFEST_MAGIC, {**fields, "sequence": sequence})
 
 
+def later_metrics_bytes(metrics: Metrics) -> bytes:
+    return envelope.seal(envelope.METRICS_MAGIC, {"metrics": dict(metrics)})
+
+
+def parse_later_metrics(data: bytes, file: object) -> Metrics:
+    fields = envelope.unseal(envelope.METRICS_MAGIC, data, file)
+    with envelope.parsing(file):
+        return _parse_metrics(fields["metrics"])
+
+
 def _parse_metrics(data: object) -> Metrics:
     metrics = typed(data, dict)
     limits.enforce("Its number of metrics", len(metrics), limits.METRICS)

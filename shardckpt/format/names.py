@@ -11,6 +11,8 @@ COPIED = "copied"
 AMENDMENT = "amendment"
 BESIDE = "beside"  # a folder
 PIN_PREFIX = "pin-"
+READER_PREFIX = "reader-"  # before the name of an owner
+METRICS_PREFIX = "metrics-"
 SHARD_SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".index"
 CONTENT_SUFFIXES = (SHARD_SUFFIX, INDEX_SUFFIX)
@@ -20,6 +22,7 @@ _FOLDER = re.compile(r"(step|save)-([0-9]{8,19})(?:-([0-9]{1,9}))?")
 _TRAINER_FOLDER = re.compile(r"checkpoint-([0-9]{1,18})")
 _CONTENT = re.compile(r"[0-9a-f]{32}\.(safetensors|index)")
 _OWNER = re.compile(r"owner-([0-9a-f]{16})-([0-9]{1,9})-([0-9a-f]{16})")
+_METRICS = re.compile(METRICS_PREFIX + r"[0-9a-f]{24}")
 _PIN = re.compile(PIN_PREFIX + r"[A-Za-z0-9_-]{1,64}")
 
 
@@ -73,5 +76,14 @@ def is_pin(name: str) -> bool:
     return _PIN.fullmatch(name) is not None
 
 
+def parse_reader(name: str) -> Owner | None:
+    return parse_owner(name.removeprefix(READER_PREFIX)) if name.startswith(READER_PREFIX) else None
+
+
+def is_metrics(name: str) -> bool:
+    return _METRICS.fullmatch(name) is not None
+
+
 def is_ours(name: str) -> bool:
-    return name in _FIXED or is_content(name) or is_pin(name) or bool(parse_owner(name))
+    is_a_note = name in _FIXED or is_pin(name) or is_metrics(name)
+    return is_content(name) or is_a_note or bool(parse_owner(name) or parse_reader(name))

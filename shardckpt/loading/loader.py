@@ -1,8 +1,9 @@
 """The path of a load, which every rank follows: plan, check, fill, restore. All finish each before the next."""
 
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -51,12 +52,14 @@ class LoadResult:
     step: int | None
     skipped: tuple[str, ...]
     damaged: tuple[str, ...]
+    seconds: float = field(default=0.0, compare=False)
 
 
 class Loader:
     def __init__(self, team: Team, target: Target, options: ReadOptions, workspace: Workspace) -> None:
         self._team, self._target, self._options, self._workspace = team, target, options, workspace
         self.turned: Collection[str] = ()  # in the checkpoint that it has loaded
+        self._began = time.monotonic()
         self._overwritten: set[values.Path] = set()
         self._undos: list[Callable[[], object] | None] = []  # one for each time that the target was filled
 
@@ -191,7 +194,9 @@ class Loader:
         if skipped and self._options.resuming:  # which returns only the step
             log.warning("Not restored from %s: %s.", checkpoint.folder, some_of(skipped))
         log.info("Loaded %s.", checkpoint.folder)
-        return LoadResult(checkpoint.folder.public, checkpoint.manifest.step, skipped, tuple(damage))
+        return LoadResult(
+            checkpoint.folder.public, checkpoint.manifest.step, skipped, tuple(damage), time.monotonic() - self._began
+        )
 
 
 def _generators_for(team: Team, checkpoint: OpenCheckpoint) -> dict[str, Any] | str:

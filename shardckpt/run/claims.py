@@ -22,6 +22,12 @@ def is_abandoned(folder: Folder, quiet_limit: float = QUIET_SECONDS) -> bool:
     return owners.are_gone(folder.entries, folder.last_change, quiet_limit)
 
 
+def is_being_read(folder: Folder) -> bool:
+    readers = [name.removeprefix(names.READER_PREFIX) for name in folder.entries if names.parse_reader(name)]
+    last_renewed = max((folder.entries[names.READER_PREFIX + name].modified for name in readers), default=0.0)
+    return not (folder.is_debris or owners.are_gone(readers, last_renewed))
+
+
 def remove_tree(location: Location, last: str | None = None) -> None:
     """It follows no link. The file named `last` goes only once the removal of all others is durable."""
     if location.is_link:
@@ -146,7 +152,7 @@ class Claim:
         for name in filter(names.parse_owner, seen.entries):
             (self.folder / name).remove()
         now = examine(self.folder)
-        if any(names.parse_owner(name) and name != self.owner for name in now.entries):
+        if is_being_read(now) or any(names.parse_owner(name) and name != self.owner for name in now.entries):
             return None
         # A deleter that came first takes the owner file along, and the folder's name is then free for a new save.
         return None if has_an_owner_file and not self._is_still_there(self.owner, now.entries) else now
@@ -229,7 +235,8 @@ def delete(seen: Folder, quiet_limit: float = QUIET_SECONDS, first: Callable[[],
         now = claim.take_over(seen, quiet_limit)
         if now is None or now.is_debris != seen.is_debris or now.pins != seen.pins or now.needs_upgrade:
             return False
-        if isinstance(now, Committed) and (not now.is_same_as(seen) or _is_too_new(now)):
+        has_new_metrics = set(filter(names.is_metrics, now.entries)) - seen.entries.keys()
+        if isinstance(now, Committed) and (has_new_metrics or not now.is_same_as(seen) or _is_too_new(now)):
             return False
         first()
         claim.delete(_known_names(now), has_note=names.COMMITTED in now.entries)

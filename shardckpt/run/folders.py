@@ -14,7 +14,7 @@ from shardckpt.format.manifest import Manifest, Metrics, Summary, summarize
 from shardckpt.host.fan_out import fan_out
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.host.workspace import Workspace
-from shardckpt.run import owners
+from shardckpt.run import later_metrics, owners
 from shardckpt.shards.reading.reader import size_problem
 from shardckpt.storage.interface import Entry, File
 from shardckpt.storage.location import Location
@@ -58,6 +58,7 @@ class Folder:
         self.is_marked = names.INCOMPLETE in entries
         self.is_debris = not (isinstance(self, Committed) or problem or needs_upgrade)
         self.pins = tuple(sorted(name.removeprefix(names.PIN_PREFIX) for name in entries if names.is_pin(name)))
+        self.metrics: Metrics = {}
         parsed = names.parse_folder(location.name)
         self.step = parsed.step if parsed else None
 
@@ -85,6 +86,9 @@ class Committed(Folder):
             self.is_marked = False
         self.summary: Summary = summary
         self.step, self.sequence = summary.step, summary.sequence
+        later, problem = later_metrics.read_all(location, self.entries)
+        self.metrics = {**summary.metrics, **later} if later else summary.metrics
+        self.problem = self.problem or problem
         self.may_change_soon = bool(self.problem or self.is_marked)  # as far as it has been looked at
 
     def manifest_bytes(self) -> bytes:
@@ -138,7 +142,7 @@ class Committed(Folder):
             created=datetime.fromtimestamp(summary.created, timezone.utc),
             ranks=summary.ranks,
             partial=summary.partial,
-            metrics=dict(summary.metrics),
+            metrics=dict(self.metrics),
             nan=summary.nan,
             unequal=summary.unequal,
         )

@@ -9,7 +9,7 @@ from shardckpt.run.folders import Committed, Folder, entries_of, examine, read_m
 from shardckpt.storage.interface import Entry
 from shardckpt.storage.location import Location
 
-_FROM_THE_LISTING = ("entries", "problem", "last_change", "is_marked", "pins")
+_FROM_THE_LISTING = ("entries", "problem", "last_change", "is_marked", "pins", "metrics")
 _UNKNOWN = Entry(False, 0, 0.0, None)
 
 

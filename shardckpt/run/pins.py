@@ -1,4 +1,4 @@
-"""Pins: empty files that exempt a checkpoint from pruning."""
+"""Pins, which are empty files that exempt a checkpoint from pruning, and how any such note is added safely."""
 
 import errno
 import time
@@ -21,24 +21,28 @@ def pin_file(label: str) -> str:
 
 
 def add_pin(folder: Committed, label: str) -> None:
+    add_note(folder, pin_file(label))
+
+
+def add_note(folder: Committed, name: str, data: bytes = b"") -> None:
     """Raises DamagedError if the checkpoint is being deleted.
 
-    A deleter claims the folder and then looks for pins, and this pins it and then looks for a claim. So one of the
+    A deleter claims the folder and then looks for notes, and this adds one and then looks for a claim. So one of the
     two sees the other.
     """
-    file, deadline = folder.location / pin_file(label), time.monotonic() + _WAIT_SECONDS
-    file.touch()
+    file, deadline = folder.location / name, time.monotonic() + _WAIT_SECONDS
+    file.write(data) if data else file.touch()
     folder.location.sync()
     while folder.is_same_as(now := folder.afresh()):
         # An owner that has just finished deleting is gone too, so only a look after that tells.
-        if claims.is_abandoned(now) and folder.is_same_as(after := folder.afresh()) and label in after.pins:
+        if claims.is_abandoned(now) and folder.is_same_as(after := folder.afresh()) and name in after.entries:
             return
         if time.monotonic() > deadline:
             raise OSError(errno.EBUSY, "Another process is writing or deleting this checkpoint", folder.location.path)
         pause(0.05)
     file.remove()
     folder.location.remove_folder_if_empty()
-    raise DamagedError(f"{folder.location} was deleted before it could be pinned.")
+    raise DamagedError(f"{folder.location} was deleted meanwhile.")
 
 
 def move_pin(earlier: list[Committed], label: str, to: Location) -> list[Committed]:

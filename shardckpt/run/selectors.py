@@ -31,12 +31,12 @@ class Best(NamedTuple):
     def ranked(self, newest_first: Iterable[Committed], below: Use = Use.BUFFER) -> list[Committed]:
         """The best first, and of equals the newest. NaN is never best, as the metric or from that Use up."""
         usable = (folder for folder in newest_first if (folder.summary.worst_turned or 0) < below)
-        values = {folder: folder.summary.metrics.get(self.metric) for folder in usable}
+        values = {folder: folder.metrics.get(self.metric) for folder in usable}
         scored = {folder: value for folder, value in values.items() if value is not None and value == value}
         return sorted(scored, key=scored.__getitem__, reverse=self.is_highest)
 
     def not_found(self, run: Run) -> NotFoundError:
-        known = sorted({name for folder in run.committed for name in folder.summary.metrics})
+        known = sorted({name for folder in run.committed for name in folder.metrics})
         advice = f"They have {some_of(known)}." if known else "Record it with save(..., metrics=)."
         return NotFoundError(f"No checkpoint in {run.location} has a value for the metric {self.metric}. {advice}")
 

@@ -11,7 +11,7 @@ from shardckpt.format.index import ShardRecord
 from shardckpt.format.trees import tensors_in
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.host.workspace import Workspace
-from shardckpt.run import beside
+from shardckpt.run import beside, later_metrics
 from shardckpt.run.folders import Committed, Folder, StockCheck
 from shardckpt.run.listing import Run
 from shardckpt.run.scanning import RESCANS
@@ -91,6 +91,9 @@ def findings_in(
         else:
             problems = _problems(folder.open(workspace), progress)
             problems.update(dict.fromkeys(beside.problems(folder), ()))
+            problems.update(
+                dict.fromkeys(filter(None, later_metrics.read_all(folder.location, folder.entries)[1:]), ())
+            )
     except DamagedError as error:
         problems = {str(error): ()}
     except FileNotFoundError:

@@ -53,6 +53,7 @@ class Bundle(NamedTuple):
     matches: Callable[[object], bool]
     entries: Callable[[Any], dict[str, Any]]
     aliases: Callable[[Any], list[Any]] = lambda _: []  # objects that the entries cover in another form
+    is_accumulating: Callable[[Any], bool] = lambda _: False  # whether there are gradients that no step has applied
 
 
 class Config(NamedTuple):

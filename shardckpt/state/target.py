@@ -1,7 +1,7 @@
 """What a target is made of: its live objects by path, and the names of their tensors."""
 
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -44,6 +44,7 @@ class Target:
             )
         self.root = given if objects.is_container(given) else dict(given)
         self.engines: list[Engine] = []
+        self.accumulation_checks: list[Callable[[], bool]] = []  # one for each bundle
         self.modules: dict[Path, ModuleView] = {}
         self._optimizers: dict[Path, Any] = {}
         self._spread: dict[Path, dict[Any, Any]] = {}  # the entries of each branch that has a bundle, and of bundles
@@ -100,6 +101,7 @@ class Target:
             if len(found) == 1:
                 key, bundle = found[0]
                 inner = kind.entries(bundle)
+                self.accumulation_checks.append(partial(kind.is_accumulating, bundle))
                 covered = {id(each) for each in (*inner.values(), bundle, *kind.aliases(bundle)) if each is not None}
                 own = {name: value for name, value in entries.items() if id(value) not in covered}
                 if clashes := [name for name in inner if own.get(name) is not None]:

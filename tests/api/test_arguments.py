@@ -14,7 +14,11 @@ from shardckpt.api.load import LoadOptions
 from shardckpt.api.save import SaveOptions
 from shardckpt.integrations.dcp import Reader, Writer
 
-CALLS = [getattr(shardckpt, name) for name in shardckpt.__all__ if name.islower()] + [Reader, Writer]
+CALLS = [getattr(shardckpt, name) for name in shardckpt.__all__ if name.islower()] + [
+    shardckpt.Checkpointer,
+    Reader,
+    Writer,
+]
 WITH_A_FOLDER = [call for call in CALLS if {"dir", "dst", "b"} & inspect.signature(call).parameters.keys()]
 
 
@@ -22,12 +26,12 @@ WITH_A_FOLDER = [call for call in CALLS if {"dir", "dst", "b"} & inspect.signatu
 def test_every_argument_of_every_call(tmp_path, run, call):
     first, second = fill(run, 1, 2)
     usual = {"target": state(), "dir": run, "src": run, "dst": tmp_path / "new", "a": first, "b": second}
-    usual["sources"] = [first, second]
+    usual |= {"sources": [first, second], **({"metrics": {}} if call is shardckpt.add_metrics else {})}
     names = set(inspect.signature(call).parameters)
     if "options" in names:
         names |= set((LoadOptions if call in (shardckpt.load, shardckpt.resume) else SaveOptions).__annotations__)
     given, before = {name: usual[name] for name in names & usual.keys()}, contents(tmp_path)
-    for name in names - {"options", "target"}:
+    for name in names - {"options", "target", *(["metrics"] if call is shardckpt.Checkpointer else [])}:
         for wrong in (object(), [1.5], 1j, torch.ones(2)):
             with pytest.raises(shardckpt.UsageError, match=name):
                 call(**{**given, name: wrong})

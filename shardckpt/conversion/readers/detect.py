@@ -50,13 +50,16 @@ def open_source(
     source = read_checkpoint(folder.open(current_session().workspace), copies)
     # The checkpoint has the original of the Trainer's state.
     source.small_files = {name: file for name, file in beside.files_of(folder).items() if name != STATE_FILE}
+    source.metrics = folder.metrics
     source.check_small_files = partial(beside.require_intact, folder)
     return source
 
 
-def open_intact(location: Location, picked: list[Committed], copies: WantedCopies = WantedCopies()) -> Source:
+def open_intact(
+    location: Location, picked: list[Committed], copies: WantedCopies = WantedCopies(), step: Selector = None
+) -> Source:
     """A run's shards are checked as they are read, and a foreign file is checked here."""
-    source = open_source(location, None, picked, copies)
+    source = open_source(location, step, picked, copies)
     if problem := source.problem or next(iter(damage_in(list(tensors_in(source.tree)))), None):
         raise DamagedError(f"{problem} `shardckpt convert --salvage` recovers every whole tensor.")
     return source

@@ -14,12 +14,16 @@ def is_accelerator(value: object) -> bool:
     return is_instance(value, "accelerate.accelerator", "Accelerator")
 
 
+def is_accumulating(accelerator: Any) -> bool:
+    return bool(accelerator.step % accelerator.gradient_accumulation_steps)
+
+
 @dataclass(eq=False)
 class Counters:
     accelerator: Any
 
     def state_dict(self) -> dict[str, Any]:
-        if self.accelerator.step % self.accelerator.gradient_accumulation_steps:
+        if is_accumulating(self.accelerator):
             log.warning("This save is in the middle of gradient accumulation, so a resumed run will not be exact.")
         return {"step": self.accelerator.step, "loaders": list(map(_shuffling, self.accelerator._dataloaders))}
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from shardckpt.format.values import Path, Tree
 from shardckpt.frameworks.accelerate import hooks, offload
-from shardckpt.frameworks.accelerate.accelerator import Counters, entries, is_accelerator
+from shardckpt.frameworks.accelerate.accelerator import Counters, entries, is_accelerator, is_accumulating
 from shardckpt.loading.hooks import LoadHooks, ModuleState
 from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.state.framework import Bundle, Framework, StandIns
@@ -18,7 +18,7 @@ from shardckpt.state.temporary import Changes
 
 
 class Accelerate(Framework, LoadHooks):
-    bundles = (Bundle(is_accelerator, entries),)
+    bundles = (Bundle(is_accelerator, entries, is_accumulating=is_accumulating),)
 
     def optimizer(self, optimizer: Any, stand_ins: Sequence[StandIns], path: Path) -> Any:
         is_wrapper = is_instance(optimizer, "accelerate.optimizer", "AcceleratedOptimizer")

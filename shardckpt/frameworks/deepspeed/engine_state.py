@@ -68,7 +68,7 @@ class EngineState(Engine):
         if scaler := self._loss_scaler():
             state["loss_scale"] = _loss_scale_of(scaler)
         state.update((name, helper.state_dict()) for name, helper in self._helpers().items())
-        if self._is_accumulating():
+        if self.is_accumulating():
             state["mid_accumulation"] = True
             log.warning(
                 "This save is in the middle of gradient accumulation. Gradients are not saved, so a resumed run "
@@ -147,7 +147,8 @@ class EngineState(Engine):
             found["random_ltd"] = engine.random_ltd_scheduler
         return found
 
-    def _is_accumulating(self) -> bool:
+    @internals()
+    def is_accumulating(self) -> bool:
         """Whether there are gradients that no step has applied yet."""
         engine = self.engine
         if hasattr(type(engine), "managed_gradient_accumulation") and not engine.managed_gradient_accumulation():

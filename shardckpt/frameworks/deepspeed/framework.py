@@ -28,7 +28,7 @@ _REMEDY = "Put the engine itself in the target, and not behind another object's 
 
 class DeepSpeed(Framework, SaveHooks, LoadHooks):
     tensor_kinds = (Zero3Kind(),)
-    bundles = (Bundle(is_engine, entries, aliases),)
+    bundles = (Bundle(is_engine, entries, aliases, lambda engine: EngineState(engine).is_accumulating()),)
 
     def replicas(self, wrapper_or_engine: object) -> Replicas | None:
         """An engine's parameters have the names of the whole model, so all ranks that hold one are replicas."""

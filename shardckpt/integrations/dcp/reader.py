@@ -1,6 +1,7 @@
 """DCP's StorageReader."""
 
 import os
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -119,7 +120,7 @@ class Reader(StorageReader):
         return with_members(plans)
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        options = self._options()
+        options, began = self._options(), time.monotonic()
         team = team_of(plan, f"dcp.load(step={options.step})", self._team_options)
         view_of = partial(viewed, options=options, reader=self._reader, workspace=current_session().workspace)
         following = Following(team, view_of, self._outline, plan, planner, self._progress)
@@ -132,7 +133,8 @@ class Reader(StorageReader):
         for remark in (*following.remarks, *order.remarks):
             log.warning("%s", remark)
         log.info("Loaded %s.", folder)
-        self.result = self.result or LoadResult(folder.public, manifest.step, (), tuple(order.damage))
+        seconds = time.monotonic() - began
+        self.result = self.result or LoadResult(folder.public, manifest.step, (), tuple(order.damage), seconds)
         self._loaded = folder
         done: Future[None] = Future()
         done.set_result(None)

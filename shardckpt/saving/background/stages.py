@@ -1,6 +1,7 @@
 """What training waits for during a background save, so that it changes no tensor that is still being read."""
 
 import threading
+import time
 from collections.abc import Callable, Collection
 
 from shardckpt.format.index import ShardRecord
@@ -46,6 +47,7 @@ class Fence:
 
     def __init__(self, stage: Stage) -> None:
         self._queued = stage.released
+        self.seconds_held = 0.0  # on the CPU
         self._done = Latch()
         self._events: list[tuple[cuda.Gpu, cuda.Event]] = []
 
@@ -58,7 +60,10 @@ class Fence:
         self._done.open()
 
     def __call__(self, *_: object) -> None:
-        self._queued.wait()
+        if not self._queued.is_open:
+            start = time.monotonic()
+            self._queued.wait()
+            self.seconds_held += time.monotonic() - start
         for gpu, event in self._events:
             if gpu.is_capturing():  # a graph cannot wait for an event from outside it, and its replays run no hook
                 self._done.wait()

@@ -1,6 +1,8 @@
 """Takes a snapshot, and finishes the save on a thread of its own."""
 
+import math
 import threading
+import time
 from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -46,6 +48,7 @@ class _BackgroundSave:
         options: SnapshotOptions,
     ) -> None:
         self.future: SaveFuture[Any] = SaveFuture()
+        self.blocked = math.inf  # seconds, known once the call returns
         self._transaction, self._downloads = transaction, downloads
         self._draft: Draft[Any] = replace(draft, shards=())
         # What can change at any time gets room first, and frozen weights, which are only hashed, last.
@@ -77,7 +80,8 @@ class _BackgroundSave:
                 log.error("The background save to %s failed: %s", self._transaction.options.places.dir, error)
             self.future.set_exception(error)
         else:
-            log.info("Saved %s.", result.path)
+            result = replace(result, blocked_seconds=min(result.seconds, self.blocked + self.fence.seconds_held))
+            self._transaction.log_saved(result)
             self.future.set_result(result)
         finally:
             self.fence.lift()
@@ -170,4 +174,5 @@ def start(
         crew.call_off()  # or it would go on copying while the caller changes the tensors
         queue.finish()
         raise
+    save.blocked = time.monotonic() - transaction.began
     return save.future

@@ -194,7 +194,7 @@ class RunView:
                 f"{options.retention.flags()}{fallback}"
             )
         for best, _ in options.retention.keep_best:
-            if options.metrics and not any(best.metric in folder.summary.metrics for folder in run.committed):
+            if options.metrics and not any(best.metric in folder.metrics for folder in run.committed):
                 self._history.warn_once(f"keep_best keeps nothing so far. {best.not_found(run)}")
 
 

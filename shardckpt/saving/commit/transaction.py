@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -24,16 +24,22 @@ from shardckpt.shards.writing.writer import Destination, ShardWriter, write_chec
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.explain import detail_of
 from shardckpt.storage.location import Location
+from shardckpt.text import byte_size, log
 
 
 @dataclass(frozen=True)
 class SaveResult:
-    """What a save wrote. Byte counts are totals over all ranks."""
+    """What a save wrote. Byte counts are totals over all ranks.
+
+    `seconds` is from the call to the end, and `blocked_seconds` the part of that for which the caller waited.
+    """
 
     path: Path | str
     step: int | None
     bytes_written: int
     bytes_reused: int
+    seconds: float = field(default=0.0, compare=False)
+    blocked_seconds: float = field(default=0.0, compare=False)
 
 
 class Transaction:
@@ -49,6 +55,7 @@ class Transaction:
     ) -> None:
         self.team, self.options, self.workspace = team, options, workspace
         self._step = step
+        self.began = time.monotonic()
         self.coordinator = Coordinator(team, step, options, workspace, history)  # used on the first rank
 
     def __enter__(self) -> "Transaction":
@@ -66,7 +73,19 @@ class Transaction:
         while not isinstance(order, Done):
             report = self.write(order, draft, writer) if isinstance(order, Write) else None
             order = self.commit(report, draft)
-        return SaveResult(self.options.places.located(order.folder).public, self._step, order.written, order.reused)
+        path, seconds = self.options.places.located(order.folder).public, time.monotonic() - self.began
+        return SaveResult(path, self._step, order.written, order.reused, seconds, seconds)
+
+    def log_saved(self, result: SaveResult) -> None:
+        if self.team.rank == 0:
+            log.info(
+                "Saved %s: step %s, %s. Training was blocked for %.2f s, of %.2f s in all.",
+                result.path,
+                result.step,
+                byte_size(result.bytes_written + result.bytes_reused),
+                result.blocked_seconds,
+                result.seconds,
+            )
 
     def begin(self, draft: Draft[ShardSource]) -> Order:
         """The first rank claims a folder with room for all ranks' shards."""

@@ -1,0 +1,6 @@
+"""A whole run's checkpointing behind one call a step.
+
+A save that is due by its step needs no agreement. For one that is due by the clock or a signal, the `alarm` rings on
+one rank, and the `agreement` finds a step at which all can save. The `checkpointer` saves only inside `step()`, where
+the caller says that the state is whole.
+"""

@@ -1,0 +1,170 @@
+"""Checkpointer."""
+
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
+from datetime import datetime, timedelta
+from functools import partial
+from typing import Any
+
+from shardckpt.api.checkpointer.agreement import Agreement, Decision, poll_seconds
+from shardckpt.api.checkpointer.alarm import Alarm, Reason
+from shardckpt.api.checkpointer.durations import seconds_in, seconds_until
+from shardckpt.api.checkpointer.saves import Saves
+from shardckpt.api.load import LoadOptions, resume
+from shardckpt.api.preemption import Preemption
+from shardckpt.api.save import SaveOptions, checked_options, save_async
+from shardckpt.api.session import current_session, wait
+from shardckpt.api.teams import own_store, seconds_of, team_for
+from shardckpt.arguments import checked
+from shardckpt.errors import Preempted, UsageError
+from shardckpt.run.numbers import step_number
+from shardckpt.state.target import Target
+from shardckpt.storage.location import PathLike
+from shardckpt.text import log
+
+_FOR_RESUMING = {"step", *LoadOptions.__annotations__}
+_FOR_SAVING = {"overlap", "memory_budget", "device_budget", *SaveOptions.__annotations__} - {"metrics"}
+
+
+class Checkpointer:
+    """Entering resumes, and sets `start`. `step` saves in the background when that is due. Leaving waits for it.
+
+    `every` is a number of steps, a duration, or "auto". Other options are those of `resume` and `save_async`.
+    """
+
+    def __init__(
+        self,
+        target: Any,
+        dir: PathLike,
+        *,
+        every: int | str | timedelta = "auto",
+        until: int | None = None,
+        deadline: float | str | timedelta | datetime | None = None,
+        signals: Iterable[int] = (signal.SIGTERM,),
+        **options: Any,
+    ) -> None:
+        if unknown := options.keys() - _FOR_RESUMING - _FOR_SAVING:
+            raise TypeError(f"Checkpointer() got an unexpected keyword argument {min(unknown)!r}")
+        own = checked({"every": every, "until": until, "deadline": deadline, "signals": signals})
+        self._target, self._dir, self._options = target, dir, checked(options)
+        checked_options(current_session(), self._options_among(_FOR_SAVING), dir)
+
+        every = own["every"]
+        self._every_steps = every if isinstance(every, int) else None
+        self._interval = math.inf if isinstance(every, int) else None if every == "auto" else seconds_in(every, "every")
+        self._until, self._keep_every = own["until"], self._options.get("keep_every")
+        left = seconds_until(own["deadline"])
+        self._deadline = None if left is None else time.monotonic() + left
+        self._signals = Preemption(signals=own["signals"])
+        self._exits: ExitStack | None = None
+
+    def _options_among(self, names: set[str]) -> Any:
+        return {name: value for name, value in self._options.items() if name in names}
+
+    def __enter__(self) -> "Checkpointer":
+        if self._exits:
+            raise UsageError("This Checkpointer is in a `with` block already.")
+        session = current_session()
+        self.start = self._step = resume(self._target, self._dir, **self._options_among(_FOR_RESUMING))
+        self._accumulation_checks = Target(self._target, session.frameworks).accumulation_checks
+        with team_for("Checkpointer", session.store_clients, self._options) as team:
+            name = team.exchange(None, lambda _: f"shardckpt/checkpointer/{os.urandom(8).hex()}")
+
+        self._is_first_rank, self._calls, self._saved_at_call = team.rank == 0, 0, 0
+        self._alarm = Alarm(self._interval, self._deadline, lead=4 * poll_seconds(team.size) * (team.size > 1))
+        self._saves = Saves(
+            partial(save_async, self._target, self._dir, **self._options_among(_FOR_SAVING)), self._alarm
+        )
+        self._could_save_at = time.monotonic()
+        self._agreement: Agreement | None = None
+        with ExitStack() as exits:
+            if threading.current_thread() is threading.main_thread():  # which alone gets signals
+                exits.enter_context(self._signals)
+            if team.size > 1:
+                store, timeout = own_store(session.store_clients), seconds_of(self._options.get("timeout"))
+                self._agreement = Agreement(
+                    store, name, (team.rank, team.size), timeout, self._reason, lambda: self._alarm.is_busy
+                )
+            self._exits = exits.pop_all()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        assert self._exits
+        with self._exits:
+            self._exits = None
+            if self._agreement:
+                self._agreement.close()
+            # A save's error has been logged, and must not take the place of another.
+            with suppress(*(() if kind in (None, SystemExit) else (Exception,))):
+                self._saves.finish()
+                wait()
+
+    def step(self, step: int, *, metrics: Mapping[str, Any] | None = None, force: bool = False) -> bool:
+        """Every rank calls it after each step, with the number of steps that are done. Returns whether a save began.
+
+        After a signal, or near the deadline, it raises Preempted once this step is durable.
+        """
+        step = self._checked(step, force)
+        before, self._step = self._step, step
+        self._calls = self._agreement.count_call() if self._agreement else self._calls + 1
+        is_due = force or (step > before and self._is_due(before, step))
+
+        reason = Reason.NONE
+        decisions: list[Decision] = []
+        if not any(is_accumulating() for is_accumulating in self._accumulation_checks):
+            now = time.monotonic()
+            self._alarm.note_step(now - self._could_save_at)
+            self._could_save_at = now
+            if self._agreement is None:
+                reason = self._reason()
+            elif decisions := self._agreement.due():
+                reason = max(map(self._reason_for, decisions))
+        try:
+            if not (is_due or reason):
+                return False
+            self._saved_at_call = self._calls
+            self._saves.begin(step, metrics)
+            self._could_save_at = time.monotonic()
+        finally:
+            if self._agreement and decisions:  # only now, or the alarm would ring for the same save again
+                self._agreement.settled(decisions)
+
+        if reason is Reason.STOP and step != self._until:
+            self._saves.finish()
+            log.warning("Step %d is saved, and the job stops, for a signal or its deadline.", step)
+            raise Preempted(step)
+        return True
+
+    def _checked(self, step: Any, force: object) -> int:
+        if type(step) is not int or type(force) is not bool:
+            step = step_number(checked({"step": step, "force": force})["step"])
+        if self._exits is None:
+            raise UsageError("Call step() inside `with shardckpt.Checkpointer(...) as run:`.")
+        if step is None or step < self._step:
+            raise UsageError(
+                f"The step has gone back from {self._step} to {step}. Begin the loop at run.start, which is "
+                f"{self.start}, and pass the number of steps that are done."
+            )
+        return step
+
+    def _is_due(self, before: int, step: int) -> bool:
+        if self._every_steps and step // self._every_steps > before // self._every_steps:
+            return True
+        if self._keep_every and step % self._keep_every == 0:
+            return True
+        return self._until is not None and before < self._until <= step
+
+    def _reason(self) -> Reason:
+        """This rank's own. The first rank's clock is the one that counts."""
+        if self._signals.is_caught:
+            return Reason.STOP
+        return self._alarm.reason(time.monotonic()) if self._is_first_rank else Reason.NONE
+
+    def _reason_for(self, decision: Decision) -> Reason:
+        is_needless = decision.reason is Reason.SAVE and self._saved_at_call > decision.since
+        return Reason.NONE if is_needless else decision.reason
