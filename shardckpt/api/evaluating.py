@@ -2,18 +2,21 @@
 
 import errno
 import math
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from datetime import timedelta
+from datetime import datetime, timedelta, timezone
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardckpt.api.session import session_after_saves_to
+from shardckpt.api.session import current_session, session_after_saves_to
 from shardckpt.arguments import checked, checking
 from shardckpt.errors import DamagedError, UsageError
 from shardckpt.format import limits
 from shardckpt.format.manifest import later_metrics_bytes
+from shardckpt.ranks.team import Team
 from shardckpt.run import later_metrics
 from shardckpt.run.folders import Checkpoint, Committed
 from shardckpt.run.listing import Run
@@ -27,7 +30,7 @@ from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, StorageOptions, locate
 from shardckpt.text import log
 
-_LONGEST_PAUSE_SECONDS = 5
+_LONGEST_PAUSE_SECONDS, _ROUND_SECONDS = 5, 60
 
 
 def follow(
@@ -36,17 +39,34 @@ def follow(
     timeout: float | timedelta | None = None,
     fallback: PathLike | None = None,
     storage_options: StorageOptions = None,
+    group: Any = None,
+    alone: bool = False,
 ) -> Iterator[Checkpoint]:
     """Yields the run's newest checkpoint whenever that is a new one. It ends after `timeout` seconds without any.
 
-    What it has yielded is not pruned until the next is asked for, or this process has gone.
+    What it has yielded is not pruned until the next is asked for, or this process has gone. All ranks of a job make
+    the same calls, and get the same checkpoints.
     """
     is_zero = isinstance(timeout, int | float | timedelta) and not timeout
     places = checked({"dir": dir, "fallback": fallback, "storage_options": storage_options})
-    checked({"timeout": None if is_zero else timeout})
+    checked({"timeout": None if is_zero else timeout, "group": group, "alone": alone})
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     watch = _Watch(locate(places["dir"]), locate(places["fallback"]) if fallback else None)
-    return watch.each_new_one(math.inf if seconds is None else seconds)
+    return watch.each_new_one(math.inf if seconds is None else seconds, {"group": group, "alone": alone})
+
+
+def _team(options: Mapping[str, Any]) -> Team:
+    if "torch.distributed" not in sys.modules:
+        return Team()
+    from shardckpt.api.teams import team_for  # which imports torch, and a script that only submits jobs does without
+
+    return team_for("follow", current_session().store_clients, options)
+
+
+def _checkpoint_from(sent: dict[str, Any]) -> Checkpoint:
+    path = sent["path"] if "://" in sent["path"] else Path(sent["path"])
+    created = sent["created"] and datetime.fromtimestamp(sent["created"], timezone.utc)
+    return Checkpoint(**{**sent, "path": path, "created": created})
 
 
 class _Watch:
@@ -56,19 +76,36 @@ class _Watch:
         self._seen: set[bytes] = set()
         self._can_hold = True
 
-    def each_new_one(self, timeout: float) -> Iterator[Checkpoint]:
-        since = time.monotonic()
-        while True:
-            with ExitStack() as hold:
-                with explaining(f"follow {self._location}"):
-                    folder = self._held_newest(hold)
-                if folder:
-                    yield folder.describe()
+    def each_new_one(self, timeout: float, team_options: Mapping[str, Any]) -> Iterator[Checkpoint]:
+        """The first rank looks, in rounds that end before the others would give it up."""
+        with ExitStack() as hold:
+            since = time.monotonic()
+            while True:
+                with _team(team_options) as team:
+                    found = team.exchange(None, partial(self._next, hold, since, timeout))
+                if found is None:
+                    return
+                if found:
+                    yield _checkpoint_from(found)
                     since = time.monotonic()
-                    continue
+
+    def _next(self, hold: ExitStack, since: float, timeout: float, _: object) -> dict[str, Any] | None:
+        """Empty where there is none yet, and None once the time is up."""
+        hold.close()  # all ranks are done with the last
+        round_ends = time.monotonic() + _ROUND_SECONDS
+        while time.monotonic() < round_ends:
+            with explaining(f"follow {self._location}"):
+                if folder := self._held_newest(hold):
+                    found = folder.describe()
+                    return {
+                        **vars(found),
+                        "path": str(found.path),
+                        "created": found.created and found.created.timestamp(),
+                    }
             if (waited := time.monotonic() - since) >= timeout:
-                return
+                return None
             time.sleep(min(0.02 + waited / 20, _LONGEST_PAUSE_SECONDS, timeout - waited))
+        return {}
 
     def _held_newest(self, hold: ExitStack) -> Committed | None:
         committed = self._committed()

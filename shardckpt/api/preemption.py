@@ -1,6 +1,8 @@
 """Lets all ranks stop at the same step when any of them is told to."""
 
+import os
 import signal
+import threading
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -27,10 +29,16 @@ class Preemption:
     def __enter__(self) -> "Preemption":
         self._previous = {number: signal.signal(number, self._catch) for number in self._signals}
         self._shield.enter_context(workers_ignoring(self._signals))
+        _entered.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._shield.close()
+        self._put_the_handlers_back()
+
+    def _put_the_handlers_back(self) -> None:
+        if self in _entered:
+            _entered.remove(self)
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
@@ -47,6 +55,32 @@ class Preemption:
         flag = torch.tensor([int(self.is_caught)], device=_device_for(self._group or dist.group.WORLD))
         dist.all_reduce(flag, dist.ReduceOp.MAX, self._group)
         return bool(flag.item())
+
+
+_entered: list[Preemption] = []
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    """A signal has to wait until the child has the usual handlers, or it would be lost."""
+    numbers = {number for each in _entered for number in each._signals}
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers) if numbers else None
+
+
+def _after_fork() -> None:
+    if getattr(_forking, "mask", None) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _after_fork_in_child() -> None:
+    """A process pool ends its workers with SIGTERM, and waits for them."""
+    for each in reversed(_entered[:]):
+        each._put_the_handlers_back()
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
 
 
 def _device_for(group: Any) -> torch.device:

@@ -33,6 +33,7 @@ class Session:
         self.plans = PlanCache()
         self.runs = RunHistory(is_lasting=True)
         self.calls: Counter[object] = Counter()  # of each copy and conversion in a job
+        self.has_an_unanswered_signal = False  # one that came too late for the last Checkpointer
         self.inherited_job: object = None  # the default process group, where that is a parent's
 
     @cached_property

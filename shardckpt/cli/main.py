@@ -232,7 +232,8 @@ def diff(
     if len(steps) > 2 or not (steps or b):
         raise UsageError("diff takes two paths or two steps: diff A B, or diff RUN --step 100 --step 200.")
     # One step of one run is compared with its newest.
-    first, second = (*steps, *(steps if b not in (None, a) else ()), None, None)[:2]
+    is_one_run = b is None or locate(a).physical == locate(b).physical
+    first, second = (*steps, *(() if is_one_run else steps), None, None)[:2]
     with progress_bar("Comparing") as progress:
         differences = shardckpt.diff(
             a, b or a, step=(first, second), only=only or None, progress=progress, storage_options=storage_options

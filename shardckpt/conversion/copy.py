@@ -219,9 +219,14 @@ class _Copy:
                 raise OSError(errno.EIO, "A file read back differently from how it was written", (root / name).path)
 
     def move_labels(self, copied: Location) -> list[Location]:
-        """Returns the checkpoints whose pins may have changed. A restore takes no label from what came since."""
-        labels = () if names.COPIED in self._source.entries else self._source.pins
-        losers = [each for label in labels for each in move_pin(self._there, label, copied)]
+        """Returns the checkpoints whose pins may have changed. A restore takes no label from a run's own."""
+        is_a_restore = names.COPIED in self._source.entries
+        others = [
+            folder
+            for folder in self._there
+            if self._source.pins and (not is_a_restore or names.COPIED in folder.entries)
+        ]
+        losers = [each for label in self._source.pins for each in move_pin(others, label, copied)]
         return [copied, *(each.location for each in losers)]
 
 

@@ -55,6 +55,7 @@ def prune(
         debris, surplus = list(filter(claims.is_abandoned, pruning.debris())), pruning.surplus(prove=True)
         broken = [folder for folder in broken if damaged and not folder.pins]
         if dry_run:
+            surplus = [folder for folder in surplus if not claims.is_being_read(folder)]
             return [folder.location.public for folder in (*debris, *surplus, *broken)]
         gone = pruning.delete_debris(debris) + pruning.delete_surplus(surplus) + pruning.delete(broken, "it is damaged")
         if pruning.failures:

@@ -6,6 +6,7 @@ from shardckpt.api.session import session_after_saves_to
 from shardckpt.arguments import checking
 from shardckpt.conversion.verify import check_stock
 from shardckpt.errors import UsageError
+from shardckpt.format import names
 from shardckpt.host.workspace import Workspace
 from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
@@ -32,6 +33,8 @@ def remove(
     with explaining(f"delete a checkpoint in {location}"):
         run = run_at(location, spare, check_stock)
         folder = _named(run, selector(step))
+        if run.is_one_checkpoint and names.parse_folder(location.name):
+            run = Run(location.parent)
         refuse_unreadable([folder] if folder.needs_upgrade else [])
         if folder.pins and not force:
             raise UsageError(f"{folder.location} is pinned as {some_of(folder.pins)}. Pass --force to delete it.")
@@ -54,7 +57,9 @@ def _refuse_the_last(run: Run, folder: Committed, workspace: Workspace) -> None:
     def is_intact(each: Committed) -> bool:
         return not (each.needs_upgrade or findings_in(each, workspace, check_stock=check_stock))
 
-    others = [each for each in run.committed if each is not folder and not (each.problem or each.is_marked)]
+    others = [
+        each for each in run.committed if each.location != folder.location and not (each.problem or each.is_marked)
+    ]
     others = [each for each in others if folder.summary.partial or not each.summary.partial]
     others = [each for each in others if folder.summary.has_diverged or not each.summary.has_diverged]
     if not any(map(is_intact, others)) and is_intact(folder):

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import multiprocessing
 import os
 import pickle
 import signal
@@ -177,3 +178,44 @@ def test_results_and_the_log_carry_the_times(run, caplog):
     assert shardckpt.load(state(), run, **slow).seconds > 0.3
     (line,) = [line for line in caplog.messages if "step 2," in line]
     assert f"blocked for {aside.blocked_seconds:.2f} s, of {aside.seconds:.2f} s in all" in line and "KiB" in line
+
+
+def test_a_signal_that_came_too_late_stops_the_next_block(run):
+    with shardckpt.Checkpointer(state(), run, until=1) as checkpoints:
+        checkpoints.step(1)
+        os.kill(os.getpid(), signal.SIGTERM)
+    with pytest.raises(shardckpt.Preempted):
+        saved_steps(run, 9)
+    assert steps(run) == [1, 2]
+
+
+def test_a_forked_child_still_ends_on_sigterm(run):
+    with shardckpt.Checkpointer(state(), run):
+        (child := multiprocessing.get_context("fork").Process(target=time.sleep, args=(20,))).start()
+        child.terminate()
+        child.join()
+    assert child.exitcode == -signal.SIGTERM
+
+
+def test_a_signal_on_an_epoch_s_last_batch_does_not_skip_the_end_of_that_epoch(run):
+    def train(signal_at=None):
+        target = {"data": (data := shardckpt.DataLoader(range(3))), "log": []}
+        with shardckpt.Checkpointer(target, run) as checkpoints:
+            step = checkpoints.start
+            while data.epoch < 2:
+                for batch in data:
+                    target["log"].append(batch.item())
+                    if (step := step + 1) == signal_at:
+                        os.kill(os.getpid(), signal.SIGTERM)
+                    checkpoints.step(step)
+                target["log"].append("end")
+        return target["log"]
+
+    with pytest.raises(shardckpt.Preempted):
+        train(signal_at=3)
+    assert train() == [0, 1, 2, "end"] * 2
+
+
+def test_a_wrong_metric_shows_at_the_first_step(run):
+    with shardckpt.Checkpointer(state(), run) as checkpoints, pytest.raises(shardckpt.UsageError, match="loss"):
+        checkpoints.step(1, metrics={"loss": state()["w"]})

@@ -6,6 +6,7 @@ import threading
 import time
 
 import pytest
+import torch
 from support.files import flip, names
 from support.ranks import in_new_process, on_ranks
 from support.runs import fill, state, steps
@@ -94,3 +95,19 @@ def test_a_score_for_a_checkpoint_that_is_gone_is_refused(run):
     fill(run, 1, 2, keep=1)
     with pytest.raises(shardckpt.NotFoundError):
         score(run, 1, 0.1)
+
+
+def followed_by_a_slow_rank_too(run):
+    seen, rank = [], torch.distributed.get_rank()
+    fill(run, 1)
+    for checkpoint in shardckpt.follow(run, timeout=0.2):
+        if checkpoint.step == 1 and rank == 0:
+            fill(run, 2, alone=True, keep=1)
+        time.sleep(0.3 * rank)
+        seen.append((checkpoint, shardckpt.load(state(), checkpoint.path, alone=True).step))
+    return seen
+
+
+def test_all_ranks_of_an_evaluator_get_the_same(run):
+    first, second = on_ranks(2, followed_by_a_slow_rank_too, run)
+    assert first == second and [step for _, step in first] == [1, 2]

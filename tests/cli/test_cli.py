@@ -30,7 +30,10 @@ def test_convert_there_and_back(command, tmp_path, run):
 def test_ls_pin_and_prune(command, run, saved):
     command("pin", run, "--step", 10, "--label", "best")
     rows = [line.split() for line in command("ls", run).splitlines()]
-    assert [row[:3] for row in rows[1:]] == [["step-00000010", "10", "committed"], ["step-00000020", "20", "committed"]]
+    assert [row[:3] for row in rows[1:-1]] == [
+        ["step-00000010", "10", "committed"],
+        ["step-00000020", "20", "committed"],
+    ]
     assert [each["pins"] for each in command("ls", run, "--json")] == [["best"], []]
     assert command("prune", run, "--keep", 1) == "Nothing to delete.\n"
     command("unpin", run / "step-00000010")

@@ -130,3 +130,17 @@ def stopped_in_mid_accumulation(run, framework):
 @pytest.mark.parametrize("framework", ["deepspeed", "accelerate"])
 def test_it_waits_for_the_end_of_an_accumulation(run, framework):
     assert on_ranks(2, stopped_in_mid_accumulation, run, framework) == [2, 2]
+
+
+def slow_steps_until_the_stop(run):
+    with pytest.raises(shardckpt.Preempted) as raised, shardckpt.Checkpointer(state(), run) as checkpoints:
+        for step in range(1, 5100):
+            if step == 5000 and dist.get_rank():
+                os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.2 * (step >= 5000))
+            checkpoints.step(step)
+    return raised.value.step - 5000
+
+
+def test_quick_steps_before_a_signal_do_not_put_off_the_stop(run):
+    assert max(on_ranks(2, slow_steps_until_the_stop, run)) < 15

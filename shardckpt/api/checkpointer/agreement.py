@@ -93,9 +93,12 @@ class Agreement:
             key, reason = f"{self._name}/{number}", self._reason()
             ahead = int(rate.per_second(self._calls) * (poll_seconds(self._size) + 4 * _QUICK_POLL_SECONDS))
             if reason > max((each.reason for each in self._decisions), default=Reason.NONE):
-                self._store.set(key, "")
+                for each in (f"{key}/stop", key) if reason is Reason.STOP else (key,):
+                    self._store.set(each, "")
             elif not self._store.check([key]):
                 continue
+            if self._store.check([f"{key}/stop"]):  # which is urgent, and the steps may become slower
+                ahead = 0
             with self._changed:
                 self._limit = self._calls + ahead
                 promise = Promise(self._calls, self._limit, int(reason), self._is_busy())
@@ -111,7 +114,7 @@ class Agreement:
         if store.add(f"{key}/count", 1) == self._size:
             promises = store.multi_get([f"{key}/{rank}" for rank in range(self._size)])
             store.set(f"{key}/answer", to_wire(tuple(_decision([Promise(*from_wire(each)) for each in promises]))))
-            for ending in ("", "/count", "/answer") if number else ():  # all have read the last answer by now
+            for ending in ("", "/stop", "/count", "/answer") if number else ():  # all have read the last answer by now
                 store.delete_key(f"{self._name}/{number - 1}{ending}")
 
         polls = 0

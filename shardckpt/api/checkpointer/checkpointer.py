@@ -11,8 +11,11 @@ from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
+import torch
+
 from shardckpt.api.checkpointer.agreement import Agreement, Decision, poll_seconds
 from shardckpt.api.checkpointer.alarm import Alarm, Reason
+from shardckpt.api.checkpointer.boundaries import Boundaries
 from shardckpt.api.checkpointer.durations import seconds_in, seconds_until
 from shardckpt.api.checkpointer.saves import Saves
 from shardckpt.api.load import LoadOptions, resume
@@ -23,7 +26,7 @@ from shardckpt.api.teams import own_store, seconds_of, team_for
 from shardckpt.arguments import checked
 from shardckpt.errors import Preempted, UsageError
 from shardckpt.run.numbers import step_number
-from shardckpt.state.target import Target
+from shardckpt.saving.options import checked_metrics
 from shardckpt.storage.location import PathLike
 from shardckpt.text import log
 
@@ -71,7 +74,7 @@ class Checkpointer:
             raise UsageError("This Checkpointer is in a `with` block already.")
         session = current_session()
         self.start = self._step = resume(self._target, self._dir, **self._options_among(_FOR_RESUMING))
-        self._accumulation_checks = Target(self._target, session.frameworks).accumulation_checks
+        self._boundaries = Boundaries(self._target, session.frameworks)
         with team_for("Checkpointer", session.store_clients, self._options) as team:
             name = team.exchange(None, lambda _: f"shardckpt/checkpointer/{os.urandom(8).hex()}")
 
@@ -82,6 +85,8 @@ class Checkpointer:
         )
         self._could_save_at = time.monotonic()
         self._agreement: Agreement | None = None
+        self._has_seen_metrics = False
+        self._signals.is_caught, session.has_an_unanswered_signal = session.has_an_unanswered_signal, False
         with ExitStack() as exits:
             if threading.current_thread() is threading.main_thread():  # which alone gets signals
                 exits.enter_context(self._signals)
@@ -103,6 +108,11 @@ class Checkpointer:
             with suppress(*(() if kind in (None, SystemExit) else (Exception,))):
                 self._saves.finish()
                 wait()
+            if self._signals.is_caught and kind is None:
+                current_session().has_an_unanswered_signal = True
+                log.warning(
+                    "A signal came too late to stop this loop. A later Checkpointer will stop at its first step."
+                )
 
     def step(self, step: int, *, metrics: Mapping[str, Any] | None = None, force: bool = False) -> bool:
         """Every rank calls it after each step, with the number of steps that are done. Returns whether a save began.
@@ -110,13 +120,16 @@ class Checkpointer:
         After a signal, or near the deadline, it raises Preempted once this step is durable.
         """
         step = self._checked(step, force)
+        if metrics is not None and not self._has_seen_metrics:
+            self._has_seen_metrics = True
+            _check_without_reading(metrics)
         before, self._step = self._step, step
         self._calls = self._agreement.count_call() if self._agreement else self._calls + 1
         is_due = force or (step > before and self._is_due(before, step))
 
         reason = Reason.NONE
         decisions: list[Decision] = []
-        if not any(is_accumulating() for is_accumulating in self._accumulation_checks):
+        if self._boundaries.is_whole():
             now = time.monotonic()
             self._alarm.note_step(now - self._could_save_at)
             self._could_save_at = now
@@ -168,3 +181,9 @@ class Checkpointer:
     def _reason_for(self, decision: Decision) -> Reason:
         is_needless = decision.reason is Reason.SAVE and self._saved_at_call > decision.since
         return Reason.NONE if is_needless else decision.reason
+
+
+def _check_without_reading(metrics: Mapping[str, Any]) -> None:
+    """At once, so that a wrong one does not cost the save after a signal. Reading a tensor would wait for its GPU."""
+    given = checked({"metrics": metrics})["metrics"]
+    checked_metrics({name: 0 if isinstance(x, torch.Tensor) and x.numel() == 1 else x for name, x in given.items()})
