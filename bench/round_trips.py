@@ -83,7 +83,7 @@ def _reports(folder: Location) -> list[Any]:
     for name in (*shards, *indexes):
         (folder / name).touch()
     by_rank = (tuple((name, 0, False) for name in shards[rank::RANKS]) for rank in range(RANKS))
-    return [Written(own, ((index, 0),), 0, ()) for own, index in zip(by_rank, indexes, strict=True)]
+    return [Written(own, ((index, 0),), (0,), ()) for own, index in zip(by_rank, indexes, strict=True)]
 
 
 def _save(run: Location, latency: Latency) -> tuple[int, float, float]:

@@ -42,6 +42,7 @@ if _TYPE_CHECKING:
     from shardckpt.saving.commit.transaction import SaveResult
     from shardckpt.state.tensors.marks import per_rank, sharded
     from shardckpt.state.values.leaves import ForeignObject
+    from shardckpt.storage.node_local import NodeLocal
 
 # Imported on first use, so that the commands which need no torch start without it.
 _NAMES_BY_MODULE = {
@@ -67,6 +68,7 @@ _NAMES_BY_MODULE = {
     "run.verify": ("Finding", "VerifyResult"),
     "saving.commit.transaction": ("SaveResult",),
     "state.values.leaves": ("ForeignObject",),
+    "storage.node_local": ("NodeLocal",),
     "state.tensors.marks": ("per_rank", "sharded"),
 }
 
@@ -82,6 +84,7 @@ __all__ = [
     "LoadResult",
     "MismatchError",
     "NoSpaceError",
+    "NodeLocal",
     "NotFoundError",
     "Preempted",
     "Preemption",

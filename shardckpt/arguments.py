@@ -17,6 +17,7 @@ import numpy as np
 from shardckpt.errors import UsageError
 from shardckpt.format import limits
 from shardckpt.storage.location import Location
+from shardckpt.storage.node_local import NodeLocal
 from shardckpt.storage.urls import with_options
 
 P = ParamSpec("P")
@@ -89,9 +90,9 @@ def _is_renaming(value: Any) -> bool:
     return isinstance(value, Mapping) and all(isinstance(path, str) and path for path in (*value, *value.values()))
 
 
-_PATHS = (str, os.PathLike, Location)
+_PATHS = (str, os.PathLike, Location, NodeLocal)
 _PATH = _instance("a path or a URL", *_PATHS)
-_PLACES, _SPARE_PLACES = ("dir", "src", "dst", "a", "b"), ("base", "config", "fallback", "reuse_from")
+_PLACES, _SPARE_PLACES = ("dir", "src", "dst", "a", "b"), ("base", "config", "fallback", "local", "reuse_from")
 _FLAG = _instance("True or False", Integral, np.bool_).or_none()
 _FLAGS = (
     *("alone", "async_save", "check_first", "check_space", "compress", "damaged", "dry_run", "force", "merge_lora"),
@@ -115,7 +116,9 @@ _KINDS: dict[str, _Kind] = {
     "deadline": _instance(
         'a datetime, a Unix time or a duration, such as "4h"', Real, str, timedelta, datetime
     ).or_none(),
-    "every": _Kind('a number of steps, a duration such as "10min", or "auto"', _is_interval),
+    **dict.fromkeys(
+        ("every", "local_every"), _Kind('a number of steps, a duration such as "10min", or "auto"', _is_interval)
+    ),
     "group": _Kind("a process group", _is_group).or_none(),
     "keep_best": _instance('like {"min:loss": 2} or {"max:accuracy": 1}', str, Mapping).or_none(),
     "label": _instance("a name", str),

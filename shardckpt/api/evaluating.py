@@ -6,11 +6,12 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from datetime import datetime, timedelta, timezone
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from shardckpt.api.one_for_all import as_message, checkpoint_from
 from shardckpt.api.session import current_session, session_after_saves_to
 from shardckpt.arguments import checked, checking
 from shardckpt.errors import DamagedError, UsageError
@@ -63,12 +64,6 @@ def _team(options: Mapping[str, Any]) -> Team:
     return team_for("follow", current_session().store_clients, options)
 
 
-def _checkpoint_from(sent: dict[str, Any]) -> Checkpoint:
-    path = sent["path"] if "://" in sent["path"] else Path(sent["path"])
-    created = sent["created"] and datetime.fromtimestamp(sent["created"], timezone.utc)
-    return Checkpoint(**{**sent, "path": path, "created": created})
-
-
 class _Watch:
     def __init__(self, location: Location, fallback: Location | None) -> None:
         self._location, self._fallback = location, fallback
@@ -86,7 +81,7 @@ class _Watch:
                 if found is None:
                     return
                 if found:
-                    yield _checkpoint_from(found)
+                    yield checkpoint_from(found)
                     since = time.monotonic()
 
     def _next(self, hold: ExitStack, since: float, timeout: float, _: object) -> dict[str, Any] | None:
@@ -96,12 +91,7 @@ class _Watch:
         while time.monotonic() < round_ends:
             with explaining(f"follow {self._location}"):
                 if folder := self._held_newest(hold):
-                    found = folder.describe()
-                    return {
-                        **vars(found),
-                        "path": str(found.path),
-                        "created": found.created and found.created.timestamp(),
-                    }
+                    return as_message(folder.describe())
             if (waited := time.monotonic() - since) >= timeout:
                 return None
             time.sleep(min(0.02 + waited / 20, _LONGEST_PAUSE_SECONDS, timeout - waited))

@@ -14,10 +14,12 @@ from shardckpt.arguments import checked
 from shardckpt.host.workers import ProgressCallback, paused_collection
 from shardckpt.loading.loader import Loader, LoadResult
 from shardckpt.loading.options import ReadOptions
+from shardckpt.nodes.spread import joined, locate_run
 from shardckpt.run.selectors import selector
 from shardckpt.state.target import Target
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, StorageOptions, locate, locate_physically
+from shardckpt.storage.node_local import NodeLocal
 
 
 class LoadOptions(TypedDict, total=False):
@@ -37,7 +39,9 @@ class LoadOptions(TypedDict, total=False):
     timeout: float | timedelta | None
 
 
-def load(target: Any, dir: PathLike, *, step: int | str | None = None, **options: Unpack[LoadOptions]) -> LoadResult:
+def load(
+    target: Any, dir: PathLike | NodeLocal, *, step: int | str | None = None, **options: Unpack[LoadOptions]
+) -> LoadResult:
     """Fills `target` from the newest intact checkpoint in `dir`, or from exactly the one that is named.
 
     It changes nothing until every byte has matched its digest, unless `check_first` is false.
@@ -47,12 +51,27 @@ def load(target: Any, dir: PathLike, *, step: int | str | None = None, **options
     return result
 
 
-def resume(target: Any, dir: PathLike, *, step: int | str | None = None, **options: Unpack[LoadOptions]) -> int:
+def resume(
+    target: Any, dir: PathLike | NodeLocal, *, step: int | str | None = None, **options: Unpack[LoadOptions]
+) -> int:
     """`load`, and the random generators too. Returns the step, or 0 where nothing was ever committed.
 
     A job begins with it, so the target has nothing to lose, and is filled as the bytes are checked.
     """
     result = _load(target, dir, step, options, resuming=True)
+    return result.step or 0 if result else 0
+
+
+def resume_from_tiers(
+    target: Any,
+    dir: PathLike | NodeLocal,
+    local: NodeLocal,
+    *,
+    step: int | str | None = None,
+    **options: Unpack[LoadOptions],
+) -> int:
+    """`resume`, from the newest checkpoint of both."""
+    result = _load(target, dir, step, options, resuming=True, local=local)
     return result.step or 0 if result else 0
 
 
@@ -63,11 +82,12 @@ def load_entries(target: Any, dir: PathLike, keys: Collection[str], **options: U
 
 def _load(
     given: Any,
-    dir: PathLike,
+    dir: PathLike | NodeLocal,
     step: int | str | None,
     options: LoadOptions,
     resuming: bool,
     keys: Collection[str] | None = None,
+    local: NodeLocal | None = None,
 ) -> LoadResult | None:
     if unknown := options.keys() - LoadOptions.__annotations__.keys():
         raise TypeError(f"load() got an unexpected keyword argument {min(unknown)!r}")
@@ -77,10 +97,13 @@ def _load(
     with session.one_at_a_time, team, ExitStack() as stack, paused_collection():
         options = arguments = checked({**options, "dir": dir, "step": step})
         dir = arguments["dir"]
-        stack.enter_context(explaining(f"load from {locate(dir)}"))
+        location, tier = locate_run(dir), locate_run(local) if local else None
+        stack.enter_context(explaining(f"load from {location}"))
+        stack.enter_context(joined(tier or location, team, session.workspace))
         fallback = options.get("fallback")
         read_options = ReadOptions(
-            dir=locate(dir),
+            dir=location,
+            local=tier,
             fallback=None if fallback is None else locate(fallback),
             physical=locate_physically(dir),
             step=selector(step),

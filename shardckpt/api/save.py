@@ -17,6 +17,8 @@ from shardckpt.api.teams import team_for
 from shardckpt.arguments import checked
 from shardckpt.host import machine
 from shardckpt.host.workers import ProgressCallback, paused_collection
+from shardckpt.nodes.places import SpreadPlaces
+from shardckpt.nodes.spread import TierDir, locate_run
 from shardckpt.ranks.team import Team
 from shardckpt.run.numbers import step_number
 from shardckpt.run.retention import KeepBest, Retention
@@ -29,6 +31,7 @@ from shardckpt.saving.rank_state import state_of
 from shardckpt.state.target import Target
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, StorageOptions, locate
+from shardckpt.storage.node_local import NodeLocal
 
 
 class SaveOptions(TypedDict, total=False):
@@ -54,14 +57,16 @@ class SaveOptions(TypedDict, total=False):
     timeout: float | timedelta | None
 
 
-def save(target: Any, dir: PathLike, *, step: int | None = None, **options: Unpack[SaveOptions]) -> SaveResult:
+def save(
+    target: Any, dir: PathLike | NodeLocal, *, step: int | None = None, **options: Unpack[SaveOptions]
+) -> SaveResult:
     """Commits a new checkpoint of `target` in the run folder `dir`, and returns once it is durable."""
     return _save(target, dir, step, options, None).result()
 
 
 def save_async(
     target: Any,
-    dir: PathLike,
+    dir: PathLike | NodeLocal,
     *,
     step: int | None = None,
     overlap: bool = False,
@@ -82,7 +87,7 @@ def save_async(
 
 
 def _save(
-    given: Any, dir: PathLike, step: int | None, options: SaveOptions, snapshot: SnapshotOptions | None
+    given: Any, dir: PathLike | NodeLocal, step: int | None, options: SaveOptions, snapshot: SnapshotOptions | None
 ) -> Future[SaveResult]:
     if unknown := options.keys() - SaveOptions.__annotations__.keys():
         raise TypeError(f"save() got an unexpected keyword argument {min(unknown)!r}")
@@ -116,16 +121,19 @@ def _save_target(
     return run_save(session, stack, team, policy._replace(step=step, snapshot=snapshot), state)
 
 
-def checked_options(session: Session, options: SaveOptions, dir: PathLike) -> WriteOptions:
+def checked_options(session: Session, options: SaveOptions, dir: PathLike | NodeLocal) -> WriteOptions:
     options = arguments = checked({**options, "dir": dir})
     dir = arguments["dir"]
     fallback, reuse_from = options.get("fallback"), options.get("reuse_from")
     retention = Retention.of(options.get("keep"), options.get("keep_every"), options.get("keep_best"))
     output = dir if isinstance(dir, OutputDir) else None
+    tier = dir.tier if isinstance(dir, TierDir) else None
+    if isinstance(dir, TierDir):
+        retention = replace(retention, needed=dir.needed)
     if output:
         retention = replace(retention, favourite=output.best, former_favourite=output.former_best)
-    places = Places(
-        dir=locate(dir),
+    places = (SpreadPlaces if isinstance(dir, NodeLocal) else Places)(
+        dir=locate_run(dir),
         fallback=None if fallback is None else locate(fallback),
         reuse_from=None if reuse_from is None else locate(reuse_from),
         output=output,
@@ -140,6 +148,7 @@ def checked_options(session: Session, options: SaveOptions, dir: PathLike) -> Wr
         verify=options.get("verify", False),
         check_space=options.get("check_space", True),
         wait_for_space=options.get("wait_for_space", 0),
+        tier=tier,
         progress=session.one_at_a_time.as_callback(options.get("progress")),
     )
     return replace(chosen, before_commit=output.before_commit) if output else chosen

@@ -36,8 +36,8 @@ def run_save(session: Session, stack: ExitStack, team: Team, policy: Policy, sta
     transaction.began = began or transaction.began
     binder = Binder(session.workspace, may_skip=options.reuse and not options.verify)
     stack.callback(binder.drain)
-    # A background save begins later, since that waits for the disk.
-    begin = None if snapshot else transaction.coordinator.begin
+    # A background save begins later, since that waits for the disk. Machines have yet to find each other.
+    begin = None if snapshot or options.places.dir.is_spread else transaction.coordinator.begin
     plans = session.plans if is_repeated else PlanCache()
     draft, order = Planning(team, state, step, bool(options.compress), binder).draft(plans, begin)
     if snapshot:

@@ -18,7 +18,8 @@ def show_checkpoints(found: list["shardckpt.Checkpoint"], run: str | None) -> No
     usage = usage_of(found)
     for each, freed in zip(found, usage.freed, strict=True):
         saved = each.created and each.created.astimezone().strftime("%Y-%m-%d %H:%M:%S")
-        marks = (each.partial, "NaN" * each.nan, "unequal copies" * bool(each.unequal), each.problem)
+        problem = None if each.status == "part" else each.problem
+        marks = (each.partial, "NaN" * each.nan, "unequal copies" * bool(each.unequal), each.part, problem)
         notes = "; ".join(filter(None, (*(f"pin: {pin}" for pin in each.pins), *marks)))
         metrics = " ".join(f"{name}={value:.6g}" for name, value in each.metrics.items())
         name = each.path if run is None else path_below(locate(run), locate(each.path)) or locate(run).name
@@ -30,11 +31,13 @@ def show_checkpoints(found: list["shardckpt.Checkpoint"], run: str | None) -> No
 
 
 def show_findings(result: "shardckpt.VerifyResult") -> None:
+    parts = dict(result.parts)
     for checked in result.checked:
         has_checksums = result.checksums or parse_folder(locate(checked).name)  # ours, among the stock Trainer's
         sound = "ok" if has_checksums else "complete (this format has no checksums, so changed values would not show)"
         findings = [finding for finding in result.findings if finding.path == checked]
-        say(f"{checked}: {'DAMAGED' if findings else sound}")
+        part = f" (this is {parts[checked]}, and the others are on other machines)" if checked in parts else ""
+        say(f"{checked}: {'DAMAGED' if findings else sound}{part}")
         for finding in findings:
             say(f"  {finding.problem}")
             if finding.tensors:

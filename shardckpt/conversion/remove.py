@@ -58,7 +58,7 @@ def _refuse_the_last(run: Run, folder: Committed, workspace: Workspace) -> None:
         return not (each.needs_upgrade or findings_in(each, workspace, check_stock=check_stock))
 
     others = [
-        each for each in run.committed if each.location != folder.location and not (each.problem or each.is_marked)
+        each for each in run.committed if each.location != folder.location and each.is_settled and not each.problem
     ]
     others = [each for each in others if folder.summary.partial or not each.summary.partial]
     others = [each for each in others if folder.summary.has_diverged or not each.summary.has_diverged]

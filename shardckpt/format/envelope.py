@@ -17,6 +17,7 @@ MANIFEST_MAGIC = b"SHRDCKPM"
 INDEX_MAGIC = b"SHRDCKPI"
 AMENDMENT_MAGIC = b"SHRDCKPA"
 METRICS_MAGIC = b"SHRDCKPS"
+PART_MAGIC = b"SHRDCKPP"
 _DIGEST_END = 24
 _VERSION_FIELD = struct.Struct("<I")
 
@@ -81,12 +82,16 @@ def require_room(packed: bytes) -> None:
         seal(b"", {"": packed})
 
 
+def is_intact(magic: bytes, data: bytes) -> bool:
+    return data[:_DIGEST_END] == magic + digest(memoryview(data)[_DIGEST_END:])
+
+
 def unseal(magic: bytes, data: bytes, file: object) -> dict[str, Any]:
     if not data:
         raise DamagedError(f"{file} is empty.")
     body = memoryview(data)[_DIGEST_END:]
     # The digest comes first, so that a flipped version bit is damage and not a newer format.
-    if data[:_DIGEST_END] != magic + digest(body):
+    if not is_intact(magic, data):
         raise DamagedError(f"{file} does not match its digest: it is cut short or corrupt.")
     with parsing(file):
         (version,) = _VERSION_FIELD.unpack_from(body)

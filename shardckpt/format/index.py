@@ -53,8 +53,11 @@ class ShardRecord:
             return [sum(self.compressed.sizes[chunk]) for chunk in chunks]
         return [*[self.chunk_size] * (len(chunks) - 1), self.data_offset(chunks.stop) - self.data_offset(chunks[-1])]
 
-    def matches(self, chunk: int, stored: memoryview) -> bool:
-        return digest(stored) == self.digest_of(chunk)
+    def matches(self, stored: memoryview) -> bool:
+        """Whether this is the shard's whole file."""
+        chunks = (stored[self.position(at) : self.position(at + 1)] for at in range(self.chunks))
+        has_its_header = len(stored) == self.size and digest(stored[: self.header_size]) == self.header_digest
+        return has_its_header and b"".join(map(digest, chunks)) == self.digests
 
     def digest_of(self, chunk: int) -> bytes:
         return self.digests[chunk * DIGEST_BYTES : (chunk + 1) * DIGEST_BYTES]

@@ -126,10 +126,11 @@ def saved_for(run_folder: str) -> bytes:
     return digest(run_folder.encode(errors="replace"))
 
 
-def with_sequence(data: bytes, sequence: int) -> bytes:
-    """A manifest at another place in a run's order. Fields that this release does not know are kept."""
-    fields = envelope.unseal(envelope.MANIFEST_MAGIC, data, names.MANIFEST)
-    return envelope.seal(envelope.MANIFEST_MAGIC, {**fields, "sequence": sequence})
+def with_fields(data: bytes, **changes: object) -> bytes:
+    """A manifest for another place. None leaves a field out, and those that this release does not know are kept."""
+    fields = envelope.unseal(envelope.MANIFEST_MAGIC, data, names.MANIFEST) | changes
+    kept = {name: value for name, value in fields.items() if changes.get(name, True) is not None}
+    return envelope.seal(envelope.MANIFEST_MAGIC, kept)
 
 
 def later_metrics_bytes(metrics: Metrics) -> bytes:

@@ -13,6 +13,8 @@ BESIDE = "beside"  # a folder
 PIN_PREFIX = "pin-"
 READER_PREFIX = "reader-"  # before the name of an owner
 METRICS_PREFIX = "metrics-"
+PROBE_PREFIX = "probe-"  # before the name of an owner, in a run's folder
+RUN_PREFIX = "run-"  # before a run's id, in its folder
 SHARD_SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".index"
 CONTENT_SUFFIXES = (SHARD_SUFFIX, INDEX_SUFFIX)
@@ -23,6 +25,8 @@ _TRAINER_FOLDER = re.compile(r"checkpoint-([0-9]{1,18})")
 _CONTENT = re.compile(r"[0-9a-f]{32}\.(safetensors|index)")
 _OWNER = re.compile(r"owner-([0-9a-f]{16})-([0-9]{1,9})-([0-9a-f]{16})")
 _METRICS = re.compile(METRICS_PREFIX + r"[0-9a-f]{24}")
+_PART = re.compile(r"part-([1-9][0-9]{0,6})-of-([1-9][0-9]{0,6})")
+_RUN = re.compile(RUN_PREFIX + r"[0-9a-f]{32}")
 _PIN = re.compile(PIN_PREFIX + r"[A-Za-z0-9_-]{1,64}")
 
 
@@ -80,10 +84,27 @@ def parse_reader(name: str) -> Owner | None:
     return parse_owner(name.removeprefix(READER_PREFIX)) if name.startswith(READER_PREFIX) else None
 
 
+def parse_probe(name: str) -> Owner | None:
+    return parse_owner(name.removeprefix(PROBE_PREFIX)) if name.startswith(PROBE_PREFIX) else None
+
+
+def part(number: int, count: int) -> str:
+    return f"part-{number}-of-{count}"
+
+
+def parse_part(name: str) -> tuple[int, int] | None:
+    match = _PART.fullmatch(name)
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def is_run_note(name: str) -> bool:
+    return _RUN.fullmatch(name) is not None
+
+
 def is_metrics(name: str) -> bool:
     return _METRICS.fullmatch(name) is not None
 
 
 def is_ours(name: str) -> bool:
     is_a_note = name in _FIXED or is_pin(name) or is_metrics(name)
-    return is_content(name) or is_a_note or bool(parse_owner(name) or parse_reader(name))
+    return is_content(name) or is_a_note or bool(parse_owner(name) or parse_reader(name) or parse_part(name))

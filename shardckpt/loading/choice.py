@@ -5,10 +5,12 @@ from collections.abc import Callable
 from shardckpt.errors import DamagedError, ShardckptError
 from shardckpt.format.manifest import SALVAGED
 from shardckpt.run.divergence import going_back, turned_in
-from shardckpt.run.folders import Committed
+from shardckpt.run.folders import PARTS_ADVICE, Committed
+from shardckpt.run.listing import Run
 from shardckpt.run.scanning import RESCANS
 from shardckpt.run.search import Search
 from shardckpt.run.selectors import Selector, deleted_meanwhile, one_checkpoint, refuse_unreadable, require_newest
+from shardckpt.run.tiers import Tiers
 from shardckpt.run.trainer.output import run_at
 from shardckpt.storage.location import Location
 
@@ -25,14 +27,20 @@ class Choice(Search[Committed]):
         fallback: Location | None,
         step: Selector,
         has_diverged: Callable[[Committed], bool] | None = None,
+        local: Location | None = None,
     ) -> None:
-        self.run = run_at(location, fallback, closely=False)
+        self._location, self._fallback, self._local, self._step = location, fallback, local, step
+        self.run = self._list()
         super().__init__(self.run.committed)
-        self._fallback, self._step = fallback, step
         self._is_exact = step is not None or self.run.is_one_checkpoint
         self._rescans = 0
         self._has_diverged = has_diverged
         self._diverged: list[Committed] = []  # those that the last offer has passed over
+
+    def _list(self) -> Run:
+        if self._local:
+            return Tiers(self._location, self._fallback, self._local)
+        return run_at(self._location, self._fallback, closely=False)
 
     def place_of(self, checkpoint: Committed) -> Location:
         return checkpoint.location
@@ -44,10 +52,17 @@ class Choice(Search[Committed]):
         return [*super().damage, *(str(folder.problem) for folder in self.run.without_manifest)]
 
     def current(self) -> Committed:
-        if self._is_exact and self.rejected:
-            raise self.nothing_left()
+        while (folder := self._next()).location.is_spread and folder.parts.lacking:
+            self.pass_over(folder, folder.parts.lacking)
+        return folder
+
+    def _next(self) -> Committed:
         if self._is_exact:
-            return one_checkpoint(self.run, self._step)
+            named = one_checkpoint(self.run, self._step)
+            for folder in (named, *self.run.stand_ins(named)):
+                if folder.location not in self.rejected:
+                    return folder
+            raise self.nothing_left()
         refuse_unreadable(self.run.unreadable)
         folder = self._newest_finite() or super().current()
         require_newest(self.run, folder, self.run.committed)
@@ -95,6 +110,11 @@ class Choice(Search[Committed]):
         if not self.damage:
             return self.run.not_found()
         which = "The checkpoint is damaged" if self._is_exact else f"No checkpoint in {self.run.location} is intact"
+        if (
+            all(folder.parts.lacking for folder in self.run.committed if folder.location in self.rejected)
+            and self.rejected
+        ):
+            return DamagedError(f"No checkpoint is complete here. {' '.join(self.damage[:8])} {PARTS_ADVICE}")
         return DamagedError(
             f"{which}: {' '.join(self.damage[:8])} `shardckpt verify` lists the damage, and "
             "read(..., skip_damaged=True) returns what is left."
@@ -105,6 +125,8 @@ class Choice(Search[Committed]):
         super().reject(checkpoint, reason)
 
     def reject(self, checkpoint: Committed, problem: str) -> None:
+        if checkpoint.parts.lacking:  # what is there may well be intact
+            return self.pass_over(checkpoint, checkpoint.parts.lacking)
         if checkpoint.is_still_there():
             super().reject(checkpoint, problem)
             checkpoint.note_damage(True)
@@ -113,5 +135,5 @@ class Choice(Search[Committed]):
         self._rescans += 1
         if self._rescans > RESCANS or self.run.is_one_checkpoint:
             raise deleted_meanwhile(checkpoint)
-        self.run = run_at(self.run.location, self._fallback, closely=False)
+        self.run = self._list()
         self.newest_first = self.run.committed

@@ -14,6 +14,7 @@ from shardckpt.loading.leader import Leader
 from shardckpt.loading.messages import (
     Check,
     Damaged,
+    LookAround,
     PassOn,
     Prepare,
     Prepared,
@@ -49,6 +50,7 @@ class Follower(Protocol):
 def follow(team: Team, leader: Leader, follower: Follower) -> Restore | None:
     """Until all ranks have read one checkpoint without damage. None where there is none to read."""
     steps: dict[type, tuple[Callable[[Any], object], Callable[[list[Any]], object]]] = {
+        LookAround: (leader.look_around, leader.confirm_nothing_is_there),
         Prepare: (follower.prepare, leader.judge),
         Share: (follower.share, leader.judge),
         Check: (follower.check, leader.judge),
@@ -64,9 +66,10 @@ def follow(team: Team, leader: Leader, follower: Follower) -> Restore | None:
 
 
 def viewed(order: Prepare, options: ReadOptions, reader: Reader, workspace: Workspace) -> View:
-    place = options.fallback if order.in_fallback else options.dir
+    place = options.places[order.place]
     assert place
     folder = place / order.name if order.name else place
+    folder.learn_holders(order.holders or {})
     checkpoint = OpenCheckpoint(folder, Manifest.parse(order.manifest, folder / names.MANIFEST), workspace)
     return View(checkpoint, reader._replace(chosen=options.rank, split_otherwise=frozenset(order.split_otherwise)))
 

@@ -7,11 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from shardckpt.errors import DamagedError, MismatchError, StorageError, UsageError
+from shardckpt.format import names
 from shardckpt.loading.choice import Choice
 from shardckpt.loading.messages import (
     Check,
     Damaged,
     Loaded,
+    LookAround,
     PassOn,
     Prepare,
     Prepared,
@@ -44,13 +46,31 @@ class Leader:
         self._options, self._team, self._has_diverged = options, team, has_diverged
         self._is_shared = False
         self._touched = False
-        self._order = Prepare(False, "", b"")
+        self._order = Prepare(0, "", b"")
 
-    def choose(self, _: object) -> Prepare | None:
+    def choose(self, _: object) -> Prepare | LookAround | None:
         """None where a resume finds that nothing was ever committed."""
         options = self._options
-        self._choice = Choice(options.dir, options.fallback, options.step, self._has_diverged)
+        self._choice = Choice(options.dir, options.fallback, options.step, self._has_diverged, options.local)
         self._deadline = time.monotonic() + self._team.patience
+        if self._team.size > 1 and options.dir.is_mounted and not self._choice.run.folders:
+            return LookAround()
+        return self._begin()
+
+    def look_around(self, _: LookAround) -> bool:
+        """Each rank's part. The first may be on a new machine, and must not take the run for a new one."""
+        dir = self._options.dir
+        with suppress(OSError):
+            return dir.is_on_a_local_disk and any(map(names.parse_folder, dir.names()))
+        return False
+
+    def confirm_nothing_is_there(self, see_a_run: list[bool]) -> Prepare | None:
+        if any(see_a_run) and not see_a_run[0]:
+            raise _unshared(self._options.dir, f"Rank {see_a_run.index(True)} has checkpoints there, and rank 0 none.")
+        return self._begin()
+
+    def _begin(self) -> Prepare | None:
+        options = self._options
         if options.resuming and options.step is None and is_fresh(self._choice.run, options.physical):
             return None
         return self._offer()
@@ -116,12 +136,11 @@ class Leader:
             self._choice.reject(folder, str(error))
             return self._offer()
         self._is_shared = False
-        self._order = Prepare(
-            False, "", manifest, may_share=self._team.size > 1 and not folder.location.is_on_a_local_disk
-        )
+        may_share = self._team.size > 1 and folder.location.is_worth_sharing
+        self._order = Prepare(0, "", manifest, may_share=may_share, holders=folder.location.holders())
         if not self._choice.run.is_one_checkpoint:
             name = path_below(folder.place, folder.location)
-            self._order = replace(self._order, in_fallback=folder.place != self._options.dir, name=name)
+            self._order = replace(self._order, place=self._options.places.index(folder.place), name=name)
         return self._order
 
     def _after_damage(self, reports: Sequence[object]) -> Prepare | None:
@@ -132,16 +151,20 @@ class Leader:
             if not (rank and report.is_unproven and _is_all_there(self._folder)):
                 self._choice.reject(self._folder, report.problem)
             elif time.monotonic() > self._deadline:
-                raise StorageError(
-                    f"Rank {rank} does not see what rank 0 sees: {report.problem} Use a shared filesystem."
-                )
+                raise _unshared(self._options.dir, f"Rank {rank} does not see what rank 0 sees: {report.problem}")
             else:
                 pause(0.2)
             return self._offer()
         return None
 
 
+def _unshared(dir: Location, finding: str) -> StorageError:
+    return StorageError(f"The ranks do not share {dir}. {finding} Use a shared filesystem, or pass NodeLocal(path).")
+
+
 def _is_all_there(folder: Committed) -> bool:
+    if folder.location.is_spread:  # where no view lags
+        return False
     entries = entries_of(folder.location)
     with suppress(DamagedError):
         return all(name in entries and entries[name].size == size for name, size in folder.manifest().files.items())

@@ -5,16 +5,22 @@ from collections.abc import Mapping, Sequence
 from shardckpt.format.boxes import Box
 from shardckpt.loading.sharing.needs import Circle, Needs
 from shardckpt.ranks.messages import Message
+from shardckpt.storage.node_local import Holders
+
+
+class LookAround(Message):
+    """The first rank finds no checkpoint. Say whether you do, which would show that the folder is not shared."""
 
 
 class Prepare(Message):
     """Plan the load of this checkpoint, and change nothing."""
 
-    in_fallback: bool
+    place: int  # its position among ReadOptions.places
     name: str  # of its folder; empty where the caller named the checkpoint itself
     manifest: bytes
     split_otherwise: Sequence[int] = ()  # what all ranks have reported of that so far
     may_share: bool = False  # report the needs, and look at no file before `Share`
+    holders: Holders | None = None
 
 
 class Share(Message):

@@ -12,6 +12,7 @@ from shardckpt.storage.location import Location
 class ReadOptions:
     dir: Location
     fallback: Location | None = None
+    local: Location | None = None  # a tier whose checkpoints count as the run's own
     physical: Location | None = None  # see locate_physically
     step: Selector = None
     strict: bool = True
@@ -22,3 +23,7 @@ class ReadOptions:
     progress: ProgressCallback | None = None
     resuming: bool = False
     check_first: bool = False
+
+    @property
+    def places(self) -> tuple[Location | None, ...]:
+        return self.dir, self.fallback, self.local

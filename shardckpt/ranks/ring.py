@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
+from shardckpt.ranks.link import as_tensor
 from shardckpt.ranks.team import Team
 
 _SENDER, _RECEIVER = 0, 1
@@ -31,15 +31,11 @@ class Ring:
     def pass_on(self, to_next: memoryview | None, from_previous: memoryview | None) -> None:
         transfers = []
         if from_previous:
-            transfers.append(self._pairs[_RECEIVER].recv([_as_tensor(from_previous)], _SENDER, 0))
+            transfers.append(self._pairs[_RECEIVER].recv([as_tensor(from_previous)], _SENDER, 0))
         if to_next:
-            transfers.append(self._pairs[_SENDER].send([_as_tensor(to_next)], _RECEIVER, 0))
+            transfers.append(self._pairs[_SENDER].send([as_tensor(to_next)], _RECEIVER, 0))
         for transfer in transfers:
             transfer.wait()
 
     def close(self) -> None:
         self._pairs.clear()
-
-
-def _as_tensor(memory: memoryview) -> torch.Tensor:
-    return torch.frombuffer(memory, dtype=torch.uint8)

@@ -17,7 +17,7 @@ from shardckpt.errors import RankError, ShardckptError
 from shardckpt.format.digests import digest
 from shardckpt.format.envelope import pack
 from shardckpt.ranks.messages import Message, from_wire, to_wire
-from shardckpt.ranks.team import A, R, Team
+from shardckpt.ranks.team import A, R, RankLost, Team
 from shardckpt.storage.cancellation import pause
 from shardckpt.text import log, some_of
 
@@ -61,7 +61,7 @@ class StoreTeam(Team):
         self.rank, self.size = rank, len(ranks)
         self.name = "shardckpt/" + digest(pack(ranks)).hex()[:16]
         self.patience = min(timeout / 2, _PATIENCE_SECONDS)
-        self._store, self._ranks, self.call, self._timeout = store, ranks, call, timeout
+        self._store, self._ranks, self.call, self.timeout = store, ranks, call, timeout
         self._meeting = ""
         self._round = 0
         self._present = 0  # ranks that will read the last answer
@@ -166,18 +166,18 @@ class StoreTeam(Team):
         while True:
             yield is_thorough
             waited = time.monotonic() - start
-            if waited > self._timeout:
-                raise RankError(self._give_up(self._who_is_missing(self._timeout)))
+            if waited > self.timeout:
+                raise RankError(self._give_up(self._who_is_missing(self.timeout)))
             if waited > next_notice:
                 next_notice = waited + _NOTICE_SECONDS
                 self._say_who_is_missing(waited)
             if is_thorough and waited > 0.05:
                 self.raise_if_given_up()
-            pause(self._pause_after(waited))
+            pause(self.pause_after(waited))
             if is_thorough := waited < _EAGER_SECONDS or waited - last_thorough > _THOROUGH_SECONDS:
                 last_thorough = waited
 
-    def _pause_after(self, waited: float) -> float:
+    def pause_after(self, waited: float) -> float:
         """At first it costs a twentieth of the wait. After that, a rank sends fewer than five messages a second."""
         return 0.0002 + waited / 20 + self.size / 50_000 if waited < _EAGER_SECONDS else _SLOW_POLL_SECONDS
 
@@ -228,6 +228,8 @@ class StoreTeam(Team):
         with suppress(RankError, RuntimeError):
             if error is not None and not isinstance(error, Exception):
                 self._give_up(f"Rank {self._ranks[self.rank]} was interrupted during {self.call}.")
+            elif isinstance(error, RankLost) and not self._over:
+                self._give_up(str(error))
             elif error is not None and not self._over:
                 self._present = 0
                 with suppress(ShardckptError):
@@ -245,9 +247,9 @@ class StoreTeam(Team):
         if not clean and self._store.check([self._outcome]):
             self._present = sum(self._store.check([self._key(at)]) for at in range(1, self.size))
         while self._store.add(self._left, 0) < self._present:
-            if (waited := time.monotonic() - start) > min(self._timeout, 5):
+            if (waited := time.monotonic() - start) > min(self.timeout, 5):
                 return
-            time.sleep(self._pause_after(waited))
+            time.sleep(self.pause_after(waited))
         if clean:
             for key in (*self._keys, self._left):
                 self._store.delete_key(key)

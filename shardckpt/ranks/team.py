@@ -3,9 +3,15 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from shardckpt.errors import RankError
+
 DEFAULT_TIMEOUT = 1800.0
 R = TypeVar("R")
 A = TypeVar("A")
+
+
+class RankLost(RankError):
+    """A rank is known to have died or stalled, so nobody need wait for it."""
 
 
 class Team:
@@ -15,6 +21,7 @@ class Team:
     size = 1
     name = ""
     call = ""  # what this rank is doing, which must be the same on all
+    timeout = DEFAULT_TIMEOUT
     patience = 0.0  # how long a file that one rank made may take to show on another
 
     def exchange(self, report: R, decide: Callable[[list[R]], A]) -> A:
@@ -23,6 +30,10 @@ class Team:
 
     def meeting_place(self, name: str) -> Any:
         """A store for some of the ranks to connect through, between two exchanges."""
+        raise NotImplementedError
+
+    def pause_after(self, waited: float) -> float:
+        """How long to wait before asking the store again."""
         raise NotImplementedError
 
     def end_exchanges(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from itertools import count
 
-from shardckpt.errors import DamagedError
+from shardckpt.errors import DamagedError, RankError
 from shardckpt.format import names
 from shardckpt.host.fan_out import fan_out
 from shardckpt.run import owners
@@ -13,6 +13,7 @@ from shardckpt.run.folders import Committed, Folder, examine
 from shardckpt.run.owners import QUIET_SECONDS
 from shardckpt.storage.explain import OUT_OF_SPACE
 from shardckpt.storage.location import Location
+from shardckpt.storage.node_local import SpreadStorage
 from shardckpt.text import log
 
 _TRIES_TO_MARK = 3
@@ -60,6 +61,7 @@ class Claim:
     def __init__(self, folder: Location) -> None:
         self.folder = folder
         self.owner = owners.new_owner()
+        self.is_adopted = False
 
     def __enter__(self) -> "Claim":
         return self
@@ -127,6 +129,7 @@ class Claim:
         for name in now.entries:
             if names.is_ours(name) and not (names.is_content(name) or name in (names.INCOMPLETE, self.owner)):
                 remove_tree(self.folder / name) if name == names.BESIDE else (self.folder / name).remove()
+        self.is_adopted = True
         return True
 
     def _prove_the_right_to_delete(self) -> None:
@@ -166,6 +169,8 @@ class Claim:
         self._remove(filter(names.is_content, others))
 
     def _remove(self, files: Iterable[str]) -> None:
+        if isinstance(self.folder.storage, SpreadStorage):
+            return self.folder.storage.remove_several(self.folder.path, list(files))
         fan_out(self.folder, lambda name: (self.folder / name).remove(), sorted(files))
 
     def unmark(self) -> None:
@@ -202,7 +207,7 @@ class Claim:
     def release(self) -> None:
         if self.owner in owners.at_work:
             owners.at_work.discard(self.owner)
-            with suppress(OSError):
+            with suppress(OSError, RankError):
                 self.folder.storage.remove((self.folder / self.owner).path)
 
 

@@ -15,17 +15,20 @@ from shardckpt.host.fan_out import fan_out
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.host.workspace import Workspace
 from shardckpt.run import later_metrics, owners
+from shardckpt.run.parts import Parts, parts_in
 from shardckpt.shards.reading.reader import size_problem
 from shardckpt.storage.interface import Entry, File
 from shardckpt.storage.location import Location
 
 _FIRST_READ_BYTES, _FIRST_REQUEST_BYTES = 64 << 10, 1 << 20
+PARTS_ADVICE = "Use NodeLocal(path) in a job that has those machines, or pour their folders together."
+
 StockCheck = Callable[[Location, ProgressCallback | None], dict[str, tuple[str, ...]]]  # gives the tensors by problem
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One folder of a run. `status` is "committed", "damaged", "incomplete", "needs upgrade" or "stock"."""
+    """One folder of a run. `status` is "committed", "damaged", "incomplete", "needs upgrade", "part" or "stock"."""
 
     path: Path | str
     step: int | None
@@ -40,6 +43,7 @@ class Checkpoint:
     metrics: Metrics = field(default_factory=dict, hash=False)
     nan: bool = False
     unequal: tuple[str, ...] = ()
+    part: str | None = None  # as in "part 1 of 3", where the folders of some machines are not here
 
 
 class Folder:
@@ -59,6 +63,7 @@ class Folder:
         self.is_debris = not (isinstance(self, Committed) or problem or needs_upgrade)
         self.pins = tuple(sorted(name.removeprefix(names.PIN_PREFIX) for name in entries if names.is_pin(name)))
         self.metrics: Metrics = {}
+        self.parts = Parts()
         parsed = names.parse_folder(location.name)
         self.step = parsed.step if parsed else None
 
@@ -76,7 +81,9 @@ class Committed(Folder):
 
     def __init__(self, location: Location, entries: dict[str, Entry], data: bytes, has_sizes: bool = True) -> None:
         summary, files = summarize(data, location / names.MANIFEST)
-        judged = files.items() if has_sizes else [(name, size) for name, size in files.items() if name not in entries]
+        parts = parts_in(location, entries, files)
+        unjudged = parts.elsewhere if has_sizes else {*parts.elsewhere, *entries}
+        judged = ((name, size) for name, size in files.items() if name not in unjudged)
         wrong = ((name, size) for name, size in judged if name not in entries or entries[name][:2] != (False, size))
         sizes = (size_problem(location / name, entries.get(name), size) for name, size in wrong)
         super().__init__(location, entries, next(sizes, noted_damage(location, entries)), summary.needs_upgrade)
@@ -88,8 +95,17 @@ class Committed(Folder):
         self.step, self.sequence = summary.step, summary.sequence
         later, problem = later_metrics.read_all(location, self.entries)
         self.metrics = {**summary.metrics, **later} if later else summary.metrics
-        self.problem = self.problem or problem
+        self.parts, self.problem = parts, self.problem or problem or parts.problem
         self.may_change_soon = bool(self.problem or self.is_marked)  # as far as it has been looked at
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether others may go in its favour. A marked one may still be withdrawn, and a part needs other machines."""
+        return not (self.is_marked or self.parts.lacking)
+
+    def require_all_parts(self) -> None:
+        if self.parts.lacking:
+            raise DamagedError(f"{self.parts.lacking} {PARTS_ADVICE}")
 
     def manifest_bytes(self) -> bytes:
         with suppress(FileNotFoundError, UnsupportedError):
@@ -134,10 +150,10 @@ class Committed(Folder):
         return Checkpoint(
             path=self.location.public,
             step=self.step,
-            status="damaged" if self.problem else "committed",
+            status="damaged" if self.problem else "part" if self.parts.lacking else "committed",
             size=summary.size,
             pins=self.pins,
-            problem=self.problem,
+            problem=self.problem or self.parts.lacking,
             sequence=self.sequence,
             created=datetime.fromtimestamp(summary.created, timezone.utc),
             ranks=summary.ranks,
@@ -145,6 +161,7 @@ class Committed(Folder):
             metrics=dict(self.metrics),
             nan=summary.nan,
             unequal=summary.unequal,
+            part=self.parts.at_hand,
         )
 
 

@@ -9,7 +9,7 @@ from shardckpt.run.folders import Committed, Folder, entries_of, examine, read_m
 from shardckpt.storage.interface import Entry
 from shardckpt.storage.location import Location
 
-_FROM_THE_LISTING = ("entries", "problem", "last_change", "is_marked", "pins", "metrics")
+_FROM_THE_LISTING = ("entries", "problem", "last_change", "is_marked", "pins", "metrics", "parts")
 _UNKNOWN = Entry(False, 0, 0.0, None)
 
 
@@ -40,7 +40,8 @@ def _with_names(location: Location, manifest: bytes) -> Committed:
     if not location.is_mounted:
         return Committed(location, location.list(), manifest)
     listed = location.names()
-    if any(map(names.parse_owner, listed)):  # the files' times tell whether they are still at work
+    # The files' times tell whether owners are still at work, and a part's note has to be read.
+    if any(names.parse_owner(name) or names.parse_part(name) for name in listed):
         return Committed(location, entries_of(location), manifest)
     return Committed(location, dict.fromkeys(listed, _UNKNOWN), manifest, has_sizes=False)
 

@@ -37,11 +37,13 @@ class Run:
     ) -> None:
         self.location, self._scanner = location, scanner or Scanner()
         try:
-            self.names = location.names()
+            listed = location.names()
         except NotADirectoryError:
             raise NotFoundError(
                 f"{location} is not a folder. A run is a folder; `shardckpt convert FILE FOLDER` makes one from a file."
             ) from None
+        self.notes = set(filter(names.is_run_note, listed))  # which name a run that has no checkpoint here yet
+        self.names = listed - self.notes
         self.is_one_checkpoint = is_checkpoint_folder(location, self.names)
         self.foreign: list[Committed] = []  # other runs' checkpoints in a shared fallback
         if self.is_one_checkpoint:
@@ -69,11 +71,16 @@ class Run:
     def _arrange(self, folders: list[Folder]) -> None:
         self.folders = folders
         committed = _committed(folders)
-        self.committed = sorted(committed, key=attrgetter("sequence"), reverse=True)  # newest first
+        self.committed = self._newest_first(committed)
         others = [] if len(committed) == len(folders) else [f for f in folders if not isinstance(f, Committed)]
         self.without_manifest = [folder for folder in others if folder.problem]
         self.unreadable = [folder for folder in others if folder.needs_upgrade]  # not even their sequence is known
         self.debris = [folder for folder in others if folder.is_debris]
+
+    def _newest_first(self, committed: list[Committed]) -> list[Committed]:
+        if self.location.is_spread:  # jobs on different machines have counted each for itself
+            committed = sorted(committed, key=lambda folder: folder.summary.created or 0, reverse=True)
+        return sorted(committed, key=attrgetter("sequence"), reverse=True)
 
     def look_afresh(self, folders: Iterable[Folder], closely: bool = False) -> bool:
         """Examines those that were only remembered. Returns whether there were any.
@@ -99,7 +106,8 @@ class Run:
 
     @property
     def run_id(self) -> str | None:
-        return self.committed[0].summary.run if self.committed else None
+        noted = min(self.notes).removeprefix(names.RUN_PREFIX) if self.notes else None
+        return self.committed[0].summary.run if self.committed else noted
 
     @property
     def next_sequence(self) -> int:
@@ -107,7 +115,7 @@ class Run:
 
     @property
     def last_good(self) -> Committed | None:
-        return next((f for f in self.committed if not (f.problem or f.summary.nan)), None)
+        return next((f for f in self.committed if not (f.problem or f.parts.lacking or f.summary.nan)), None)
 
     def ambiguity(self) -> str | None:
         """Why there is no telling which checkpoint is the newest, if there is none."""
@@ -115,7 +123,12 @@ class Run:
 
     def rivals(self, folder: Committed, among: list[Committed]) -> str | None:
         """Why `folder` cannot be called the newest of those that are left."""
-        return identity.mixture(among) or identity.tie(other for other in among if other.sequence == folder.sequence)
+        tied = [] if self.location.is_spread else [other for other in among if other.sequence == folder.sequence]
+        return identity.mixture(among) or identity.tie(tied)
+
+    def stand_ins(self, folder: Committed) -> list[Committed]:
+        """Those to take where that one was asked for by name, and is damaged."""
+        return []
 
     def not_found(self, step: int | None = None) -> NotFoundError:
         if step is not None and self.committed:

@@ -75,7 +75,8 @@ class Pruning:
     def _highest(self) -> Committed | None:
         """A job that was relaunched without resume saves low steps, and must not cost the run its furthest one."""
         step = self._step
-        above = [f for f in self.run.committed if step is not None and (f.step or 0) > step and not f.problem]
+        above = [f for f in self.run.committed if step is not None and (f.step or 0) > step]
+        above = [folder for folder in above if not (folder.problem or folder.parts.lacking)]
         return max(above, key=lambda folder: (not folder.summary.has_diverged, folder.step), default=None)
 
     def _rests_on_older(self, surplus: list[Committed]) -> bool:

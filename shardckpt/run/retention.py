@@ -1,6 +1,6 @@
 """Which checkpoints stay."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from shlex import quote
@@ -48,6 +48,7 @@ class Retention:
     keep_best: tuple[tuple[Best, int], ...] = ()
     favourite: int | None = None  # a step that stays as one of `keep`, as a Trainer's best model does
     former_favourite: int | None = None  # it stays until the coming checkpoint is committed
+    needed: Collection[int] = ()  # steps that stay beside all others, since they are yet to be copied
 
     @classmethod
     def of(cls, keep: int | None, keep_every: int | None, keep_best: KeepBest) -> "Retention":
@@ -71,7 +72,7 @@ class Retention:
     def judge(self, run: Run, coming: int = 0) -> Judgement:
         """If `coming` more are about to be committed. Damaged ones, and a newer release's, neither count nor go."""
         sound = [folder for folder in run.committed if not (folder.problem or folder.needs_upgrade)]
-        settled = [folder for folder in sound if not folder.is_marked]  # a marked one may still be withdrawn
+        settled = [folder for folder in sound if folder.is_settled]
         count = max(1, (self.keep or 1) - coming)
         steps = {self.favourite, self.former_favourite if coming else None} - {None}
         favourites = [folder for folder in settled if folder.step in steps] if steps else []
@@ -79,7 +80,7 @@ class Retention:
             count = max(1, count - 1)
         special = favourites + self._irreplaceable(settled)
         relied_on, essential = settled[:count] + special, settled[:count][: run.closely_checked] + special
-        kept, every = set(relied_on), self.keep_every
+        kept, every = {*relied_on, *(folder for folder in sound if folder.step in self.needed)}, self.keep_every
         if len(settled) < len(sound):  # and it may as well stay
             kept.update(self._irreplaceable(sound), (folder for folder in sound if folder.step in steps))
         beyond = beyond_keep(
@@ -87,7 +88,7 @@ class Retention:
             count,
             order=attrgetter("sequence"),
             is_spared=lambda f: f in kept or bool(every and f.step is not None and f.step % every == 0),
-            counts=lambda folder: not folder.is_marked,
+            counts=attrgetter("is_settled"),
         )
         return Judgement([f for f in beyond if not f.pins], relied_on, [f for f in beyond if f.pins], essential)
 

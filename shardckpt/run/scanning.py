@@ -149,6 +149,6 @@ class RememberingScanner(Scanner):
 
 
 def version_of(place: Location) -> object:
-    """A folder in a bucket has none, and asking would cost a listing."""
-    entry = None if place.is_in_a_bucket else place.stat()
+    """A folder in a bucket has none, and asking would cost a listing. Neither has one on several machines."""
+    entry = None if place.is_in_a_bucket or place.is_spread else place.stat()
     return entry.version if entry else None

@@ -1,14 +1,19 @@
 """Room on the disk: checking for it, making it, and warning before it runs out."""
 
 import errno
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
 
 from shardckpt.run.listing import Run
 from shardckpt.run.pruning import Pruning
 from shardckpt.run.retention import Retention
+from shardckpt.storage.interface import Space
 from shardckpt.storage.location import Location
 from shardckpt.text import byte_size, log
 
 _QUIET_SECONDS_WHEN_SHORT = 60
+Need = Counter[int]  # bytes by machine. A shared folder is machine 0.
 
 
 class LooksFull(OSError):
@@ -23,10 +28,22 @@ def is_short(place: Location, needed: int) -> bool:
     return space is not None and space.free < needed
 
 
-def facts(place: Location, needed: int) -> str:
-    space = place.space()
-    free = f"{space.filesystem} has {byte_size(space.free)} free" if space else "the free space is unknown"
-    return f"It needs {byte_size(needed)} more, and {free}."
+class Room(NamedTuple):
+    """What a save needs on one filesystem. `known` is its free space, where that is not the folder's to tell."""
+
+    place: Location
+    needed: int
+    known: Space | None = None
+
+    @property
+    def is_short(self) -> bool:
+        return self.known.free < self.needed if self.known else is_short(self.place, self.needed)
+
+    @property
+    def facts(self) -> str:
+        space = self.known or self.place.space()
+        free = f"{space.filesystem} has {byte_size(space.free)} free" if space else "the free space is unknown"
+        return f"It needs {byte_size(self.needed)} more, and {free}."
 
 
 def make_room(pruning: Pruning, place: Location, last_resort: bool) -> bool:
@@ -44,8 +61,8 @@ def make_room(pruning: Pruning, place: Location, last_resort: bool) -> bool:
     return bool(gone)
 
 
-def warn_if_next_will_not_fit(run: Run, place: Location, needed: int, retention: Retention) -> None:
-    if not is_short(place, needed):
+def warn_if_next_will_not_fit(run: Run, room_for: Callable[[int], Room], needed: int, retention: Retention) -> None:
+    if not (room := room_for(needed)).is_short:
         return
     going = retention.judge(run, coming=1).surplus if retention.prunes and not run.ambiguity() else []
     freed = {name: size for folder in going for name, size in folder.files().items()}
@@ -53,5 +70,5 @@ def warn_if_next_will_not_fit(run: Run, place: Location, needed: int, retention:
         if freed and folder not in going and not folder.needs_upgrade:
             for name in folder.files():
                 freed.pop(name, None)
-    if is_short(place, needed - sum(freed.values())):
-        log.warning("The next save will not fit in %s. %s Free some space now.", place, facts(place, needed))
+    if room_for(needed - sum(freed.values())).is_short:
+        log.warning("The next save will not fit in %s. %s Free some space now.", room.place, room.facts)

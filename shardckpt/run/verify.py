@@ -1,6 +1,6 @@
 """Reads every byte of a checkpoint from the device, and reports everything that is wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +41,7 @@ class VerifyResult:
     checked: tuple[Path | str, ...]
     findings: tuple[Finding, ...]
     checksums: bool = True
+    parts: tuple[tuple[Path | str, str], ...] = ()  # those of `checked` that are one machine's, each with which
 
     @property
     def ok(self) -> bool:
@@ -65,7 +66,8 @@ def verify_run(
                 continue
             checked.append(folder.location.public)
         if checked:
-            return VerifyResult(tuple(checked), tuple(findings), not any(isinstance(f, Stock) for f in folders))
+            parts = tuple((folder.location.public, part) for folder in folders if (part := folder.parts.at_hand))
+            return VerifyResult(tuple(checked), tuple(findings), not any(isinstance(f, Stock) for f in folders), parts)
     raise deleted_meanwhile(folders[-1])
 
 
@@ -89,7 +91,8 @@ def findings_in(
         if check_stock and isinstance(folder, Stock):
             problems = check_stock(folder.location, progress)
         else:
-            problems = _problems(folder.open(workspace), progress)
+            problems = _problems(folder.open(workspace), progress, folder.parts.elsewhere)
+            problems.update(dict.fromkeys(filter(None, [folder.parts.problem]), ()))
             problems.update(dict.fromkeys(beside.problems(folder), ()))
             problems.update(
                 dict.fromkeys(filter(None, later_metrics.read_all(folder.location, folder.entries)[1:]), ())
@@ -112,7 +115,9 @@ def _was_pruned(folder: Committed) -> bool:
     return not now.problem and not folder.is_same_as(now)
 
 
-def _problems(checkpoint: OpenCheckpoint, progress: ProgressCallback | None) -> dict[str, tuple[str, ...]]:
+def _problems(
+    checkpoint: OpenCheckpoint, progress: ProgressCallback | None, elsewhere: Collection[str]
+) -> dict[str, tuple[str, ...]]:
     problems: dict[str, list[str]] = {}
     shards: dict[str, ShardRecord] = {}
     named: list[tuple[str, StoredTensor]] = []
@@ -122,7 +127,7 @@ def _problems(checkpoint: OpenCheckpoint, progress: ProgressCallback | None) -> 
         problems[str(error)] = []
     for rank in range(checkpoint.ranks):
         try:
-            shards.update((shard.name, shard) for shard in checkpoint.shards([rank]))
+            shards.update((shard.name, shard) for shard in checkpoint.shards([rank]) if shard.name not in elsewhere)
             named += _own_tensors(checkpoint, rank)
             checkpoint.generators(rank)
         except DamagedError as error:

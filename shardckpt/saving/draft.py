@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.format import copies
 from shardckpt.format.beside import Beside
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.manifest import COMPRESSION, Manifest, Metrics
 from shardckpt.host.buffers import SHARD_BYTES
 from shardckpt.shards.writing.non_finite import NonFinite
-from shardckpt.shards.writing.sources import ShardSource
+from shardckpt.shards.writing.sources import FileShard, ShardSource, StoredShard
 
 S = TypeVar("S", bound=ShardSource, covariant=True)
 
@@ -90,3 +91,12 @@ class Draft(Generic[S]):
     @property
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
+
+
+def copy_of(checkpoint: OpenCheckpoint, ranks: Sequence[int], manifest: MakeManifest) -> Draft[FileShard]:
+    """What those ranks have written, with the same bytes under the same names."""
+    records = {record.name: record for record in checkpoint.shards(ranks)}
+    checkpoint.require(records)
+    shards = [FileShard(at, StoredShard(record, checkpoint.folder)) for at, record in enumerate(records.values())]
+    indexes = [checkpoint.index_bytes(rank) for rank in ranks]
+    return Draft(shards, lambda _: indexes, manifest)

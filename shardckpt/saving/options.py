@@ -4,17 +4,26 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import prod
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardckpt.errors import UsageError
 from shardckpt.format import limits
 from shardckpt.format.beside import Beside
 from shardckpt.format.manifest import Metrics
 from shardckpt.host.workers import ProgressCallback
+from shardckpt.run.folders import Committed
 from shardckpt.run.pins import DEFAULT_PIN, pin_file
 from shardckpt.run.retention import Retention
 from shardckpt.saving.places import Places
 from shardckpt.storage.location import Location
+
+
+class LocalTier(NamedTuple):
+    """The run for which a save goes to a local tier."""
+
+    run: str  # its id
+    home: str  # its durable folder
+    newest: Committed | None  # there, on the first rank
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,7 @@ class WriteOptions:
     wait_for_space: float = 0
     progress: ProgressCallback | None = None
     is_partial: bool = False
+    tier: LocalTier | None = None
     # Each is called on the first rank with the checkpoint's folder.
     when_claimed: Callable[[Location], object] = lambda _: None
     before_commit: Callable[[Location], Beside] = lambda _: {}  # gives the digests of the files beside it

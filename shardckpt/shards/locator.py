@@ -1,5 +1,6 @@
 """Where a checkpoint's files are read from."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from shardckpt.storage.location import Location
@@ -9,6 +10,9 @@ class ShardLocator(Protocol):
     def locate(self, name: str) -> Location:
         """Where to read the shard or index of that name."""
 
+    def copies(self, name: str) -> Sequence[Location]:
+        """The same, with every other place that has it. A reader goes on to the next where one is damaged."""
+
 
 class InFolder(NamedTuple):
     """All files lie in one folder."""
@@ -17,3 +21,6 @@ class InFolder(NamedTuple):
 
     def locate(self, name: str) -> Location:
         return self.folder / name
+
+    def copies(self, name: str) -> Sequence[Location]:
+        return self.locate(name).copies()

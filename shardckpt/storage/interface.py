@@ -9,6 +9,10 @@ class Passing(OSError):
     """A failure that is worth another try, though its errno alone would not say so."""
 
 
+class Exhausted(OSError):
+    """A failure that is not, since another machine has tried again already."""
+
+
 class Entry(NamedTuple):
     is_folder: bool
     size: int

@@ -3,7 +3,7 @@
 import errno
 import os
 import posixpath
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +14,9 @@ from shardckpt.errors import UsageError
 from shardckpt.storage import linux
 from shardckpt.storage.buckets import BucketStorage
 from shardckpt.storage.cancellation import pause
-from shardckpt.storage.interface import Entry, File, Passing, Space, Storage
+from shardckpt.storage.interface import Entry, Exhausted, File, Passing, Space, Storage
 from shardckpt.storage.local import LocalStorage
+from shardckpt.storage.node_local import Holders, NodeLocal, SpreadStorage
 from shardckpt.storage.urls import UrlWithOptions, remote_storage
 from shardckpt.text import log, printable
 
@@ -31,9 +32,11 @@ _PASSING = frozenset(
 _LOCAL: Storage = LocalStorage()
 
 
-def locate(path: "PathLike | Location") -> "Location":
+def locate(path: "PathLike | Location | NodeLocal") -> "Location":
     if isinstance(path, Location):
         return path
+    if isinstance(path, NodeLocal):
+        raise UsageError("A NodeLocal cannot go here. Give it to copy() on all ranks, and then use that copy.")
     if not isinstance(path, str | os.PathLike) or not (text := os.fsdecode(path)) or "\0" in text:
         given = "a malformed URL" if "://" in repr(path) else f"{path!r:.80}"
         raise UsageError(f"Expected a path or URL, and got {given}.")
@@ -46,11 +49,15 @@ def locate(path: "PathLike | Location") -> "Location":
         raise UsageError(f"{text} is relative to the working folder, which no longer exists.") from None
 
 
-def locate_physically(path: "PathLike | Location") -> "Location | None":
+def locate_physically(path: "PathLike | Location | NodeLocal") -> "Location | None":
     """Where the system would go for a path with `..`, which `locate` resolves without looking at links."""
-    if isinstance(path, Location) or locate(path).is_remote or ".." not in Path(os.fsdecode(path)).parts:
+    if isinstance(path, Location | NodeLocal) or locate(path).is_remote or ".." not in Path(os.fsdecode(path)).parts:
         return None
     return Location(_LOCAL, os.path.realpath(_local_path(os.fsdecode(path))))
+
+
+def is_passing(error: OSError) -> bool:
+    return isinstance(error, Passing) or (error.errno in _PASSING and not isinstance(error, Exhausted))
 
 
 def _local_path(text: str) -> str:
@@ -83,9 +90,31 @@ class Location:
         return isinstance(self.storage, BucketStorage)
 
     @property
+    def is_spread(self) -> bool:
+        """Whether it lies on each machine's own disk."""
+        return isinstance(self.storage, SpreadStorage)
+
+    @property
+    def is_worth_sharing(self) -> bool:
+        """Whether ranks that need the same bytes from here should read them once, and pass them on."""
+        return self.storage.is_worth_sharing if isinstance(self.storage, SpreadStorage) else not self.is_on_a_local_disk
+
+    def copies(self) -> Sequence["Location"]:
+        """The places to read this file from, the best first."""
+        found = self.storage.copies_of(self.path) if isinstance(self.storage, SpreadStorage) else []
+        return [Location(*each) for each in found] or [self]
+
+    def holders(self) -> Holders:
+        return self.storage.holders_in(self.path) if isinstance(self.storage, SpreadStorage) else {}
+
+    def learn_holders(self, holders: Holders) -> None:
+        if isinstance(self.storage, SpreadStorage):
+            self.storage.learn(self.path, holders)
+
+    @property
     def is_on_a_local_disk(self) -> bool:
         """Where no other machine can delete a file that this one has open."""
-        return not self.is_remote and linux.is_on_a_local_disk(self.path)
+        return not self.is_remote and os.path.isabs(self.path) and linux.is_on_a_local_disk(self.path)
 
     @property
     def name(self) -> str:
@@ -134,7 +163,7 @@ class Location:
     @property
     def physical(self) -> "Location":
         """The same place, with every link on the way followed."""
-        return Location(_LOCAL, os.path.realpath(self.path)) if self.storage is _LOCAL else self
+        return Location(_LOCAL, os.path.realpath(self.path)) if self.storage is _LOCAL or self.is_spread else self
 
     def stat(self) -> Entry | None:
         try:
@@ -147,7 +176,7 @@ class Location:
 
         Opening a folder makes the client forget which names were missing in it, and opening a file forgets its size.
         """
-        if not self.is_remote and self.parent != self:
+        if not (self.is_remote or self.is_spread) and self.parent != self:
             with suppress(OSError):
                 if self.parent.stat() or self.parent.stat_afresh():
                     self.storage.names(self.parent.path)
@@ -257,7 +286,7 @@ class Location:
             except OSError as error:
                 error.filename = error.filename or self.path
                 delay = next(delays, None)
-                if delay is None or not (error.errno in _PASSING or isinstance(error, Passing)):
+                if delay is None or not is_passing(error):
                     raise
                 log.warning("%s: %s; trying again in %g s.", self, error.strerror, delay)
             pause(delay)

@@ -4,7 +4,7 @@ import math
 import time
 from enum import IntEnum
 
-_AUTO_FEWEST_SECONDS, _AUTO_BLOCKED_SHARE = 60, 0.01
+AUTO_FEWEST_SECONDS, _AUTO_BLOCKED_SHARE = 60, 0.01
 _UNSEEN_SAVE_SECONDS, _EXIT_SECONDS = 600, 30  # at most; in a short job, a part of its time
 
 
@@ -24,7 +24,7 @@ class Alarm:
         self._span = 0.0 if deadline is None else max(0.0, deadline - now)
         self._longest_step = self._longest_save = 0.0
         self._steps_seen = 0
-        self._save_at = now + (_AUTO_FEWEST_SECONDS if interval is None else interval)
+        self._save_at = now + (AUTO_FEWEST_SECONDS if interval is None else interval)
         self._stop_at = math.inf
         self.is_busy = False  # a save is being written
         self._set_the_stop()
@@ -57,7 +57,7 @@ class Alarm:
         self._save_at = -math.inf
 
     def _interval_after(self, blocked: float) -> float:
-        return max(_AUTO_FEWEST_SECONDS, blocked / _AUTO_BLOCKED_SHARE) if self._interval is None else self._interval
+        return max(AUTO_FEWEST_SECONDS, blocked / _AUTO_BLOCKED_SHARE) if self._interval is None else self._interval
 
     def _set_the_stop(self) -> None:
         """There has to be time for the step under way and the next, for a save under way and the last, and to exit."""

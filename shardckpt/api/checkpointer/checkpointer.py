@@ -1,6 +1,5 @@
 """Checkpointer."""
 
-import math
 import os
 import signal
 import threading
@@ -9,57 +8,80 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from shardckpt.api.checkpointer.agreement import Agreement, Decision, poll_seconds
-from shardckpt.api.checkpointer.alarm import Alarm, Reason
+from shardckpt.api.checkpointer.alarm import AUTO_FEWEST_SECONDS, Alarm, Reason
 from shardckpt.api.checkpointer.boundaries import Boundaries
-from shardckpt.api.checkpointer.durations import seconds_in, seconds_until
+from shardckpt.api.checkpointer.durations import seconds_until
+from shardckpt.api.checkpointer.local_tier import note_the_id, owed_steps, tier_for
 from shardckpt.api.checkpointer.saves import Saves
-from shardckpt.api.load import LoadOptions, resume
+from shardckpt.api.checkpointer.schedule import Every
+from shardckpt.api.checkpointer.two_tiers import LOCAL_KEEP, TwoTiers
+from shardckpt.api.checkpointer.uploads import Uploads
+from shardckpt.api.load import LoadOptions, resume, resume_from_tiers
+from shardckpt.api.one_for_all import on_the_run
 from shardckpt.api.preemption import Preemption
 from shardckpt.api.save import SaveOptions, checked_options, save_async
 from shardckpt.api.session import current_session, wait
 from shardckpt.api.teams import own_store, seconds_of, team_for
 from shardckpt.arguments import checked
 from shardckpt.errors import Preempted, UsageError
+from shardckpt.nodes.spread import TierDir
+from shardckpt.ranks.team import Team
+from shardckpt.run.listing import Run
 from shardckpt.run.numbers import step_number
 from shardckpt.saving.options import checked_metrics
-from shardckpt.storage.location import PathLike
+from shardckpt.storage.location import Location, PathLike, locate
+from shardckpt.storage.node_local import NodeLocal
 from shardckpt.text import log
 
 _FOR_RESUMING = {"step", *LoadOptions.__annotations__}
 _FOR_SAVING = {"overlap", "memory_budget", "device_budget", *SaveOptions.__annotations__} - {"metrics"}
+_FOR_THE_LOCAL_TIER = _FOR_SAVING - {
+    "keep",
+    "keep_every",
+    "keep_best",
+    "pin",
+    "fallback",
+    "reuse_from",
+    "wait_for_space",
+}
 
 
 class Checkpointer:
     """Entering resumes, and sets `start`. `step` saves in the background when that is due. Leaving waits for it.
 
-    `every` is a number of steps, a duration, or "auto". Other options are those of `resume` and `save_async`.
+    `every` is a number of steps, a duration, or "auto". With `local`, saves go to each machine's own disk, and those
+    that are due by `every` are uploaded from there. Other options are those of `resume` and `save_async`.
     """
 
     def __init__(
         self,
         target: Any,
-        dir: PathLike,
+        dir: PathLike | NodeLocal,
         *,
         every: int | str | timedelta = "auto",
         until: int | None = None,
         deadline: float | str | timedelta | datetime | None = None,
         signals: Iterable[int] = (signal.SIGTERM,),
+        local: PathLike | NodeLocal | None = None,
+        local_every: int | str | timedelta | None = None,
         **options: Any,
     ) -> None:
         if unknown := options.keys() - _FOR_RESUMING - _FOR_SAVING:
             raise TypeError(f"Checkpointer() got an unexpected keyword argument {min(unknown)!r}")
         own = checked({"every": every, "until": until, "deadline": deadline, "signals": signals})
         self._target, self._dir, self._options = target, dir, checked(options)
-        checked_options(current_session(), self._options_among(_FOR_SAVING), dir)
+        self._write_options = checked_options(current_session(), self._options_among(_FOR_SAVING), dir)
+        self._local = _checked_local(local, local_every, dir)
 
-        every = own["every"]
-        self._every_steps = every if isinstance(every, int) else None
-        self._interval = math.inf if isinstance(every, int) else None if every == "auto" else seconds_in(every, "every")
+        self._every = Every.of(own["every"], "every")
+        self._local_every = Every.of(
+            checked({"local_every": "auto" if local_every is None else local_every})["local_every"], "local_every"
+        )
         self._until, self._keep_every = own["until"], self._options.get("keep_every")
         left = seconds_until(own["deadline"])
         self._deadline = None if left is None else time.monotonic() + left
@@ -73,16 +95,15 @@ class Checkpointer:
         if self._exits:
             raise UsageError("This Checkpointer is in a `with` block already.")
         session = current_session()
-        self.start = self._step = resume(self._target, self._dir, **self._options_among(_FOR_RESUMING))
-        self._boundaries = Boundaries(self._target, session.frameworks)
         with team_for("Checkpointer", session.store_clients, self._options) as team:
             name = team.exchange(None, lambda _: f"shardckpt/checkpointer/{os.urandom(8).hex()}")
-
+            tier = tier_for(self._write_options.places, self._local, team) if self._local else None
+        self.start = self._step = self._resume(tier)
+        self._boundaries = Boundaries(self._target, session.frameworks)
         self._is_first_rank, self._calls, self._saved_at_call = team.rank == 0, 0, 0
-        self._alarm = Alarm(self._interval, self._deadline, lead=4 * poll_seconds(team.size) * (team.size > 1))
-        self._saves = Saves(
-            partial(save_async, self._target, self._dir, **self._options_among(_FOR_SAVING)), self._alarm
-        )
+        alarm = Alarm(self._every.seconds, self._deadline, lead=4 * poll_seconds(team.size) * (team.size > 1))
+        direct = Saves(partial(save_async, self._target, **self._options_among(_FOR_SAVING)), self._dir, alarm)
+        self._saves = self._two_tiers(tier, direct) if tier else direct
         self._could_save_at = time.monotonic()
         self._agreement: Agreement | None = None
         self._has_seen_metrics = False
@@ -93,10 +114,35 @@ class Checkpointer:
             if team.size > 1:
                 store, timeout = own_store(session.store_clients), seconds_of(self._options.get("timeout"))
                 self._agreement = Agreement(
-                    store, name, (team.rank, team.size), timeout, self._reason, lambda: self._alarm.is_busy
+                    store, name, (team.rank, team.size), timeout, self._reason, lambda: self._saves.is_busy
                 )
             self._exits = exits.pop_all()
         return self
+
+    def _resume(self, tier: TierDir | None) -> int:
+        options = self._options_among(_FOR_RESUMING)
+        if tier is None:
+            return resume(self._target, self._dir, **options)
+        return resume_from_tiers(self._target, self._dir, tier, **options)
+
+    def _two_tiers(self, local: TierDir, direct: Saves) -> TwoTiers:
+        session, durable = current_session(), self._write_options
+        new_team = partial(team_for, "Checkpointer.step", session.store_clients, self._options)
+        uploads = Uploads(local, durable, partial(_upload_team, self._options), session.workspace, direct.alarm)
+
+        def take_over(location: Location) -> list[int]:
+            note_the_id(durable.places, local.tier)
+            return owed_steps(Run(location), local.tier, self.start, self._was_due)
+
+        for step in on_the_run("Checkpointer", local, take_over, self._options):
+            uploads.add(step, None)
+        keep = min(LOCAL_KEEP, durable.retention.keep or LOCAL_KEEP)
+        save_locally = partial(save_async, self._target, keep=keep, **self._options_among(_FOR_THE_LOCAL_TIER))
+        local_saves = Saves(save_locally, local, Alarm(self._local_every.seconds, None, lead=0))
+        return TwoTiers(local, local_saves, direct, uploads, durable.retention, new_team)
+
+    def _was_due(self, step: int, seconds_since_the_last: float) -> bool:
+        return self._is_due(step - 1, step) or seconds_since_the_last >= (self._every.seconds or AUTO_FEWEST_SECONDS)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         assert self._exits
@@ -131,24 +177,26 @@ class Checkpointer:
         decisions: list[Decision] = []
         if self._boundaries.is_whole():
             now = time.monotonic()
-            self._alarm.note_step(now - self._could_save_at)
+            self._saves.note_step(now - self._could_save_at)
             self._could_save_at = now
             if self._agreement is None:
                 reason = self._reason()
             elif decisions := self._agreement.due():
                 reason = max(map(self._reason_for, decisions))
         try:
-            if not (is_due or reason):
+            if not (is_due or reason or self._local_every.is_between(before, step)):
                 return False
             self._saved_at_call = self._calls
-            self._saves.begin(step, metrics)
+            self._saves.begin(step, metrics, is_due or reason is Reason.STOP)
             self._could_save_at = time.monotonic()
         finally:
             if self._agreement and decisions:  # only now, or the alarm would ring for the same save again
                 self._agreement.settled(decisions)
 
-        if reason is Reason.STOP and step != self._until:
-            self._saves.finish()
+        is_stopping = reason is Reason.STOP and step != self._until
+        if is_stopping or self._is_the_last(before, step):
+            self._saves.finish_now(is_in_a_hurry=is_stopping)
+        if is_stopping:
             log.warning("Step %d is saved, and the job stops, for a signal or its deadline.", step)
             raise Preempted(step)
         return True
@@ -166,21 +214,41 @@ class Checkpointer:
         return step
 
     def _is_due(self, before: int, step: int) -> bool:
-        if self._every_steps and step // self._every_steps > before // self._every_steps:
+        if self._every.is_between(before, step):
             return True
         if self._keep_every and step % self._keep_every == 0:
             return True
+        return self._is_the_last(before, step)
+
+    def _is_the_last(self, before: int, step: int) -> bool:
         return self._until is not None and before < self._until <= step
 
     def _reason(self) -> Reason:
         """This rank's own. The first rank's clock is the one that counts."""
         if self._signals.is_caught:
             return Reason.STOP
-        return self._alarm.reason(time.monotonic()) if self._is_first_rank else Reason.NONE
+        return self._saves.reason(time.monotonic()) if self._is_first_rank else Reason.NONE
 
     def _reason_for(self, decision: Decision) -> Reason:
         is_needless = decision.reason is Reason.SAVE and self._saved_at_call > decision.since
         return Reason.NONE if is_needless else decision.reason
+
+
+def _checked_local(local: PathLike | NodeLocal | None, local_every: object, dir: object) -> NodeLocal | None:
+    if checked({"local": local})["local"] is None:
+        if local_every is not None:
+            raise UsageError("local_every= needs local=, the folder on each machine's own disk.")
+        return None
+    local = local if isinstance(local, NodeLocal) else NodeLocal(cast(PathLike, local))
+    if isinstance(dir, NodeLocal) or locate(local.path).physical == locate(cast(PathLike, dir)).physical:
+        raise UsageError("With local=, dir is another folder, which all ranks share.")
+    return local
+
+
+def _upload_team(options: Mapping[str, Any]) -> Team:
+    team = team_for("upload", current_session().store_clients, options)
+    team.name += "/upload"  # since it runs beside the saves
+    return team
 
 
 def _check_without_reading(metrics: Mapping[str, Any]) -> None:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from torch.distributed.checkpoint import LoadPlan, LoadPlanner
 
 from shardckpt.checkpoint import view
+from shardckpt.frameworks.dcp.entries import Entry
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.integrations.dcp.outline import Outline, outline_of, stored_entries
 from shardckpt.integrations.dcp.reads import Reads
@@ -14,9 +16,30 @@ from shardckpt.loading.sharing.needs import by_kind, needs_of
 from shardckpt.loading.sharing.relay import Relay
 from shardckpt.ranks.team import Team
 from shardckpt.shards.reading.scatter import Scatter
+from shardckpt.storage.location import Location
 from shardckpt.text import some_of
 
 _FITS = Prepared((), (), {}, None, {}, ())
+
+
+Sight = tuple[Location, dict[str, Entry]]  # a checkpoint's folder, and what it has for this rank
+
+
+class Looking:
+    """Follows a load only to see what the chosen checkpoint has. It reads no shard."""
+
+    def __init__(self, view_of: Callable[[Prepare], view.View]) -> None:
+        self._view_of = view_of
+
+    def prepare(self, order: Prepare) -> Prepared:
+        seen = self._view_of(order)
+        self.sight: Sight = seen.checkpoint.folder, stored_entries(seen)
+        return _FITS
+
+    def _do_nothing(self, order: object) -> Any:
+        return None
+
+    share = check = read = pass_on = read_the_rest = _do_nothing
 
 
 class Following:

@@ -17,7 +17,7 @@ from shardckpt.checkpoint import view
 from shardckpt.errors import DamagedError
 from shardckpt.frameworks.dcp.metadata import Outline, metadata_of
 from shardckpt.host.workers import ProgressCallback, paused_collection
-from shardckpt.integrations.dcp.following import Following
+from shardckpt.integrations.dcp.following import Following, Looking, Sight
 from shardckpt.integrations.dcp.members import team_of, with_members
 from shardckpt.integrations.dcp.outline import outline_of, stored_entries
 from shardckpt.loading.choice import Choice
@@ -25,6 +25,8 @@ from shardckpt.loading.following import follow, viewed
 from shardckpt.loading.leader import Leader
 from shardckpt.loading.loader import LoadResult
 from shardckpt.loading.options import ReadOptions
+from shardckpt.nodes.spread import joined, locate_run
+from shardckpt.ranks.team import Team
 from shardckpt.run.divergence import has_diverged
 from shardckpt.run.folders import Committed
 from shardckpt.run.listing import Run
@@ -33,6 +35,7 @@ from shardckpt.run.search import warn_of_fallback
 from shardckpt.run.selectors import selector
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, StorageOptions, locate
+from shardckpt.storage.node_local import NodeLocal
 from shardckpt.storage.urls import with_options
 from shardckpt.text import log
 
@@ -48,7 +51,7 @@ class Reader(StorageReader):
 
     def __init__(
         self,
-        dir: PathLike,
+        dir: PathLike | NodeLocal,
         *,
         step: int | str | None = None,
         rank: int | None = None,
@@ -63,7 +66,7 @@ class Reader(StorageReader):
         places = checked({"dir": dir, "fallback": fallback, "storage_options": storage_options})
         checked({"step": step, "rank": rank, "progress": progress, **team_options})
         dir, fallback, self._storage_options = places["dir"], places["fallback"], storage_options
-        self._dir, self._wanted = locate(dir), selector(step)
+        self._dir, self._wanted = locate_run(dir), selector(step)
         self._rank = rank
         self._fallback = None if fallback is None else locate(fallback)
         self._progress = current_session().one_at_a_time.as_callback(progress)
@@ -94,21 +97,32 @@ class Reader(StorageReader):
         options = self._options()
         session = session_after_saves_to(options.dir, options.fallback)
         # Which rank this is tells whose own values to offer, in what shardckpt.save wrote.
-        team = team_for("", session.store_clients, self._team_options)
+        team = team_for(f"dcp.load(step={options.step})", session.store_clients, self._team_options)
         self._reader = view.Reader(team.rank, team.size, self._rank)
         with explaining(f"load from {options.dir}"), paused_collection():
-            choice = Choice(options.dir, options.fallback, options.step, self._has_diverged)
-            while True:
-                folder = choice.current()
-                try:
-                    checkpoint = folder.open(session.workspace)
-                    entries = stored_entries(view.View(checkpoint, self._reader))
-                except DamagedError as error:
-                    choice.reject(folder, str(error))
-                else:
-                    self._outline = outline_of(entries)
-                    paths = {name: entry.path for name, entry in entries.items()}
-                    return metadata_of(self._outline, paths, checkpoint.folder.public)
+            folder, entries = self._look_together(team, options) if options.dir.is_spread else self._look_alone(options)
+        self._outline = outline_of(entries)
+        paths = {name: entry.path for name, entry in entries.items()}
+        return metadata_of(self._outline, paths, folder.public)
+
+    def _look_together(self, team: Team, options: ReadOptions) -> Sight:
+        """No machine can tell by itself what a NodeLocal has."""
+        session = current_session()
+        looking = Looking(partial(viewed, options=options, reader=self._reader, workspace=session.workspace))
+        with session.one_at_a_time, team, joined(options.dir, team, session.workspace):
+            follow(team, Leader(options, team, self._has_diverged), looking)
+        return looking.sight
+
+    def _look_alone(self, options: ReadOptions) -> Sight:
+        choice = Choice(options.dir, options.fallback, options.step, self._has_diverged)
+        while True:
+            folder = choice.current()
+            try:
+                return folder.location, stored_entries(
+                    view.View(folder.open(current_session().workspace), self._reader)
+                )
+            except DamagedError as error:
+                choice.reject(folder, str(error))
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         pass
@@ -124,7 +138,12 @@ class Reader(StorageReader):
         team = team_of(plan, f"dcp.load(step={options.step})", self._team_options)
         view_of = partial(viewed, options=options, reader=self._reader, workspace=current_session().workspace)
         following = Following(team, view_of, self._outline, plan, planner, self._progress)
-        with team, explaining(f"load from {options.dir}"), paused_collection():
+        with (
+            team,
+            explaining(f"load from {options.dir}"),
+            joined(options.dir, team, current_session().workspace),
+            paused_collection(),
+        ):
             order = follow(team, Leader(options, team, self._has_diverged), following)
         assert order
         following.reads.give_values()

@@ -25,6 +25,7 @@ from shardckpt.run.numbers import step_number
 from shardckpt.saving.commit.transaction import SaveResult
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike
+from shardckpt.storage.node_local import NodeLocal
 from shardckpt.text import log
 
 
@@ -37,7 +38,7 @@ class Writer(StorageWriter):
     values_are_replicas = False
     files_beside: tuple[str, ...] = ()  # what a framework has written into `dir` by the time of the commit
 
-    def __init__(self, dir: PathLike, *, step: int | None = None, **options: Unpack[SaveOptions]) -> None:
+    def __init__(self, dir: PathLike | NodeLocal, *, step: int | None = None, **options: Unpack[SaveOptions]) -> None:
         if unknown := options.keys() - SaveOptions.__annotations__.keys():
             raise TypeError(f"Writer() got an unexpected keyword argument {min(unknown)!r}")
         # Checked now, and not only on a background thread. Only what was given is kept, since DCP may pickle this.

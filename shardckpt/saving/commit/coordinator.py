@@ -1,6 +1,7 @@
 """The first rank's decisions in a transaction: which folder to write, when to commit, and how to outlast a failure."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from shardckpt.host.workspace import Workspace
 from shardckpt.ranks.team import Team
 from shardckpt.run import space
 from shardckpt.run.claims import Claim
+from shardckpt.run.listing import Run
 from shardckpt.saving.commit.history import RunHistory
 from shardckpt.saving.commit.messages import Done, Failed, Order, Report, Unshared, Wait, Write, Written
 from shardckpt.saving.commit.run_view import RunView
@@ -33,7 +35,7 @@ class _Attempt:
     """The try at saving in one place: the run's folder, or its fallback."""
 
     place: Location
-    needed: int  # bytes still to write there
+    needed: space.Need  # what is still to write there
     deadline: float  # for room to appear
     claim: Claim | None = None
     order: Write | None = None
@@ -58,11 +60,11 @@ class Coordinator:
         self._commit = Commit(team, options, workspace.slots)
         self._attempts: list[_Attempt] = []
         self._failures: list[StorageError] = []
-        self._total = 0
+        self._sizes: list[int] = []
         self._last_order: Order | None = None
 
     def begin(self, sizes: list[int]) -> Order:
-        self._total = sum(sizes)
+        self._sizes = sizes
         self._move_to(self._places.dir)
         return self._decide(self._next_round)
 
@@ -79,7 +81,20 @@ class Coordinator:
         self._run.leave()
 
     def _move_to(self, place: Location) -> None:
-        self._attempts.append(_Attempt(place, self._total, time.monotonic() + self._options.wait_for_space))
+        self._attempts.append(_Attempt(place, self._whole_need(place), time.monotonic() + self._options.wait_for_space))
+
+    def _whole_need(self, place: Location) -> space.Need:
+        return self._places.need(place, [(size,) for size in self._sizes])
+
+    def _warn_of_space(self, place: Location, written: int, run: Run) -> None:
+        if self._options.check_space:
+            space.warn_if_next_will_not_fit(run, partial(self._room_for, place), written, self._options.retention)
+
+    def _room_for(self, place: Location, total: int) -> space.Room:
+        """For that many bytes, which fall on the machines as those of this checkpoint do."""
+        whole = max(1, sum(self._sizes))
+        need = {machine: total * max(1, size) // whole for machine, size in self._whole_need(place).items()}
+        return self._places.room(place, Counter(need))
 
     def _decide(self, step: _Step) -> Order:
         """Takes the step and, while the storage fails, each remedy that is left."""
@@ -100,8 +115,8 @@ class Coordinator:
             return replace(attempt.order, only_reuse=True)
         raise space.LooksFull
 
-    def _looks_short(self, place: Location, needed: int) -> bool:
-        return self._options.check_space and space.is_short(place, needed)
+    def _looks_short(self, place: Location, needed: space.Need) -> bool:
+        return self._options.check_space and self._places.room(place, needed).is_short
 
     def _claim(self, attempt: _Attempt) -> Write:
         options, place = self._options, attempt.place
@@ -112,6 +127,7 @@ class Coordinator:
         claim = attempt.claim = attempt.claim or Claim.for_save(
             home, self._step, run.next_sequence, [*run.folders, *run.foreign]
         )
+        self._places.extend(claim)
         options.when_claimed(claim.folder)
         earlier = self._run.folders_to_link_from(run, claim.folder) if options.reuse and attempt.may_link else []
         if not options.reuse and run.debris:
@@ -127,10 +143,10 @@ class Coordinator:
         if blind := [rank for rank, report in enumerate(reports) if isinstance(report, Unshared)]:
             raise StorageError(
                 f"Rank {some_of(blind)} does not see the folder that rank 0 made in {self._places.dir}. All ranks "
-                "must save to one shared filesystem or bucket: a checkpoint spread over local disks cannot be resumed."
+                "must save to one shared filesystem or bucket. For each machine's own disk, pass NodeLocal(path)."
             )
         written = [report for report in reports if isinstance(report, Written)]
-        attempt.needed = sum(report.missing for report in written)
+        attempt.needed = self._places.need(attempt.place, [report.missing for report in written])
         if order.only_reuse:
             _raise_failure(reports)
         attempt.stored = frozenset(name for report in written for name, _, _ in report.shards)
@@ -145,19 +161,23 @@ class Coordinator:
         shards = [shard for report in reports for shard in report.shards]
         indexes = [index for report in reports for index in report.indexes]
         files = {name: size for name, size, _ in shards} | dict(indexes)
+        by_rank = [{name: size for name, size, _ in report.shards} for report in reports]
+        self._places.complete(attempt.claim.folder, by_rank, dict(indexes))
         self._commit.see(attempt.claim, files)
         options, folder = self._options, attempt.claim.folder
         beside = options.before_commit(folder)
         identity = self._run.take_identity(attempt.place, folder)
         found = {NonFinite(*each) for report in reports for each in report.non_finite}
+        tier = options.tier
+        before, home = self._run.newest or (tier.newest if tier else None), tier.home if tier else str(self._places.dir)
         outcome = Outcome(
-            identity=identity,
+            identity=identity._replace(run=tier.run) if tier else identity,
             indexes=tuple(name for name, _ in indexes),
             files=files,
             metrics=options.metrics,
-            finiteness=finiteness(found, self._run.newest, options.is_partial, self._accepted, self._workspace),
-            saved_for=saved_for(str(self._places.dir)),
-            home=None if attempt.place == self._places.dir else str(self._places.dir),
+            finiteness=finiteness(found, before, options.is_partial, self._accepted, self._workspace),
+            saved_for=saved_for(home),
+            home=None if attempt.place == self._places.dir and not tier else home,
             beside=beside,
         )
         data = manifest(outcome)
@@ -171,7 +191,7 @@ class Coordinator:
         if self._commit.is_forbidden_to_delete:
             self._run.warn_that_nothing_is_pruned(attempt.place)
         else:
-            self._run.tidy(attempt.place, folder, written, len(files))
+            self._run.tidy(attempt.place, folder, len(files), partial(self._warn_of_space, attempt.place, written))
         return Done(self._places.reference_to(attempt.claim.folder), written, reused)
 
     def _remedy(self, error: OSError) -> _Step:
@@ -226,7 +246,10 @@ class Coordinator:
     def _wait(self) -> Wait:
         attempt = self._attempts[-1]
         if not attempt.delay:
-            seconds, needed = self._options.wait_for_space, byte_size(attempt.needed)
+            seconds, needed = (
+                self._options.wait_for_space,
+                byte_size(self._places.room(attempt.place, attempt.needed).needed),
+            )
             log.warning("Waiting up to %g s for %s of room in %s.", seconds, needed, attempt.place)
         attempt.delay = min(attempt.delay * 2 or 0.1, 2)
         pause(max(0, min(attempt.delay, attempt.deadline - time.monotonic())))
@@ -234,7 +257,7 @@ class Coordinator:
 
     def _explained(self, attempt: _Attempt, error: OSError) -> StorageError:
         facts = [
-            space.facts(attempt.place, attempt.needed),
+            self._places.room(attempt.place, attempt.needed).facts,
             "The new checkpoint may or may not have been committed."
             if self._commit.may_have_happened
             else "Nothing was committed.",

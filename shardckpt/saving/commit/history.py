@@ -23,6 +23,10 @@ class RunHistory:
     accepted: set[str] = field(default_factory=set)  # what has turned in a checkpoint that was resumed from by name
     _tidying: threading.Thread | None = None
 
+    def for_one_call(self) -> "RunHistory":
+        """For folders that can be reached only during the call, and whose machines may have changed since the last."""
+        return RunHistory(warnings=self.warnings, accepted=self.accepted)
+
     def warn_once(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.add(message)

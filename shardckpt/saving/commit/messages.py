@@ -29,7 +29,7 @@ class Done(Message):
 class Written(Message):
     shards: tuple[tuple[str, int, bool], ...]  # the name and size of each that is in the folder, and if it was reused
     indexes: tuple[tuple[str, int], ...]  # name and size
-    missing: int  # bytes of shards that are not in the folder
+    missing: tuple[int, ...]  # bytes of shards that are not in the folder, on each machine that is to get them
     non_finite: tuple[tuple[str, int, bool], ...]  # each a NonFinite
 
 

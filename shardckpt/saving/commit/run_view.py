@@ -1,6 +1,7 @@
 """The run as one save sees it: its folders, the new checkpoint's place in it, and what is pruned afterwards."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from shlex import quote
 
@@ -132,22 +133,22 @@ class RunView:
     def _pruning(self, run: Run) -> Pruning:
         return Pruning(run, self._options.retention, self._workspace, self._step)
 
-    def tidy(self, place: Location, saved: Location, written: int, file_count: int) -> None:
+    def tidy(self, place: Location, saved: Location, file_count: int, then: Callable[[Run], None]) -> None:
         """The save waits for it only as long as that does not grow with the number of files."""
         earlier = (folder.summary.file_count for folder in self._scanned.committed) if self._scanned else ()
         if max(file_count, *earlier, 0) < MANY_FILES or not self._history.is_lasting:
-            return self._tidy(place, saved, written)
+            return self._tidy(place, saved, then)
 
         def tidy_and_leave() -> None:
             try:
-                self._tidy(place, saved, written)
+                self._tidy(place, saved, then)
             finally:
                 self._leave()
 
         self._is_tidying_aside = True
         self._history.tidy_aside(tidy_and_leave)
 
-    def _tidy(self, place: Location, saved: Location, written: int) -> None:
+    def _tidy(self, place: Location, saved: Location, then: Callable[[Run], None]) -> None:
         """Moves the pin and prunes. The checkpoint is safe by now, so nothing here may fail the save."""
         label = self._options.pin_label
         try:
@@ -167,8 +168,9 @@ class RunView:
             pruning.delete_debris(pruning.debris())
             pruning.delete_surplus(surplus)
             self._warn_of(run, pruning.spared)
-            if self._options.check_space:
-                space.warn_if_next_will_not_fit(run, place, written, self._options.retention)
+            then(run)
+            for name in run.notes if place == run.location else ():
+                (place / name).remove()
         except (OSError, ShardckptError) as error:
             log.warning("The checkpoint is saved, but pruning %s failed: %s", self._places.dir, error)
 

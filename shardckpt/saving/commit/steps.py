@@ -13,7 +13,7 @@ from shardckpt.run.folders import Committed, examine
 from shardckpt.run.pins import pin_file
 from shardckpt.saving.options import WriteOptions
 from shardckpt.shards.reading.reader import size_problem
-from shardckpt.shards.writing.writer import write_checked
+from shardckpt.shards.writing.folder_store import write_checked
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.explain import OUT_OF_SPACE, detail_of
 from shardckpt.storage.location import Location

@@ -1,10 +1,11 @@
 """The one path from a draft to a committed checkpoint, which every rank follows. `coordinator` decides each turn."""
 
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from shardckpt.errors import ShardckptError
 from shardckpt.format.index import ShardRecord, index_name
@@ -19,8 +20,9 @@ from shardckpt.saving.commit.messages import Done, Failed, Order, Report, Unshar
 from shardckpt.saving.commit.steps import await_files
 from shardckpt.saving.draft import Draft
 from shardckpt.saving.options import WriteOptions
+from shardckpt.shards.writing.folder_store import write_checked
 from shardckpt.shards.writing.sources import ShardSource
-from shardckpt.shards.writing.writer import Destination, ShardWriter, write_checked
+from shardckpt.shards.writing.writer import Destination, ShardWriter
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.explain import detail_of
 from shardckpt.storage.location import Location
@@ -56,19 +58,23 @@ class Transaction:
         self.team, self.options, self.workspace = team, options, workspace
         self._step = step
         self.began = time.monotonic()
+        self._exits = ExitStack()
+        if options.places.dir.is_spread:
+            history = history.for_one_call()
         self.coordinator = Coordinator(team, step, options, workspace, history)  # used on the first rank
 
     def __enter__(self) -> "Transaction":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.coordinator.close()
+    def __exit__(self, *details: Any) -> None:
+        self._exits.callback(self.coordinator.close)
+        self._exits.__exit__(*details)
 
     def run(self, draft: Draft[ShardSource], order: Order | None = None, threads: int | None = None) -> SaveResult:
         """`order` is given where the transaction has begun as a part of an earlier exchange."""
-        writer = ShardWriter(
-            draft.shards, self.workspace, self.options.compress, self.options.verify, threads or machine.threads()
-        )
+        self._exits.enter_context(self.options.places.joined(self.team, self.workspace))
+        threads = self.options.places.threads_for_own_shards(threads or machine.threads())
+        writer = ShardWriter(draft.shards, self.workspace, self.options.compress, self.options.verify, threads)
         order = order or self.begin(draft)
         while not isinstance(order, Done):
             report = self.write(order, draft, writer) if isinstance(order, Write) else None
@@ -79,8 +85,9 @@ class Transaction:
     def log_saved(self, result: SaveResult) -> None:
         if self.team.rank == 0:
             log.info(
-                "Saved %s: step %s, %s. Training was blocked for %.2f s, of %.2f s in all.",
+                "Saved %s%s: step %s, %s. Training was blocked for %.2f s, of %.2f s in all.",
                 result.path,
+                " in the local tier" if self.options.tier else "",
                 result.step,
                 byte_size(result.bytes_written + result.bytes_reused),
                 result.blocked_seconds,
@@ -94,13 +101,14 @@ class Transaction:
     def write(self, order: Write, draft: Draft[ShardSource], writer: ShardWriter) -> Report:
         """Each rank by itself stores those of its shards that are still missing, and its index."""
         places = self.options.places
-        folder = places.located(order.folder)
+        whole = places.located(order.folder)
+        folder = places.on_this_machine(whole) or whole
 
         def outcome(indexes: tuple[tuple[str, int], ...] = ()) -> Written:
             shards = tuple((record.name, record.size, reused) for record, _, reused in writer.stored_in(folder))
-            return Written(
-                shards, indexes, writer.bytes_missing_in(folder), tuple(draft.non_finite() if indexes else ())
-            )
+            stores = range(len(places.machines_for(whole, self.team.rank)))
+            missing = tuple(writer.bytes_missing_in(folder, position) for position in stores)
+            return Written(shards, indexes, missing, tuple(draft.non_finite() if indexes else ()))
 
         try:
             if self.team.rank and not _appears(folder / order.owner, self.team):
@@ -108,7 +116,9 @@ class Transaction:
             if order.distrust:
                 self.workspace.trusted.revoke_all()
             earlier = [places.located(each) for each in order.earlier if places.knows(each)]
-            destination = Destination(folder, earlier, self._compressed_shards(earlier))
+            others = places.other_stores(whole, earlier, self.team.rank, self.options.verify, order.distrust)
+            earlier = list(filter(None, map(places.on_this_machine, earlier)))
+            destination = Destination(folder, earlier, self._compressed_shards(earlier), others)
             if order.only_reuse:
                 writer.write(destination, only_reuse=True)
                 return outcome()
@@ -149,7 +159,8 @@ class Transaction:
 def _appears(file: Location, team: Team) -> bool:
     deadline = time.monotonic() + team.patience
     while not (file.stat() or file.stat_afresh()):
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline or (file.is_mounted and file.is_on_a_local_disk):  # which never lags
+            team.raise_if_given_up()
             return False
         team.raise_if_given_up()  # an interrupted first rank takes the file away
         pause(0.25)

@@ -4,8 +4,8 @@ An open file outlives its name on a local disk, and the page cache then holds th
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import cast
 
 from shardckpt.format.index import ShardRecord
@@ -27,24 +27,33 @@ class KeptShards:
     def __init__(self, locator: ShardLocator, wanted: dict[ShardRecord, list[Span]]) -> None:
         self._locator = locator
         self._open_files = ExitStack()
-        self._held: dict[str, _HeldShard] = {}
+        self._held: dict[str, Buffer] = {}
+        self._is_filled = False
         self._opened: dict[str, _OpenShard] = {}
 
         sizes = {shard: _memory_for(shard, spans) for shard, spans in wanted.items()}
-        files = {shard: locator.locate(shard.name) for shard in wanted}
-        room = _room(files, sum(sizes.values()))
+        files = {shard: locator.copies(shard.name)[0] for shard in wanted}
+        needed, room = sum(sizes.values()), machine.memory_budget() if files else 0
+        one_of_each = {file.storage: file for file in files.values()} if needed > HELD_FROM_A_LOCAL_DISK else {}
+        local_disks = {storage for storage, file in one_of_each.items() if file.is_on_a_local_disk}
         descriptors = linux.spare_descriptors(len(files))
         for shard, file in files.items():
-            if sizes[shard] <= room:
+            if sizes[shard] <= room and file.storage not in local_disks:
                 room -= sizes[shard]
-                self._held[shard.name] = _HeldShard(file.storage, shard.size)
+                self._held[shard.name] = Buffer(shard.size)
             elif not file.is_remote and len(self._opened) < descriptors:
                 self._opened[shard.name] = _OpenShard(file.storage, self._open_files)
 
     def locate(self, name: str) -> Location:
-        file = self._locator.locate(name)
-        kept = self._held.get(name) or self._opened.get(name)
-        return Location(cast(Storage, kept), file.path) if kept else file
+        return self._locator.locate(name)
+
+    def copies(self, name: str) -> Sequence[Location]:
+        first, *others = copies = self._locator.copies(name)
+        if memory := self._held.get(name):
+            held = (_HeldShard(None if self._is_filled else file.storage, memory) for file in copies)
+            return [Location(cast(Storage, storage), file.path) for storage, file in zip(held, copies, strict=True)]
+        opened = self._opened.get(name)
+        return [Location(cast(Storage, opened), first.path) if opened else first, *others]
 
     @property
     def threads(self) -> int | None:
@@ -52,8 +61,7 @@ class KeptShards:
         return max(machine.threads(), FEWEST_UNCACHED_THREADS) if self._opened else None
 
     def end_first_reading(self) -> None:
-        for shard in self._held.values():
-            shard.is_filled = True
+        self._is_filled = True
 
     def close(self) -> None:
         self._held.clear()
@@ -64,13 +72,6 @@ class KeptShards:
 def _memory_for(shard: ShardRecord, spans: list[Span]) -> int:
     """Only the pages that are written to take any."""
     return min(shard.size, sum(task.length + HUGE_PAGE for task in tasks_for(shard, spans)))
-
-
-def _room(files: dict[ShardRecord, Location], needed: int) -> int:
-    first = next(iter(files.values()), None)
-    if first is None or needed <= HELD_FROM_A_LOCAL_DISK:
-        return min(needed, machine.memory_budget())
-    return 0 if first.is_on_a_local_disk else machine.memory_budget()
 
 
 class _OpenShard:
@@ -109,20 +110,15 @@ class _ThroughTheCache:
 
 
 class _HeldShard:
-    """A storage that copies what is read of its one file, and later serves the copy."""
+    """A storage that copies what is read of its one file. Without a storage behind it, it serves that copy."""
 
-    def __init__(self, storage: Storage, size: int) -> None:
-        self._storage = storage
-        self._memory = Buffer(size)
-        self.is_filled = False
+    def __init__(self, storage: Storage | None, memory: Buffer) -> None:
+        self._storage, self._memory = storage, memory
 
     @contextmanager
     def open(self, path: str) -> Iterator[File]:
-        if self.is_filled:
-            yield _Copy(self._memory, None)
-        else:
-            with self._storage.open(path) as file:
-                yield _Copy(self._memory, file)
+        with self._storage.open(path) if self._storage else nullcontext() as file:
+            yield _Copy(self._memory, file)
 
 
 class _Copy:

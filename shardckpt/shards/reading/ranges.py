@@ -50,13 +50,16 @@ class Task(NamedTuple):
 
     def in_windows(self) -> list["Task"]:
         """The task in parts that each fit a window."""
-        most = max(1, READ_BYTES // self.shard.chunk_size)
+        return self.in_parts(max(1, READ_BYTES // self.shard.chunk_size))
+
+    def in_parts(self, most: int) -> list["Task"]:
+        """Of at most that many chunks."""
         if len(self.chunks) <= most:
             return [self]
         parts = [Task(self.shard, self.chunks[at : at + most], []) for at in range(0, len(self.chunks), most)]
         base, size = self.shard.data_offset(self.chunks.start), most * self.shard.chunk_size
         for span in self.spans:
-            for part in parts[(span.start - base) // size : (span.stop - 1 - base) // size + 1]:
+            for part in parts[max(0, span.start - base) // size : (span.stop - 1 - base) // size + 1]:
                 part.spans.append(span)
         return parts
 

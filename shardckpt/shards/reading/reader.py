@@ -25,6 +25,7 @@ from shardckpt.shards.reading.mending import Mending
 from shardckpt.shards.reading.ranges import READ_BYTES, Span, Task, in_batches, one_by_one, tasks_for
 from shardckpt.storage.interface import Entry, File
 from shardckpt.storage.location import Location
+from shardckpt.text import log
 
 FEWEST_UNCACHED_THREADS = 8  # they mostly wait for the storage
 _MOST_CACHED_THREADS = 12  # more only queue for the GIL
@@ -79,14 +80,12 @@ class ShardReader:
         uncached: list[Task] = []
 
         def work(cached: bool, tasks: list[Task]) -> None:
-            read = self._read_cached if cached else self._read_uncached
-            try:
-                if not self.locator.locate(tasks[0].shard.name).reading(partial(read, tasks)):
-                    return uncached.extend(tasks)
-            except (FileNotFoundError, IsADirectoryError):
-                for task in tasks:
-                    self.note_damage(task.shard, task.chunks, "is missing")
-            tracker.advance(sum(task.length for task in tasks))
+            first, *others = self.locator.copies(tasks[0].shard.name)
+            is_read = self._read_any([first, *others], tasks, cached) if others else self._read(first, tasks, cached)
+            if is_read:
+                tracker.advance(sum(task.length for task in tasks))
+            else:
+                uncached.extend(tasks)
 
         if self.from_device:
             uncached += chain.from_iterable(by_shard)
@@ -97,6 +96,35 @@ class ShardReader:
         if uncached:
             count = threads or max(machine.threads(), FEWEST_UNCACHED_THREADS)
             run_parallel(one_by_one(uncached), partial(work, False), count)
+
+    def _read(self, file: Location, tasks: list[Task], cached: bool) -> bool:
+        try:
+            return file.reading(partial(self._read_cached if cached else self._read_uncached, tasks))
+        except (FileNotFoundError, IsADirectoryError):
+            for task in tasks:
+                self.note_damage(task.shard, task.chunks, "is missing")
+        return True
+
+    def _read_any(self, copies: list[Location], tasks: list[Task], cached: bool) -> bool:
+        """Each chunk comes from the first copy in which it is intact."""
+        raising = replace(self, damage=None)
+        failures: list[Exception] = []
+        for file in copies:
+            try:
+                # After a failure it reads from the device, and that goes in windows.
+                parts = [part for task in tasks for part in task.in_windows()] if failures else tasks
+                is_read = raising._read(file, parts, cached and not failures)
+            except (DamagedError, OSError) as error:
+                failures.append(error)
+            else:
+                if failures:
+                    log.warning("%s cannot be read or is damaged, so %s is used.", copies[0], file)
+                return is_read
+        if storage_failure := next((each for each in failures if isinstance(each, OSError)), None):
+            raise storage_failure  # which proves no damage
+        if len(chunks := [part for task in tasks for part in task.in_parts(1)]) > 1:
+            return all(self._read_any(copies, [chunk], cached=False) for chunk in chunks)
+        return self._read(copies[0], chunks, cached=False)
 
     def _read_cached(self, tasks: list[Task], file: File) -> bool:
         """Returns False, with nothing read, where the bytes are not in the page cache."""
@@ -217,19 +245,20 @@ def _stored(file: File, task: Task, window: Window) -> memoryview:
 
 def read_whole(folder: Location, shard: ShardRecord, into: memoryview) -> memoryview:
     """The shard's file as it is stored, checked. `into` is page-aligned."""
-    file = folder / shard.name
 
     def read(opened: File) -> int:
         opened.bypass_cache()
         return opened.read_into(into[: round_up(shard.size)], 0)
 
-    if problem := size_problem(file, file.stat(), shard.size):
-        raise DamagedError(problem)
-    stored = into[: file.reading(read)]
-    chunks = (shard.matches(at, stored[shard.position(at) : shard.position(at + 1)]) for at in range(shard.chunks))
-    if digest(stored[: shard.header_size]) != shard.header_digest or not all(chunks):
-        raise DamagedError(f"{file} is corrupt: it does not match its digests.")
-    return stored
+    problems = []
+    for file in (folder / shard.name).copies():
+        if problem := size_problem(file, file.stat(), shard.size):
+            problems.append(problem)
+        elif shard.matches(stored := into[: file.reading(read)]):
+            return stored
+        else:
+            problems.append(f"{file} is corrupt: it does not match its digests.")
+    raise DamagedError(" ".join(problems))
 
 
 def is_on_device(file: Location, data: bytes | memoryview, slots: SlotPool) -> bool:
