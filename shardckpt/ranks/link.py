@@ -16,6 +16,7 @@ CALLER, SERVER = 0, 1
 _HEAD = struct.Struct(f"<QQ{DIGEST_BYTES}s{DIGEST_BYTES}s")  # the sizes and digests of the message and the bulk
 _UNCHECKED = bytes(DIGEST_BYTES)
 _FOR_GOOD = timedelta(days=365)
+_TO_CONNECT = timedelta(seconds=15)  # once both have given their addresses. Nothing can cut that wait short.
 
 
 class Pair:
@@ -24,7 +25,7 @@ class Pair:
     def __init__(self, store: Any, side: int, seconds: float, polls: Callable[[], Iterator[None]]) -> None:
         self._other, self._timeout = 1 - side, timedelta(seconds=seconds)
         self._store = _PolledStore(store, polls)
-        self._group: Any = dist.ProcessGroupGloo(self._store, side, 2, self._timeout)
+        self._group: Any = dist.ProcessGroupGloo(self._store, side, 2, min(self._timeout, _TO_CONNECT))
 
     def send(self, memory: memoryview) -> None:
         self._group.send([as_tensor(memory)], self._other, 0).wait(self._timeout)

@@ -20,6 +20,7 @@ from shardckpt.errors import RankError
 from shardckpt.format.shard import round_up
 from shardckpt.host import machine
 from shardckpt.host.buffers import SlotPool
+from shardckpt.host.workers import run_parallel
 from shardckpt.ranks.link import CALLER, SERVER, Garbled, Link, Pair
 from shardckpt.ranks.messages import Message
 from shardckpt.ranks.team import RankLost, Team
@@ -29,7 +30,7 @@ from shardckpt.storage.location import is_passing
 from shardckpt.text import log
 
 _TRIES = 3  # where the network changes bytes
-_LOOK_AROUND_SECONDS = 0.2
+_LOOK_AROUND_SECONDS, _PARTING_SECONDS = 0.2, 2.0
 
 # Takes a request, its bulk, and a stack that is closed once the reply has gone. Gives the reply and its bulk.
 Handler = Callable[[Any, memoryview, ExitStack], tuple[Any, memoryview | None]]
@@ -90,10 +91,11 @@ class Peers:
                 self._store.set(f"gone/{self._team.rank}", f"Rank {self._team.rank} failed: {error}"[:4000])
         with self._lock:
             self._is_over.set()
-        for link in self._links:
-            link.pair.close()
+        run_parallel(self._links, lambda link: link.pair.close(), len(self._links))  # each takes 10 ms
+        deadline = time.monotonic() + _PARTING_SECONDS
         for thread in self._threads:
-            thread.join()
+            # One may be in the middle of connecting to a rank that has died.
+            thread.join(max(0, deadline - time.monotonic()) if error else None)
         self._links.clear()
         self._idle.clear()
         with suppress(RuntimeError):

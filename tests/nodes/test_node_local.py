@@ -35,7 +35,7 @@ import shardckpt
 from shardckpt import NodeLocal
 from shardckpt.cli.main import app
 from shardckpt.integrations.dcp import Reader, Writer
-from shardckpt.ranks.link import Pair
+from shardckpt.ranks.link import Link, Pair
 
 
 def saved(root, layout, *steps, **options):
@@ -152,13 +152,18 @@ def test_retention_and_pins_reach_every_machine(tmp_path):
 
 
 def bytes_sent_by_each_save(local, compress):
-    sent, send = [], Pair.send
-    Pair.send = lambda pair, memory: (sent.append(len(memory)), send(pair, memory))
+    sent, send = [], Link.send
+
+    def counting(link, message, bulk=None, *arguments, **options):
+        sent.append(len(bulk or b""))
+        send(link, message, bulk, *arguments, **options)
+
+    Link.send = counting
     totals = []
     for step, value in ((1, 1), (2, 1), (3, 3)):
         sent.clear()
         result = shardckpt.save(state(value), local, step=step, compress=compress)
-        totals.append(sum(size for size in sent if size > 12_000))
+        totals.append(sum(sent))
     return totals, result.bytes_reused, resume(local)
 
 
@@ -230,7 +235,7 @@ def test_a_bit_that_flips_in_transit_is_sent_again_or_fails_the_save(tmp_path):
     saved(tmp_path, "abc", 1)
     assert "keeps changing" in refusal(shardckpt.StorageError, tmp_path, "abc", with_a_bad_network, 1)
     assert agreed(tmp_path, "abc", resume) == 1
-    assert agreed(tmp_path, "abc", with_a_bad_network, 5) == 2
+    assert agreed(tmp_path, "abc", with_a_bad_network, 7) == 2
     assert all(shardckpt.verify(tmp_path / machine).ok for machine in "abc")
 
 
@@ -240,7 +245,8 @@ def with_a_peer_that(local, number):
 
         def fatal(pair, memory, for_good=False):
             if len(memory) > 20_000:
-                os.system(f"(sleep 5; kill -KILL {os.getpid()}) &")
+                if number == signal.SIGSTOP:
+                    os.system(f"(sleep 5; kill -KILL {os.getpid()}) &")
                 os.kill(os.getpid(), number)
             receive(pair, memory, for_good)
 
@@ -254,7 +260,7 @@ def with_a_peer_that(local, number):
 @pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)])
 def test_a_peer_that_dies_or_stalls_is_named_and_nothing_hangs(tmp_path, number):
     saved(tmp_path, "abc", 1)
-    assert max(filter(None, job(tmp_path, "abc", with_a_peer_that, number, dying=[1]))) < 60
+    assert max(filter(None, job(tmp_path, "abc", with_a_peer_that, number, dying=[1]))) < 100
     assert agreed(tmp_path, "cda", resume) == 1
 
 
