@@ -30,10 +30,12 @@ SUITES = (
     "azure",
     "listings",
     "latency",
+    "node_local",
     "cuda",
 )
 SIZED = (
-    "core, background, s3, gcs, azure, long_runs, ranks, release and dcp (1.5 by default), latency (0.4) and cuda (14)"
+    "core, background, s3, gcs, azure, long_runs, ranks, release and dcp (1.5 by default), latency (0.4), "
+    "node_local (1) and cuda (14)"
 )
 
 
@@ -44,7 +46,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("runs"), help="on the disk to measure")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--size", type=float, metavar="GB", help=f"roughly, of the state in {SIZED}")
-    parser.add_argument("--ram-disk", type=Path, default=Path("/dev/shm"), help="where cuda writes")
+    parser.add_argument("--ram-disk", type=Path, default=Path("/dev/shm"), help="where cuda and node_local write")
     parser.add_argument("--chart", type=Path, help="where core draws its chart")
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):

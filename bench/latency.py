@@ -30,7 +30,7 @@ _BINARY = {"Content-Type": "application/octet-stream"}
 TOOLS, LAYOUTS = ("shardckpt", "DCP"), ("DDP", "FSDP2")
 
 
-def _state(layout: str, size: float) -> State:
+def state_of(layout: str, size: float) -> State:
     torch.manual_seed(0)
     model = Gpt2(12, size)
     if layout == "FSDP2":
@@ -39,7 +39,7 @@ def _state(layout: str, size: float) -> State:
     return {**state, "model": torch.nn.parallel.DistributedDataParallel(model)}
 
 
-def _for_dcp(state: State) -> dict[str, Any]:
+def for_dcp(state: State) -> dict[str, Any]:
     return dict(zip(("model", "optimizer"), get_state_dict(state["model"], state["optimizer"]), strict=True))
 
 
@@ -47,7 +47,7 @@ def _save(tool: str, state: State, url: str, step: int) -> None:
     if tool == "shardckpt":
         shardckpt.save(state, url, step=step, keep=1, reuse=False)
         return shardckpt.wait()
-    dcp.save(_for_dcp(state), storage_writer=FsspecWriter(f"{url}/{step}", thread_count=4))
+    dcp.save(for_dcp(state), storage_writer=FsspecWriter(f"{url}/{step}", thread_count=4))
     if step and dist.get_rank() == 0:
         fsspec.filesystem("s3").rm(f"{url}/{step - 1}", recursive=True)
 
@@ -75,11 +75,11 @@ def _load(tool: str, state: State, url: str, step: int) -> None:
         shardckpt.resume(state, url)
     else:
         fsspec.filesystem("s3").invalidate_cache()
-        dcp.load(_for_dcp(state), storage_reader=FsspecReader(f"{url}/{step}"))
+        dcp.load(for_dcp(state), storage_reader=FsspecReader(f"{url}/{step}"))
 
 
 def _ranks(layout: str, settings: Settings, url: str) -> Timings:
-    state, timings, steps = _state(layout, settings.size or USUAL_GB), Timings(), dict.fromkeys(TOOLS, 0)
+    state, timings, steps = state_of(layout, settings.size or USUAL_GB), Timings(), dict.fromkeys(TOOLS, 0)
     for tool in TOOLS:
         _save(tool, state, f"{url}/{tool}", 0)  # for the next to prune
     for tool in interleaved(TOOLS, settings.repeats):

@@ -186,10 +186,11 @@ class Peers:
         pair = Pair(dist.PrefixStore(name, self._store), side, self._seconds, partial(self._polls, other))
         with self._lock:
             self._keys += [f"{name}/{key}" for key in pair.keys]
-            self._links.append(link := Link(pair))
-            if self._is_over.is_set():
-                raise RuntimeError("the call is over")
-        return link
+            if not self._is_over.is_set():
+                self._links.append(link := Link(pair))
+                return link
+        pair.close()
+        raise RuntimeError("the call is over")
 
     def _polls(self, other: int | None) -> Iterator[None]:
         start = time.monotonic()

@@ -37,11 +37,13 @@ class _Pair:
         self.ends = self.machine.job.wires.setdefault(name, {})
         self.arrived, self.is_closed = Queue(), False
         self.ends[side] = self
-        for _ in polls():
-            if len(self.ends) == 2 or self.machine.job.has_lost_one:
-                break
-        if len(self.ends) < 2:
-            raise RuntimeError("nobody is there")
+        try:
+            next(_ for _ in polls() if len(self.ends) == 2 or self.machine.job.has_lost_one)
+            if len(self.ends) < 2:
+                raise RuntimeError("nobody is there")
+        except BaseException:
+            self.close()
+            raise
 
     def _check(self):
         if any(end.is_closed or end.machine.is_dead for end in self.ends.values()):
