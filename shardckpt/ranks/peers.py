@@ -91,16 +91,29 @@ class Peers:
                 self._store.set(f"gone/{self._team.rank}", f"Rank {self._team.rank} failed: {error}"[:4000])
         with self._lock:
             self._is_over.set()
-        run_parallel(self._links, lambda link: link.pair.close(), len(self._links))  # each takes 10 ms
-        deadline = time.monotonic() + _PARTING_SECONDS
-        for thread in self._threads:
-            # One may be in the middle of connecting to a rank that has died.
-            thread.join(max(0, deadline - time.monotonic()) if error else None)
-        self._links.clear()
-        self._idle.clear()
+        if error:
+            self._close_links(_PARTING_SECONDS)  # a thread may be in the middle of connecting to a rank that has died
+        else:
+            self._close_links_meanwhile()
         with suppress(RuntimeError):
             for key in self._keys:
                 self._store.delete_key(key)
+
+    def _close_links_meanwhile(self) -> None:
+        """Nothing travels after a call's last exchange, and gloo takes 10 ms to let go of each link."""
+        self._threads[0].join()  # which would ring the bell's key back into the store
+        try:
+            threading.Thread(target=self._close_links, args=(None,), name="shardckpt-peer").start()
+        except RuntimeError:  # the interpreter is ending
+            self._close_links(None)
+
+    def _close_links(self, seconds: float | None) -> None:
+        run_parallel(self._links, lambda link: link.pair.close(), len(self._links))
+        start = time.monotonic()
+        for thread in self._threads:
+            thread.join(seconds and max(0, start + seconds - time.monotonic()))
+        self._links.clear()
+        self._idle.clear()
 
     def ask(self, rank: int, request: object, bulk: memoryview | None = None) -> Any:
         """`bulk` has digests of its own, and the handler raises Garbled where it does not match them."""

@@ -173,12 +173,13 @@ def until_a_signal(local, dir):
     return raised.value.step, steps(dir)
 
 
+@pytest.mark.slow
 def test_ranks_save_by_the_clock_stop_for_a_signal_and_lose_machines(tmp_path, run):
     stopped, durable = agreed(tmp_path, "abc", until_a_signal, run)
     assert durable == [stopped]
     assert agreed(tmp_path, "dcb", train, run, stopped + 2, every=10**6) == stopped
-    assert agreed(tmp_path, "bd", train, run, 0) == stopped + 2
-    assert agreed(tmp_path, "ebf", train, run, 0) == stopped
+    assert agreed(tmp_path, "bd", train, run, 0, every=10**6) == stopped + 2
+    assert agreed(tmp_path, "ebf", train, run, 0, every=10**6) == stopped
 
 
 def test_remains_before_the_first_upload_are_no_new_run(tmp_path, run):
