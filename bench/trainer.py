@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import transformers
 
 from bench.measure import Settings, clear, table, target
 from shardckpt.integrations.transformers import Trainer
+from shardckpt.storage.location import locate
 
 SAVE_STEPS = 4
 
@@ -24,11 +26,20 @@ class _Pauses(transformers.TrainerCallback):
         self.seconds.append(time.perf_counter() - self._start)
 
 
+class _Synced(transformers.Trainer):
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        super()._save_checkpoint(model, trial)
+        folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+        for path in (*folder.iterdir(), folder):
+            locate(path).sync()
+
+
 def main(settings: Settings) -> None:
     data = [{"input_ids": row, "labels": row} for row in torch.randint(50257, (64, 32))]
     trainers: dict[str, tuple[Any, dict[str, Any]]] = {
-        "stock (no fsync)": (transformers.Trainer, {}),
+        "stock, with fsync": (_Synced, {}),
         "shardckpt": (Trainer, {}),
+        "shardckpt, export=False": (Trainer, {"export": False}),
         "shardckpt, async_save=True": (Trainer, {"async_save": True}),
     }
     transformers.logging.disable_progress_bar()
@@ -50,5 +61,6 @@ def main(settings: Settings) -> None:
         blocked[name] = statistics.median(pauses.seconds)
         clear(settings.folder / "out")
     table(("Trainer", "Blocked per checkpoint, s"), blocked.items())
-    stock, _, background = blocked.values()
-    target("blocked with async_save / stock", background / stock, at_most=0.5)
+    stock, ours, _, background = blocked.values()
+    target("blocked / stock", ours / stock, at_most=1)
+    target("blocked with async_save / stock", background / stock, at_most=0.15)

@@ -95,8 +95,8 @@ _PATH = _instance("a path or a URL", *_PATHS)
 _PLACES, _SPARE_PLACES = ("dir", "src", "dst", "a", "b"), ("base", "config", "fallback", "local", "reuse_from")
 _FLAG = _instance("True or False", Integral, np.bool_).or_none()
 _FLAGS = (
-    *("alone", "async_save", "check_first", "check_space", "compress", "damaged", "dry_run", "force", "merge_lora"),
-    *("overlap", "reuse", "shuffle", "salvage", "skip_damaged", "strict", "trainable_only", "verify"),
+    *("alone", "async_save", "check_first", "check_space", "compress", "damaged", "dry_run", "export", "force"),
+    *("merge_lora", "overlap", "reuse", "shuffle", "salvage", "skip_damaged", "strict", "trainable_only", "verify"),
 )
 _KEYS = _list_of('a list of dotted paths, such as ["model"]', str, int, tuple).or_none()
 _DOTTED = _list_of('a list of dotted paths in the target, such as ["model.embed.weight"]', str).or_none()

@@ -1,20 +1,23 @@
 """read: the saved tree as plain values, with no live objects."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 
-from shardckpt.api.session import session_after_saves_to
+from shardckpt.api.session import current_session, session_after_saves_to
 from shardckpt.arguments import checking
-from shardckpt.checkpoint.selection import Key, keys_from, refuse_withheld, select, whole_tree
+from shardckpt.checkpoint.selection import Key, is_wanted, keys_from, refuse_withheld, select, whole_tree
 from shardckpt.checkpoint.view import Reader, View
 from shardckpt.format.copies import MARKED, VALUES
 from shardckpt.host.workers import ProgressCallback, paused_collection
 from shardckpt.loading.choice import Choice
+from shardckpt.loading.match.reviving import Reviver
 from shardckpt.loading.whole import Placing, materialize
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import selector
+from shardckpt.state.quantized import tensors_that_keep_their_dtype
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, StorageOptions, locate
 from shardckpt.text import log
@@ -40,16 +43,33 @@ def read(
     Weights that differ between ranks which are no replicas need `rank`.
     With `skip_damaged`, it reads the newest checkpoint even if that is damaged, and leaves out the lost tensors.
     """
-    location, placing = locate(dir), Placing.checked(dtype, device)
-    wanted = keys_from(keys)
-    spare = locate(fallback) if fallback else None
+    placing, reviver = Placing.checked(dtype, device), Reviver(current_session().frameworks)
+    tree = read_tree(dir, reviver, placing, step, keys_from(keys), rank, skip_damaged, fallback, progress)
+    reviver.warn_of_inert_objects()
+    return tree
+
+
+def read_tree(
+    dir: PathLike,
+    reviver: Reviver,
+    placing: Placing,
+    step: int | str | None = None,
+    keys: list[Key] | None = None,
+    rank: int | None = None,
+    skip_damaged: bool = False,
+    fallback: PathLike | None = None,
+    progress: ProgressCallback | None = None,
+) -> Any:
+    """`read`, where `reviver` says what becomes of objects."""
+    location, spare = locate(dir), locate(fallback) if fallback else None
 
     def read_one(folder: Committed) -> Any:
-        view = View(folder.open(session.workspace), Reader(chosen=rank), skip_damaged)
-        tree = whole_tree(view, (VALUES, MARKED), wanted)
-        refuse_withheld(view, tree, wanted)
-        tree = select(tree, wanted, folder.location)
-        tree = materialize(view.checkpoint, tree, placing, skip_damaged, progress, session.frameworks)
+        view = View(folder.open(session.workspace), Reader(chosen=rank), skip_damaged, partial(is_wanted, keys))
+        tree = whole_tree(view, (VALUES, MARKED), keys)
+        refuse_withheld(view, tree, keys)
+        kept = tensors_that_keep_their_dtype(tree) if placing.dtype else ()
+        tree = select(tree, keys, folder.location)
+        tree = materialize(view.checkpoint, tree, placing._replace(kept=kept), skip_damaged, progress, reviver)
         for remark in (*view.remarks, *choice.remarks_on(folder)):
             log.warning("%s", remark)
         return tree

@@ -1,5 +1,6 @@
 """Picks parts of a saved tree."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -22,6 +23,7 @@ from shardckpt.format.values import OMITTED, Path, Tagged, Tree
 from shardckpt.shards.reading.stored import StoredTensor, local_part
 from shardckpt.text import dotted, some_of
 
+_WILDCARD = re.compile(r"[*?[]")
 Key = str | int | tuple[Any, ...]
 
 
@@ -42,7 +44,7 @@ def whole_tree(
     """
     changes: dict[Path, Tree] = {}
     for path in unresolved(view, side_by_side):
-        if keys is None or any(_may_touch(key, path) for key in keys):
+        if is_wanted(keys, path):
             changes[path] = dict(view.all_values(path))
     changes |= {each.path: ABSENT for each in view.withheld if each.is_missing}
     for path, kinds in view.keys_of_others.items():
@@ -67,12 +69,19 @@ def omitted_in(tree: Tree) -> dict[Path, Any]:
 
 def refuse_withheld(view: View, tree: Tree, keys: Sequence[Key] | None = None) -> None:
     for each in view.withheld:
-        if lookup(tree, each.path) is each and (keys is None or any(_may_touch(key, each.path) for key in keys)):
+        if lookup(tree, each.path) is each and is_wanted(keys, each.path):
             raise each.refusal()
+
+
+def is_wanted(keys: Sequence[Key] | None, path: Path) -> bool:
+    """Whether the keys may pick what is at this path, or a part of it."""
+    return keys is None or any(_may_touch(key, path) for key in keys)
 
 
 def _may_touch(key: Key, path: Path) -> bool:
     text, name = dotted(key) if isinstance(key, tuple) else str(key), dotted(path)
+    if isinstance(key, str) and name.startswith(literal := _WILDCARD.split(key)[0]) and literal != key:
+        return True
     return text.startswith(name) or _matches(key, path) or any(_matches(key, path[:end]) for end in range(len(path)))
 
 

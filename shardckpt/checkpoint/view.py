@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from shardckpt.checkpoint.older import remark_on_lost_copies
 from shardckpt.checkpoint.opened import OpenCheckpoint
+from shardckpt.checkpoint.unpacking import Wants, with_bulk_unpacked
 from shardckpt.errors import DamagedError, MismatchError, NotFoundError, UsageError
+from shardckpt.format import bulk
 from shardckpt.format.boxes import Box, cover_the_same, intersect, tiles, whole
 from shardckpt.format.copies import INTERCHANGEABLE, MARKED, NOT_HELD, REPLICAS, SHARED, WEIGHTS, Copies
 from shardckpt.format.manifest import Layout
@@ -45,9 +47,15 @@ class Withheld(TensorLeaf):
 class View:
     """`tree` has one value at each path: this reader's, or a Withheld. It also has the keys that only others had."""
 
-    def __init__(self, checkpoint: OpenCheckpoint, reader: Reader, skip_damaged: bool = False) -> None:
+    def __init__(
+        self, checkpoint: OpenCheckpoint, reader: Reader, skip_damaged: bool = False, wants: Wants = lambda _: True
+    ) -> None:
         self.checkpoint, self.roles = checkpoint, checkpoint.roles
         self._reader, self._skip_damaged = reader, skip_damaged
+        self._unpacked = partial(with_bulk_unpacked, checkpoint, wants=wants, skip_damaged=skip_damaged)
+        self._shared = checkpoint.tree
+        if bulk.FEATURE in checkpoint.manifest.requires:
+            self._shared = self._unpacked(checkpoint.tree, ())
         self.rank = _rank_to_read(checkpoint, reader)  # the writer whose copies it gets, or None
         self.withheld: list[Withheld] = []
         self.keys_of_others: dict[Path, dict[Any, str]] = {}  # by branch, each with the kind of its copies
@@ -58,7 +66,7 @@ class View:
         self._joined: dict[tuple[Any, ...], StoredTensor] = {}
         from_the_top = sorted(enumerate(checkpoint.copies.items()), key=lambda entry: len(entry[1][0]))
         changes = {path: self._resolved(position, path, copies) for position, (path, copies) in from_the_top}
-        self.tree = replaced(checkpoint.tree, {path: new for path, new in changes.items() if new is not _AS_IT_IS})
+        self.tree = replaced(self._shared, {path: new for path, new in changes.items() if new is not _AS_IT_IS})
 
     @property
     def remarks(self) -> list[str]:
@@ -141,9 +149,9 @@ class View:
     def _stored_for(self, rank: int, path: Path, copies: Copies) -> Tree:
         source = copies.sources[rank]
         if source in (NOT_HELD, SHARED):
-            return lookup(self.checkpoint.tree, path) if source == SHARED else ABSENT
+            return lookup(self._shared, path) if source == SHARED else ABSENT
         try:
-            return self.checkpoint.own_values(source).get(path, ABSENT)
+            return self._unpacked(self.checkpoint.own_values(source).get(path, ABSENT), path)
         except DamagedError as error:
             if not self._skip_damaged:
                 raise

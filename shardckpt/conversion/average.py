@@ -44,9 +44,10 @@ def average(
 
     def average_once(picked: list[Committed]) -> ConvertResult:
         destination.check_is_free(*origins)
-        mean = averaged([(origin, open_intact(origin, picked)) for origin in origins], cast_to)
+        opened = [(origin, open_intact(origin, picked)) for origin in origins]
         if config is not None:
-            add_config(mean, locate(config))
+            add_config(opened[-1][1], locate(config))
+        mean = averaged(opened, cast_to, is_for_peft=destination.format == "peft")
         return destination.write(mean, audience_of_sources(origins, picked), dtype=cast_to)
 
     session = session_after_saves_to(*origins, destination.location)

@@ -17,7 +17,7 @@ from shardckpt.conversion.once import once_for_the_job
 from shardckpt.conversion.privacy import audience_of_sources
 from shardckpt.conversion.readers.detect import open_source
 from shardckpt.conversion.readers.hub import folder_or_download
-from shardckpt.conversion.readers.small_files import read_json
+from shardckpt.conversion.small_files import read_json
 from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source, WantedCopies
 from shardckpt.errors import UsageError
 from shardckpt.format.copies import KINDS, MARKED, VALUES
@@ -26,6 +26,7 @@ from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.folders import Committed
 from shardckpt.run.numbers import step_number
 from shardckpt.run.selectors import again_if_pruned, selector
+from shardckpt.state.quantized import tensors_that_keep_their_dtype
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import Location, PathLike, StorageOptions, locate
 
@@ -67,10 +68,13 @@ def convert(
             source.step = step_number(step)
         if merge_lora or not destination.holds_any_tree:
             open_objects(source)
+        elif destination.format == "run" and source.for_a_resume:
+            source.tree |= source.for_a_resume
         if config is not None:
             add_config(source, locate(config))
         if cast_to:
             take_masters(source, cast_to)
+            source.quantized = tensors_that_keep_their_dtype(source.tree) if keys else set()
         to_pick = keys
         if to_pick is not None and merge_lora and picks_an_adapted_model(source, to_pick):
             _pick(source, to_pick, origin)

@@ -11,14 +11,15 @@ from shardckpt.conversion.edits.lora import keep_adapted_model
 from shardckpt.conversion.edits.model_parts import keep_whole_tensors
 from shardckpt.conversion.edits.pretrained import as_pretrained, require_whole
 from shardckpt.conversion.edits.weights import named_weights, state_dict_of
+from shardckpt.conversion.extras import extras_among
 from shardckpt.conversion.omissions import omissions
 from shardckpt.conversion.privacy import private
 from shardckpt.conversion.readers.damage import damage_in
 from shardckpt.conversion.source import METADATA, Source
 from shardckpt.conversion.writers.huggingface import model_files
-from shardckpt.conversion.writers.output import Files, Output, publish
+from shardckpt.conversion.writers.output import Files, Output, copied_file, publish
 from shardckpt.conversion.writers.peft import adapter_files, not_exported
-from shardckpt.conversion.writers.pt import refuse_module_hyperparameters, write_pt
+from shardckpt.conversion.writers.pt import refuse_lost_hyperparameters, write_pt
 from shardckpt.conversion.writers.run import write_run
 from shardckpt.conversion.writers.safetensors import safetensors_file
 from shardckpt.conversion.writers.trainer import trainer_files
@@ -139,9 +140,9 @@ def _fit_to_format(source: Source, to: str, is_selection: bool, adapter: str | N
     if to == "hf":
         return as_pretrained(source, dtype)
     if dtype:
-        source.tree = cast_weights(source.tree, dtype, source.roles)
+        source.tree = cast_weights(source.tree, dtype, source.roles, source.quantized)
     if to == "pt":
-        refuse_module_hyperparameters(source)
+        refuse_lost_hyperparameters(source)
     elif to == "peft":
         keep_adapted_model(source)
         source.left_out += not_exported(source.tree, source.details(()), adapter)
@@ -172,12 +173,18 @@ def _check(source: Source, salvage: bool, progress: ProgressCallback | None) -> 
     return list(map(dotted, lost))
 
 
+def _with_extras(files: Files, source: Source) -> Files:
+    if extras := {name: file for name, file in extras_among(source.small_files).items() if name not in files}:
+        source.check_small_files()
+    return {**{name: copied_file(file) for name, file in extras.items()}, **files}
+
+
 def _files(source: Source, destination: Location, to: str, adapter: str | None) -> tuple[Location, Files]:
     if to == "hf":
         require_whole(source)  # a salvage may have lost some since
-        return destination, model_files(source.tree, source.details(()))
+        return destination, _with_extras(model_files(source.tree, source.details(())), source)
     if to == "peft":
-        return destination, adapter_files(source.tree, source.details(()), adapter)
+        return destination, _with_extras(adapter_files(source.tree, source.details(()), adapter), source)
     if to == "trainer":
         return destination, trainer_files(source)
     if to == "dcp":

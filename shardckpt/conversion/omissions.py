@@ -1,6 +1,7 @@
 """What a format has no place for, beside the parts of the tree that it leaves out."""
 
 from shardckpt.conversion.edits.recorded_models import recorded_models
+from shardckpt.conversion.extras import extras_among
 from shardckpt.conversion.source import METADATA, Source
 
 _DETAILS = {
@@ -29,7 +30,9 @@ def omissions(source: Source, to: str) -> list[str]:
     found = [text for key, text in _DETAILS.items() if key in recorded and key not in _KEPT_DETAILS.get(to, ())]
     if to != "trainer":
         rewritten = _REWRITTEN_FILES.get(to, ())
-        found += [name for name in source.small_files if name.rpartition("/")[2] not in rewritten]
+        carried = extras_among(source.small_files) if to in ("hf", "peft") else ()
+        unwritten = (name for name in source.small_files if name.rpartition("/")[2] not in rewritten)
+        found += [name for name in unwritten if name not in carried]
     found += source.other_ranks_copies()
     if to in ("run", "pt", "dcp"):
         found += source.own_to_ranks

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shardckpt.api.session import session_after_saves_to
 from shardckpt.arguments import checking
-from shardckpt.conversion.readers.small_files import read_json
+from shardckpt.conversion.small_files import read_json
 from shardckpt.conversion.verify import check_stock
 from shardckpt.errors import ShardckptError, UsageError
 from shardckpt.format import names

@@ -40,9 +40,11 @@ class Source:
     metrics: Metrics = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)  # what its reader and the edits have dropped so far
     files: list[str] = field(default_factory=list)  # of its folder, those that were read but hold no tensor
+    quantized: set[int] = field(default_factory=set)  # ids of codes and scales, from before any were picked
+    for_a_resume: dict[str, Any] = field(default_factory=dict)  # more entries of the tree, for a run alone
     generators: Any = None  # the random generators of a checkpoint that one process saved
     generators_by_rank: Callable[[], list[Any]] = list
-    small_files: dict[str, Location] = field(default_factory=dict)  # that a framework wrote beside our checkpoint
+    small_files: dict[str, Location] = field(default_factory=dict)  # that lie beside the weights, by path
     check_small_files: Callable[[], None] = lambda: None
     own_to_ranks: list[str] = field(default_factory=list)  # what only the ranks that saved it can resume from
     drifted: list[Path] = field(default_factory=list)  # replicas of which the tree has only the first holder's

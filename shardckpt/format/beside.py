@@ -1,6 +1,7 @@
 """The table of the files that a framework keeps beside a checkpoint, such as a tokenizer's."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from shardckpt.format import envelope, limits
 from shardckpt.format.envelope import natural, typed
@@ -22,11 +23,20 @@ def stays_inside(name: str) -> bool:
     return "\0" not in name and name[1:2] != ":" and {"", ".", ".."}.isdisjoint(parts)
 
 
-def amendment_bytes(table: Beside) -> bytes:
-    return envelope.seal(envelope.AMENDMENT_MAGIC, {"beside": dict(table)})
+class Amendment(NamedTuple):
+    beside: Beside
+    exported: Collection[str] = ()  # those of the files that only repeat the checkpoint's weights
 
+    def to_bytes(self) -> bytes:
+        fields = {"beside": dict(self.beside), "exported": sorted(self.exported)}
+        return envelope.seal(envelope.AMENDMENT_MAGIC, fields)
 
-def parse_amendment(data: bytes, file: object) -> Beside:
-    fields = envelope.unseal(envelope.AMENDMENT_MAGIC, data, file)
-    with envelope.parsing(file):
-        return parse_beside(fields["beside"])
+    @classmethod
+    def parse(cls, data: bytes, file: object) -> "Amendment":
+        fields = envelope.unseal(envelope.AMENDMENT_MAGIC, data, file)
+        with envelope.parsing(file):
+            beside = parse_beside(fields["beside"])
+            return cls(beside, beside.keys() & set(typed(fields.get("exported", ()), tuple)))
+
+    def without_the_export(self) -> Beside:
+        return {name: each for name, each in self.beside.items() if name not in self.exported}

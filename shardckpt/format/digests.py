@@ -6,6 +6,7 @@ import xxhash
 
 ALGORITHM = "xxh3-128"
 DIGEST_BYTES = 16
+new_hash = xxhash.xxh3_128
 
 
 def digest(*parts: bytes | bytearray | memoryview) -> bytes:
@@ -15,7 +16,7 @@ def digest(*parts: bytes | bytearray | memoryview) -> bytes:
 def digest_of_each(parts: Iterable[bytes | bytearray | memoryview]) -> bytes:
     """Of the parts one after another."""
     # update() releases the GIL in every xxhash version; the one-shot functions do not.
-    state = xxhash.xxh3_128()
+    state = new_hash()
     for part in parts:
         state.update(part)
     return state.digest()
@@ -26,7 +27,7 @@ class ChunkHashes:
 
     def __init__(self, lengths: Iterable[int]) -> None:
         self.found: list[bytes] = []
-        self._lengths, self._state = iter(lengths), xxhash.xxh3_128()
+        self._lengths, self._state = iter(lengths), new_hash()
         self._left = next(self._lengths, 0)
 
     def take(self, part: memoryview) -> None:

@@ -28,7 +28,7 @@ def pack(value: Any) -> bytes:
     return msgpack.packb(value)
 
 
-def unpack(data: bytes) -> Any:
+def unpack(data: bytes | bytearray) -> Any:
     return msgpack.unpackb(data, use_list=False, max_ext_len=0)
 
 

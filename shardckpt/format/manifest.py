@@ -7,7 +7,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from shardckpt.errors import DamagedError, UnsupportedError
-from shardckpt.format import copies, envelope, limits, names
+from shardckpt.format import bulk, copies, envelope, limits, names
 from shardckpt.format.beside import Beside, parse_beside
 from shardckpt.format.boxes import Box, Shape, checked_shape, tiles, whole
 from shardckpt.format.digests import ALGORITHM, digest
@@ -17,7 +17,7 @@ from shardckpt.format.values import Path, decode
 from shardckpt.text import some_of
 
 COMPRESSION = "zstd-planes"
-FEATURES = frozenset((COMPRESSION, copies.FEATURE))
+FEATURES = frozenset((COMPRESSION, copies.FEATURE, bulk.FEATURE))
 TRAINABLE_ONLY = "trainable-only"
 SALVAGED = "salvaged"
 MODULE = "module"

@@ -1,7 +1,7 @@
 """The closed, tagged codec for a checkpoint's tree."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -39,9 +39,10 @@ class Tagged:
 
 PER_RANK = Tagged("per-rank", None)  # in the place of a value that no rank shares
 OMITTED = "omitted"
+PACKED = "packed"
 KINDS = frozenset(
     ("per-rank", OMITTED, "dtype", "device", "size", "ndarray", "npscalar", "path", "namespace")
-    + ("sparse", "quantized", "subclass", "object")
+    + ("sparse", "quantized", "subclass", "object", PACKED)
 )
 MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "odict", Counter: "counter"}
 SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", set: "set", frozenset: "frozenset"}
@@ -76,11 +77,13 @@ def encode(value: Any, number_of: Callable[[Any, Path], int], path: Path = (), d
             return ("defaultdict", getattr(value.default_factory, "__name__", None), *items[1:])
         return items
     if kind is list or kind is tuple or kind is deque:
-        items = [
-            item if type(item) is str and item.isascii() else encode(item, number_of, (*path, at), depth)
-            for at, item in enumerate(value)
-        ]
-        return ("deque", value.maxlen, *items) if kind is deque else (SEQUENCES[kind], *items)
+        encoded = value
+        if not _stand_for_themselves(value):
+            encoded = [
+                item if type(item) is str and item.isascii() else encode(item, number_of, (*path, at), depth)
+                for at, item in enumerate(value)
+            ]
+        return ("deque", value.maxlen, *encoded) if kind is deque else (SEQUENCES[kind], *encoded)
     if kind is set or kind is frozenset:
         # Sorted, so that equal sets encode alike in every process.
         return (SEQUENCES[kind], *sorted((encode(item, _no_tensor_keys, path, depth) for item in value), key=repr))
@@ -96,6 +99,14 @@ def encode(value: Any, number_of: Callable[[Any, Path], int], path: Path = (), d
         f"Cannot save {shown(path)}: {kind.__module__}.{kind.__qualname__} is not a supported type. "
         "Turn it into plain values, or give it state_dict() and load_state_dict()."
     )
+
+
+def _stand_for_themselves(items: Any) -> bool:
+    """A quick way through long lists of numbers."""
+    kinds = set(map(type, items))
+    if int in kinds and kinds <= {int, bool}:
+        return -(1 << 63) <= min(items) and max(items) < 1 << 64
+    return kinds <= {type(None), bool, float, bytes}
 
 
 def check_depth(depth: int, path: Path) -> None:
@@ -117,7 +128,9 @@ def decode(data: Any, tensor_at: Callable[[int], Any], depth: int = 0) -> Any:
     if tag == "int":
         return int.from_bytes(typed(data[1], bytes), "little", signed=True)
     check_depth(depth, ())
-    items = [decode(item, tensor_at, depth + 1) for item in data[1:]]
+    items = data[1:]
+    if not SCALARS.issuperset(map(type, items)):
+        items = [item if type(item) in SCALARS else decode(item, tensor_at, depth + 1) for item in items]
     kind = _BY_TAG.get(tag)
     if kind in MAPPINGS:
         return kind(_pairs(items))
@@ -138,5 +151,5 @@ def decode(data: Any, tensor_at: Callable[[int], Any], depth: int = 0) -> Any:
     raise ValueError(f"unknown tag {tag!r}")
 
 
-def _pairs(items: list[Any]) -> dict[Any, Any]:
+def _pairs(items: Sequence[Any]) -> dict[Any, Any]:
     return dict(zip(items[::2], items[1::2], strict=True))

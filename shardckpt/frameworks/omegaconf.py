@@ -15,6 +15,12 @@ def contents(config: Any, enum_to_str: bool = False) -> Any:
     return sys.modules["omegaconf"].OmegaConf.to_container(config, enum_to_str=enum_to_str)
 
 
+def config_of(contents: Any) -> Any:
+    from omegaconf import OmegaConf
+
+    return OmegaConf.create(contents)
+
+
 def config_like(config: Any, contents: Any) -> Any:
     library = sys.modules["omegaconf"].OmegaConf
     new = library.create(contents)

@@ -8,7 +8,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 import shardckpt
 from shardckpt.api.runs import delete_run
-from shardckpt.integrations.lightning_checks import refuse_unused_hyperparameters, refuse_uploads
+from shardckpt.integrations.lightning_checks import refuse_uploads
 from shardckpt.integrations.lightning_folders import (
     Saves,
     is_folder,
@@ -16,9 +16,12 @@ from shardckpt.integrations.lightning_folders import (
     staging_for,
     with_plain_hyperparameters,
 )
+from shardckpt.integrations.lightning_loading import read_checkpoint, teach_lightning
 from shardckpt.storage.location import PathLike
 
 __all__ = ["CheckpointIO"]
+
+teach_lightning()
 
 
 class CheckpointIO(TorchCheckpointIO):
@@ -41,9 +44,7 @@ class CheckpointIO(TorchCheckpointIO):
 
     def load_checkpoint(self, path: PathLike, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if is_folder(folder := self._saves.with_options(path)):
-            checkpoint = shardckpt.read(folder)
-            refuse_unused_hyperparameters(checkpoint, path)
-            return checkpoint
+            return read_checkpoint(folder)
         return super().load_checkpoint(path, *args, **kwargs)
 
     def remove_checkpoint(self, path: PathLike) -> None:

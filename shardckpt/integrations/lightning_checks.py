@@ -1,11 +1,9 @@
 """Raises where Lightning looks for a checkpoint file, finds our folder, and would go on without a word."""
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
-from shardckpt.errors import MismatchError, UsageError
-from shardckpt.integrations.lightning_folders import with_plain_hyperparameters
+from shardckpt.errors import UsageError
 from shardckpt.state.pytorch import is_instance
 from shardckpt.text import some_of
 
@@ -26,23 +24,4 @@ def refuse_uploads() -> None:
         raise UsageError(
             f"{some_of(uploading)} uploads only checkpoints that are files, so it would upload none of these. Turn "
             "log_model off. `shardckpt convert NAME.ckpt plain.ckpt` makes a file of one."
-        )
-
-
-def refuse_unused_hyperparameters(checkpoint: Mapping[str, Any], path: object) -> None:
-    """From a file, LightningCLI would have built the model with the saved ones."""
-    if (cli := _caller("lightning.pytorch.cli", "LightningCLI")) is None:
-        return
-    live = with_plain_hyperparameters({"hyper_parameters": cli.model.hparams})["hyper_parameters"]
-    saved = checkpoint.get("hyper_parameters", {})
-    changed = [
-        f"{name}={value!r}"
-        for name, value in saved.items()
-        if name in live and not str(name).startswith("_") and repr(live[name]) != repr(value)
-    ]
-    if changed:
-        raise MismatchError(
-            f"{path} was saved with {some_of(changed)}, and the model has other values: LightningCLI takes "
-            "hyperparameters only from a file. Pass the run's --config, or run `shardckpt convert NAME.ckpt "
-            "plain.ckpt` and pass that."
         )

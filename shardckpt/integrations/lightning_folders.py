@@ -7,13 +7,15 @@ from typing import Any
 from shardckpt.arguments import checked_save_options
 from shardckpt.errors import UsageError
 from shardckpt.format.digests import digest
+from shardckpt.format.trees import lookup, replaced
+from shardckpt.format.values import Path
 from shardckpt.frameworks import omegaconf
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 from shardckpt.storage.urls import with_options
 
-_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
-_THEIR_CLASSES = ("hparams_type", "datamodule_hparams_type")
+_THEIR_CLASSES = {"hyper_parameters": "hparams_type", "datamodule_hyper_parameters": "datamodule_hparams_type"}
+_CONFIGS = "omegaconf_paths"
 
 
 class Saves:
@@ -63,15 +65,23 @@ def is_folder(path: PathLike) -> bool:
 
 
 def with_plain_hyperparameters(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _plain(value) if key in _HYPERPARAMETERS else value
-        for key, value in checkpoint.items()
-        if key not in _THEIR_CLASSES
-    }
+    """Hydra's configs and Lightning's attribute dicts as the dicts that they stand for. It notes where configs were."""
+    configs: list[Path] = []
+
+    def plain(value: Any, path: Path) -> Any:
+        if omegaconf.is_config(value):
+            configs.append(path)
+            return omegaconf.contents(value, enum_to_str=True)
+        return {key: plain(item, (*path, key)) for key, item in value.items()} if isinstance(value, Mapping) else value
+
+    kept = {key: value for key, value in checkpoint.items() if key not in _THEIR_CLASSES.values()}
+    kept |= {key: plain(kept[key], (key,)) for key in _THEIR_CLASSES if key in kept}
+    return {**kept, _CONFIGS: configs} if configs else kept
 
 
-def _plain(value: Any) -> Any:
-    """Hydra's configs and Lightning's attribute dicts as the dicts that they stand for."""
-    if omegaconf.is_config(value):
-        return omegaconf.contents(value, enum_to_str=True)
-    return {key: _plain(item) for key, item in value.items()} if isinstance(value, Mapping) else value
+def with_configs_restored(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    for path in checkpoint.pop(_CONFIGS, ()):
+        checkpoint = replaced(checkpoint, {path: omegaconf.config_of(lookup(checkpoint, path))})
+        if len(path) == 1:
+            checkpoint[_THEIR_CLASSES[path[0]]] = type(checkpoint[path[0]])
+    return checkpoint

@@ -21,6 +21,7 @@ from shardckpt.integrations.dcp import Reader
 from shardckpt.integrations.dcp.reader import holds_a_run
 from shardckpt.integrations.dcp.whole_values import WithWholeValues, load_whole_values
 from shardckpt.integrations.dcp.writer import FrameworkWriter
+from shardckpt.integrations.lightning_loading import read_checkpoint, teach_lightning
 from shardckpt.storage.explain import explaining
 from shardckpt.storage.location import PathLike, locate
 
@@ -31,6 +32,8 @@ _STOCK_MARKS = ("meta.pt", "latest")  # of a sharded checkpoint, and of DeepSpee
 _STOCK_FILES = (*_STOCK_MARKS, ".metadata", "*.distcp", "zero_to_*.py")
 _STOCK_TAG = "checkpoint"  # the folder that Lightning has DeepSpeed write
 _TRAINER = "lightning"  # beside DeepSpeed's entries
+
+teach_lightning()
 
 
 def _is_lightnings_own(path: PathLike) -> bool:
@@ -151,4 +154,4 @@ class DeepSpeedStrategy(_Storing, strategies.DeepSpeedStrategy):
     def _read(self, path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
         strict = self.lightning_module.strict_loading
         loaded = shardckpt.load(self.deepspeed_engine, path, strict=strict, check_first=not self._is_fitting)
-        return shardckpt.read(loaded.path, keys=[_TRAINER])[_TRAINER]
+        return lightning_folders.with_configs_restored(read_checkpoint(loaded.path, [_TRAINER])[_TRAINER])

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from shardckpt.checkpoint.opened import IncompleteFileError, OpenCheckpoint
+from shardckpt.checkpoint.unpacking import Wants
 from shardckpt.checkpoint.view import Reader, View
 from shardckpt.errors import DamagedError
 from shardckpt.format import names
@@ -65,13 +66,17 @@ def follow(team: Team, leader: Leader, follower: Follower) -> Restore | None:
     return order if isinstance(order, Restore) else None
 
 
-def viewed(order: Prepare, options: ReadOptions, reader: Reader, workspace: Workspace) -> View:
+def viewed(
+    order: Prepare, options: ReadOptions, reader: Reader, workspace: Workspace, wants: Wants = lambda _: True
+) -> View:
     place = options.places[order.place]
     assert place
     folder = place / order.name if order.name else place
     folder.learn_holders(order.holders or {})
     checkpoint = OpenCheckpoint(folder, Manifest.parse(order.manifest, folder / names.MANIFEST), workspace)
-    return View(checkpoint, reader._replace(chosen=options.rank, split_otherwise=frozenset(order.split_otherwise)))
+    return View(
+        checkpoint, reader._replace(chosen=options.rank, split_otherwise=frozenset(order.split_otherwise)), wants=wants
+    )
 
 
 def _unless_damaged(step: Callable[[], T]) -> T | Damaged:

@@ -105,7 +105,7 @@ class Loader:
     def prepare(self, order: Prepare) -> Prepared:
         options, team = self._options, self._team
         self._discard_plan()  # that of a damaged checkpoint, whose new tensors would be held beside this one's
-        view = viewed(order, options, Reader(team.rank, team.size), self._workspace)
+        view = viewed(order, options, Reader(team.rank, team.size), self._workspace, self._may_want)
         self._plan = plan = LoadPlan(self._target, view, options)
         plan_load(plan, is_one_of_several=team.size > 1)
         self._generators = _generators_for(team, view.checkpoint) if options.resuming else None
@@ -118,6 +118,9 @@ class Loader:
         if order.may_share:
             return replace(plan.report(), needs=needs_of(by_kind(plan.reads.requests)))
         return self._locate(plan.reads.requests)
+
+    def _may_want(self, path: values.Path) -> bool:
+        return bool(self._options.rename) or not path or path[0] in self._target.keys
 
     def share(self, order: Share) -> Prepared:
         self._relay = Relay(self._team, self._plan.reads.requests, order.circles)

@@ -1,5 +1,6 @@
 """Reads a saved tree into new, whole tensors."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from shardckpt.errors import UsageError
 from shardckpt.format.boxes import whole
 from shardckpt.format.trees import ABSENT, leaves_through_records, map_leaves, tensors_in, without
 from shardckpt.format.values import Path, Tagged
-from shardckpt.host.tensors import FLOATS, Request, allocate, float_name
+from shardckpt.host.tensors import Request, allocate, float_name
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.loading.match.reviving import Reviver
 from shardckpt.loading.match.walk import revived
@@ -19,7 +20,7 @@ from shardckpt.run.verify import reasons_lost
 from shardckpt.shards.reading.reader import Damage
 from shardckpt.shards.reading.scatter import Scatter
 from shardckpt.shards.reading.stored import StoredTensor
-from shardckpt.state.framework import Frameworks
+from shardckpt.state.quantized import is_castable
 from shardckpt.state.saved_trees import attach_module_versions
 from shardckpt.state.values.leaves import untag
 from shardckpt.text import log, shown, some_of
@@ -28,6 +29,7 @@ from shardckpt.text import log, shown, some_of
 class Placing(NamedTuple):
     dtype: str | None
     device: torch.device
+    kept: Collection[int] = ()  # ids of the stored tensors that keep their dtype
 
     @classmethod
     def checked(cls, dtype: object, device: Any) -> "Placing":
@@ -41,7 +43,12 @@ class Placing(NamedTuple):
 
     def new_tensor(self, stored: StoredTensor, path: Path) -> torch.Tensor:
         """An optimizer's `step` is a count, which a narrow float cannot hold."""
-        is_cast = self.dtype and stored.dtype in FLOATS and path[-3::2] != ("state", "step")
+        is_cast = (
+            self.dtype
+            and is_castable(stored.dtype)
+            and id(stored) not in self.kept
+            and path[-3::2] != ("state", "step")
+        )
         return allocate(self.dtype if self.dtype and is_cast else stored.dtype, stored.shape, self.device)
 
 
@@ -51,7 +58,7 @@ def materialize(
     placing: Placing,
     skip_damaged: bool,
     progress: ProgressCallback | None,
-    frameworks: Frameworks,
+    reviver: Reviver,
 ) -> Any:
     named = list(tensors_in(tree))
     stored = {id(tensor): tensor for _, tensor in named if not (skip_damaged and reasons_lost(tensor, []))}
@@ -73,9 +80,7 @@ def materialize(
     tree = map_leaves(tree, lambda leaf, _: requests[id(leaf)].out if isinstance(leaf, StoredTensor) else leaf)
     if placing.device.type != "cpu":
         tree = map_leaves(tree, partial(_on_device, placing.device))
-    reviver = Reviver(frameworks)
     tree = revived(tree, ABSENT, (), reviver)
-    reviver.warn_of_inert_objects()
     attach_module_versions(tree, checkpoint.roles)
     return tree
 

@@ -2,15 +2,16 @@
 
 They lie in the run's folder, and belong to its newest checkpoint. A copy that cannot put them there has them inside
 its own folder. The manifest has their digests, and an amendment replaces those where files are written later.
+An export is those of the files that only repeat the weights for other programs, so the checkpoint can do without it.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from shardckpt.checkpoint.opened import read_metadata
 from shardckpt.errors import DamagedError
 from shardckpt.format import names
-from shardckpt.format.beside import Beside, amendment_bytes, parse_amendment, stays_inside
+from shardckpt.format.beside import Amendment, Beside, stays_inside
 from shardckpt.format.digests import digest_of_each
 from shardckpt.run.folders import Committed
 from shardckpt.run.listing import Run
@@ -48,15 +49,21 @@ def files_of(folder: Committed) -> dict[str, Location]:
         found = list(files_below(root))
     else:
         found = list(MEGATRON_FILES) if all((root / name).stat() for name in MEGATRON_FILES) else []
-        found += [name for name in table_of(folder) if (root / name).stat()]
+        found += [name for name in _record_of(folder).beside if (root / name).stat()]
     return {name: root / name for name in found} if found and _is_newest(folder) else {}
 
 
-def table_of(folder: Committed) -> Beside:
+def _record_of(folder: Committed) -> Amendment:
     file = folder.location / names.AMENDMENT
     if (entry := file.stat()) is None:
-        return folder.manifest().beside
-    return parse_amendment(read_metadata(file, entry.size), file) if entry.size else {}
+        return Amendment(folder.manifest().beside)
+    return Amendment.parse(read_metadata(file, entry.size), file) if entry.size else Amendment({})
+
+
+def export_of(folder: Committed) -> Collection[str]:
+    with suppress(DamagedError):  # which `problems` reports
+        return _record_of(folder).exported
+    return ()
 
 
 def size_and_digest(file: Location) -> tuple[int, bytes]:
@@ -75,13 +82,14 @@ def size_and_digest(file: Location) -> tuple[int, bytes]:
     return file.reading(hashed)
 
 
-def problems(folder: Committed, root: Location | None = None) -> list[str]:
+def problems(folder: Committed, root: Location | None = None, with_export: bool = True) -> list[str]:
     """`root` is where a framework reads them, if that may not be where they are."""
     root = root or root_of(folder)
     try:
-        table = table_of(folder)
+        record = _record_of(folder)
     except DamagedError as error:
         return [str(error)]
+    table = record.beside if with_export else record.without_the_export()
     found = [problem for name, wanted in table.items() if (problem := _problem(folder, root, name, wanted))]
     if found and root.parent != folder.location and not _is_newest(folder):
         return []
@@ -89,8 +97,8 @@ def problems(folder: Committed, root: Location | None = None) -> list[str]:
     return [f"{problem} {way_on}" for problem in found]
 
 
-def require_intact(folder: Committed, root: Location | None = None) -> None:
-    if found := problems(folder, root):
+def require_intact(folder: Committed, root: Location | None = None, with_export: bool = True) -> None:
+    if found := problems(folder, root, with_export):
         raise DamagedError(found[0])
 
 
@@ -114,6 +122,11 @@ class Digests:
 
     def __init__(self) -> None:
         self._known: dict[Location, tuple[Entry, tuple[int, bytes]]] = {}
+
+    def note(self, file: Location, size_and_digest: tuple[int, bytes]) -> None:
+        """For a durable file that was hashed as it was written."""
+        if entry := file.stat():
+            self._known[file] = entry, size_and_digest
 
     def of(self, root: Location, paths: Iterable[str]) -> Beside:
         """Of those that exist. They are durable on return, or a power cut would turn them into damage."""
@@ -141,8 +154,18 @@ def _folders_above(root: Location, path: str) -> Iterator[Location]:
     yield root
 
 
-def amend(checkpoint: Location, table: Beside) -> None:
+def amend(checkpoint: Location, amendment: Amendment) -> None:
     file = checkpoint / names.AMENDMENT
     file.remove()
-    file.write(amendment_bytes(table))
+    file.write(amendment.to_bytes())
     checkpoint.sync()
+
+
+def drop_export(folder: Committed) -> None:
+    """It works on a full disk, so the amendment goes first and is written last."""
+    record, root = _record_of(folder), root_of(folder)
+    (folder.location / names.AMENDMENT).remove()
+    folder.location.sync()
+    for name in sorted(record.exported, key=lambda name: not name.endswith(".json")):  # an index before its files
+        (root / name).remove()
+    amend(folder.location, Amendment(record.without_the_export()))

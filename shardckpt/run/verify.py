@@ -86,6 +86,7 @@ def findings_in(
     workspace: Workspace,
     progress: ProgressCallback | None = None,
     check_stock: StockCheck | None = None,
+    with_export: bool = True,
 ) -> list[Finding]:
     try:
         if check_stock and isinstance(folder, Stock):
@@ -93,7 +94,7 @@ def findings_in(
         else:
             problems = _problems(folder.open(workspace), progress, folder.parts.elsewhere)
             problems.update(dict.fromkeys(filter(None, [folder.parts.problem]), ()))
-            problems.update(dict.fromkeys(beside.problems(folder), ()))
+            problems.update(dict.fromkeys(beside.problems(folder, with_export=with_export), ()))
             problems.update(
                 dict.fromkeys(filter(None, later_metrics.read_all(folder.location, folder.entries)[1:]), ())
             )

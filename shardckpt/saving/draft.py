@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from shardckpt.checkpoint.opened import OpenCheckpoint
-from shardckpt.format import copies
+from shardckpt.format import bulk, copies
 from shardckpt.format.beside import Beside
 from shardckpt.format.index import ShardRecord
 from shardckpt.format.manifest import COMPRESSION, Manifest, Metrics
@@ -55,7 +55,11 @@ class ManifestFacts(NamedTuple):
     contents: bytes
 
     def manifest(self, outcome: Outcome) -> bytes:
-        features = {COMPRESSION: self.is_compressed, copies.FEATURE: self.has_copies}
+        features = {
+            COMPRESSION: self.is_compressed,
+            copies.FEATURE: self.has_copies,
+            bulk.FEATURE: bulk.is_named_in(self.contents),
+        }
         return Manifest(
             run=outcome.identity.run,
             sequence=outcome.identity.sequence,

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from shardckpt.errors import UnsupportedError
+from shardckpt.format.bulk import with_bulk_packed
 from shardckpt.format.copies import BUFFERS, WEIGHTS
 from shardckpt.format.manifest import MODULE, Role
 from shardckpt.format.trees import fields_of, tensors_in, with_branches
@@ -36,7 +37,7 @@ class Capture:
         self._values = Holder(self._ties, Holders())
         self._buffers = Holder(self._ties, Holders(BUFFERS))
         self._holders: dict[tuple[int | None, Pace | None], Holder] = {}
-        self.tree = self.walk(target.root, ())
+        self.tree = with_bulk_packed(self.walk(target.root, ()), self._hold_bytes, self.roles)
         # Last, because a state_dict() call may draw random numbers.
         self.generators = self.walk(generators.capture_globals(), ("generators", None))
 
@@ -63,6 +64,9 @@ class Capture:
         if optimizer := self.target.optimizer_at(node, path):
             return optimizer.captured(self, self.target.parameter_keys(optimizer.parameters_by_group()), path)
         return self._object(node, path, depth)
+
+    def _hold_bytes(self, data: bytearray, path: Path) -> Any:
+        return self._values.hold(torch.frombuffer(data, dtype=torch.uint8), path)
 
     def _shell(self, branch: Any, path: Path) -> Tree:
         """A saved branch of the same type, whose entries are yet to be replaced."""

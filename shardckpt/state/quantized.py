@@ -4,6 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from shardckpt.format.trees import branches, is_branch
+from shardckpt.host.tensors import FLOATS
+
 _SCALE = re.compile(r"scale|absmax|\bSCB\b")
 
 
@@ -20,6 +23,31 @@ def quantized_names(entries: Mapping[Any, Any]) -> set[str]:
         elif last.endswith("zero_point") or _are_codes(last, dtype):
             layers.add(layer)
     return {name for name in names if name.rpartition(".")[0] in layers and name.rpartition(".")[2] != "bias"}
+
+
+def names_that_keep_their_dtype(entries: Mapping[Any, Any]) -> set[str]:
+    """In a cast, the parts of quantized layers. An fp8 tensor without scales stands for itself, and is cast."""
+    quantized = quantized_names(entries)
+    with_scales = scales_by_codes(entries) if quantized else {}
+    layers = {
+        name.rpartition(".")[0] for name in quantized if name in with_scales or not _is_plain(name, entries[name])
+    }
+    return {name for name in quantized if name.rpartition(".")[0] in layers}
+
+
+def tensors_that_keep_their_dtype(node: Any) -> set[int]:
+    """By id, in a whole saved tree. A part of it may have the codes and not their scales."""
+    entries = dict(branches(node))
+    found = {id(entries[name]) for name in names_that_keep_their_dtype(entries)}
+    return found.union(*(tensors_that_keep_their_dtype(item) for item in entries.values() if is_branch(item)))
+
+
+def is_castable(dtype: str) -> bool:
+    return dtype in FLOATS or dtype.startswith("float8")
+
+
+def _is_plain(name: str, value: Any) -> bool:
+    return is_castable(dtype_name(value)) and not name.endswith("zero_point") and ".weight." not in name
 
 
 def scales_by_codes(entries: Mapping[Any, Any]) -> dict[str, list[str]]:

@@ -20,7 +20,7 @@ from shardckpt.cli.inspect import describe
 from shardckpt.storage.location import locate
 
 
-def test_accelerates_optimizer_and_scheduler_are_read_and_the_rest_listed(tmp_path, run):
+def test_accelerates_files_are_all_read(tmp_path, run):
     accelerate = pytest.importorskip("accelerate")
     state = training_state()
     state["scheduler"] = torch.optim.lr_scheduler.StepLR(state["optimizer"], 1)
@@ -31,8 +31,9 @@ def test_accelerates_optimizer_and_scheduler_are_read_and_the_rest_listed(tmp_pa
     )
     accelerate.PartialState(cpu=True)
     accelerate.checkpointing.save_accelerator_state(tmp_path, models, optimizers, schedulers, [], 0, 0)
-    assert shardckpt.convert(tmp_path, run).left_out == ("model_1.safetensors", "random_states_0.pkl")
-    assert_same(shardckpt.read(run), state_dicts(state))
+    assert shardckpt.convert(tmp_path, run).left_out == ()
+    more = {"model_1": frozen(network(1)), "accelerator": {"step": 0, "loaders": []}}
+    assert_same(shardckpt.read(run), {**state_dicts(state), **more})
 
 
 def test_megatrons_common_file_is_read_and_its_moments_are_no_weights(tmp_path, run):

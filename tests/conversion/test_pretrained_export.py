@@ -160,9 +160,11 @@ def test_code_that_a_config_names_is_never_run(tmp_path, stock, out, caplog, mon
     for name, is_checked in (("MixtralForCausalLM", True), ("Own", False), ("pipeline", False)):
         caplog.clear()
         (stock / "config.json").write_text(json.dumps({**config, "architectures": [name]}))
-        assert shardckpt.convert(stock, out, to="hf", force=True).left_out == ("own.py",)
+        assert shardckpt.convert(stock, out, to="hf", force=True).left_out == ()
         assert_same(saved_weights(out), saved_weights(stock))
-        assert "Copy own.py" in caplog.text and ("names were not checked" in caplog.text) != is_checked
+        assert (out / "own.py").exists() and ("names were not checked" in caplog.text) != is_checked
+    (stock / "own.py").unlink()
+    assert shardckpt.convert(stock, out, to="hf", force=True).left_out == ("own.py",) and "Copy own.py" in caplog.text
 
 
 def test_without_transformers_it_says_what_was_not_checked(tmp_path, out, caplog, monkeypatch):

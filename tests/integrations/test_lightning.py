@@ -1,6 +1,7 @@
 """Real training with Lightning's Trainer and ModelCheckpoint."""
 
 import contextlib
+import dataclasses
 import inspect
 from pathlib import Path
 
@@ -127,18 +128,47 @@ class ModelWithData(Model):
         return torch.utils.data.DataLoader(DATA, 8)
 
 
-def test_lightning_cli_refuses_hyperparameters_that_it_has_not_taken(run, monkeypatch):
+def test_lightning_cli_takes_the_hyperparameters_as_from_its_own_file(run, monkeypatch):
     from lightning.pytorch.cli import LightningCLI
 
-    def fit_by_cli(*arguments):
-        defaults = {"plugins": [CheckpointIO()], "logger": False, "accelerator": "cpu", "max_epochs": 1}
-        defaults["default_root_dir"] = str(run)
+    def fit_by_cli(ours, *arguments):
+        defaults = {"plugins": [CheckpointIO()] * ours, "logger": False, "accelerator": "cpu", "max_epochs": 1}
+        defaults["default_root_dir"] = str(run / str(ours))
         return LightningCLI(
             ModelWithData, trainer_defaults=defaults, save_config_callback=None, args=["fit", *arguments]
         )
 
     monkeypatch.setattr("sys.argv", ["train.py"])
-    path = fit_by_cli("--model.rate=0.5").trainer.checkpoint_callback.best_model_path
-    fit_by_cli("--model.rate=0.5", "--ckpt_path", path)
-    with pytest.raises(shardckpt.MismatchError, match="was saved with rate=0.5"):
-        fit_by_cli("--ckpt_path", path)
+    rates = {}
+    for ours in (False, True):
+        path = fit_by_cli(ours, "--model.rate=0.5").trainer.checkpoint_callback.best_model_path
+        rates[ours] = fit_by_cli(ours, "--ckpt_path", path).model.hparams.rate
+    assert rates[True] == rates[False] == (0.5 if hasattr(LightningCLI, "_parse_ckpt_path") else 0.01)
+
+
+@dataclasses.dataclass
+class Sizes:
+    widths: tuple = (6, 5)
+
+
+def test_load_from_checkpoint_opens_the_folder(run, tmp_path):
+    omegaconf = pytest.importorskip("omegaconf")
+    for at, config in enumerate((Sizes((1, 2)), omegaconf.OmegaConf.create({"sizes": [1, 2]}))):
+        weights = fit(run / str(at), 1, config=config)
+        model = Model.load_from_checkpoint(run / f"{at}/last.ckpt", map_location="cpu", rate=0.3)
+        assert_same(frozen(model), weights)
+        assert (type(model.hparams.config), model.hparams.config, model.hparams.rate) == (type(config), config, 0.3)
+    with pytest.raises(shardckpt.UnsupportedError, match="hyper_parameters.config was a module or another object"):
+        shardckpt.convert(run / "0/last.ckpt", tmp_path / "plain.ckpt")
+    fit(tmp_path / "stock", 1, ours=False)
+    assert Model.load_from_checkpoint(tmp_path / "stock/last.ckpt").hparams.rate == 0.01
+
+
+def test_load_from_checkpoint_asks_for_what_it_cannot_rebuild(run, monkeypatch):
+    for at, config in enumerate((torch.nn.Linear(1, 1), Sizes())):
+        fit(run / str(at), 1, config=config)
+    monkeypatch.delitem(globals(), "Sizes")
+    for at in range(2):
+        with pytest.raises(shardckpt.MismatchError, match="Pass config= to load_from_checkpoint"):
+            Model.load_from_checkpoint(run / f"{at}/last.ckpt")
+        assert Model.load_from_checkpoint(run / f"{at}/last.ckpt", config=7).hparams.config == 7

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 from support.files import flip, names, shards
-from support.language_models import logits
+from support.language_models import logits, saved_weights
 from support.ranks import in_new_process, on_ranks
 from support.trees import assert_same
 
@@ -132,6 +132,10 @@ DISTRIBUTED = {
 def test_many_ranks_resume_exactly_and_at_another_world_size(tmp_path, run, name):
     function, options = DISTRIBUTED[name]
     unbroken = on_ranks(2, function, run, None, options)[0]
+    exported = saved_weights(run / "checkpoint-8")
+    trained = {key.replace(".default", ""): value for key, value in unbroken[0].items()}
+    assert_same(exported, {key: trained[key] for key in exported})
+    assert len(exported) == len(trained)
     assert_same(on_ranks(2, function, tmp_path / "same", str(run / "checkpoint-4"), options)[0], unbroken)
     if name in (
         "fsdp1",
@@ -197,4 +201,4 @@ def test_a_rerun_replaces_stock_files_and_rotation_spares_pins(run):
     shardckpt.pin(run / "checkpoint-2")
     train(run, str(run / "checkpoint-2"), save_total_limit=1)
     assert names(run) == ["checkpoint-2", "checkpoint-8"]
-    assert not list(run.glob("*/*.safetensors")) and not list(run.glob("*/optimizer.pt"))
+    assert len(list(run.glob("*/exported"))) == 2 and not list(run.glob("*/optimizer.pt"))

@@ -19,7 +19,7 @@ from support.trainers import Trainer, TrainerMixin, build, damage, train, weight
 
 pytestmark = pytest.mark.oldest
 BEST_IS_FIRST = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss", "greater_is_better": True}
-LARGE = {"model.safetensors", "adapter_model.safetensors", "optimizer.pt", "scheduler.pt", "rng_state.pth"}
+LARGE = {"optimizer.pt", "scheduler.pt", "rng_state.pth"}
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_a_subclass_resumes_a_folder_without_its_files(run, unbroken, caplog):
     for file in (run / "checkpoint-4").iterdir():
         if file.is_file() and file.name != "trainer_state.json":
             file.unlink()
-    (run / "checkpoint-4/step-00000004/amendment").touch()  # nor did it record their digests
+    (run / "checkpoint-4/step-00000004/amendment").write_bytes(b"")  # nor did it record their digests
     assert_same(train(run, True, kind=OurCounting), unbroken)
     assert "finds no state of its own" in caplog.text
 
@@ -111,7 +111,7 @@ def test_a_checkpoint_has_the_small_files_of_the_stock_one(tmp_path, lora):
     for kind, folder in ((transformers.Trainer, "stock"), (Trainer, "ours")):
         train(tmp_path / folder, kind=kind, stop=2, lora=lora, own={"processing_class": transformers.ByT5Tokenizer()})
     stock, ours = (tmp_path / folder / "checkpoint-2" for folder in ("stock", "ours"))
-    assert set(names(ours)) == set(names(stock)) - LARGE | {"step-00000002"}
+    assert set(names(ours)) == set(names(stock)) - LARGE | {"step-00000002", "exported"}
     for file in stock.glob("*.json"):
         assert json.loads(file.read_bytes()) == json.loads((ours / file.name).read_bytes()), file.name
 
@@ -239,7 +239,13 @@ def test_a_plain_module_has_its_small_files_too(run, caplog):
             return {"loss": super().forward(input_ids).square().mean()}
 
     train(run, model=Plain(50, 2), stop=2)
-    assert names(run / "checkpoint-2") == ["step-00000002", "trainer_state.json", "training_args.bin"]
+    assert names(run / "checkpoint-2") == [
+        "exported",
+        "model.safetensors",
+        "step-00000002",
+        "trainer_state.json",
+        "training_args.bin",
+    ]
 
 
 def test_a_subclass_whose_hooks_would_lie_behind_our_trainer_is_refused():
@@ -272,7 +278,7 @@ def test_a_full_disk_makes_room_within_the_limit(disk, async_save):
     trainer.add_callback(FillingUp())
     trainer.train()
     assert names(disk / "out") == ["checkpoint-10", "checkpoint-6", "checkpoint-8"] and shardckpt.verify(disk / "out")
-    assert names(disk / "out/checkpoint-10")[:2] == names(disk / "out/checkpoint-8")[:2]
+    assert {"config.json", "generation_config.json"} <= set(names(disk / "out/checkpoint-10"))
 
 
 @pytest.mark.parametrize("async_save", [False, True])

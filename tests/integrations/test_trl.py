@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from support.files import names
-from support.language_models import tiny_gpt2
+from support.language_models import saved_weights, tiny_gpt2
 from support.ranks import on_ranks
 from support.trees import assert_same
 
@@ -46,3 +46,4 @@ def test_a_fine_tune_with_trl_is_killed_and_resumed(run, tmp_path):
     assert shardckpt.checkpoints(run)[-1].step in (2, 4)
     assert_same(on_ranks(0, fine_tune, run, True), on_ranks(0, fine_tune, tmp_path / "stock", False))
     assert names(run) == ["README.md", "checkpoint-6", "checkpoint-8"]  # the first is by trl's own hook
+    assert_same(saved_weights(run / "checkpoint-8"), saved_weights(tmp_path / "stock/checkpoint-8"))

@@ -54,6 +54,8 @@ def decode(value, tensors):
         return MAPPINGS[tag](dict(zip(items[::2], items[1::2], strict=True)))
     if tag in CONTAINERS:
         return CONTAINERS[tag](items)
+    if tag == "packed":
+        return decode(msgpack.unpackb(items[0].numpy().tobytes()), tensors)
     if tag == "tensor":
         return tensors[items[0]]
     return int.from_bytes(items[0], "little", signed=True) if tag == "int" else (tag, *items)
@@ -63,7 +65,7 @@ def read(folder):
     """The shared tree, and what each rank had at each path of the copies."""
     folder = Path(folder)
     manifest = unwrap((folder / "manifest").read_bytes(), b"SHRDCKPM")
-    assert manifest["digest"] == "xxh3-128" and set(manifest["requires"]) <= {"zstd-planes", "copies"}
+    assert manifest["digest"] == "xxh3-128" and set(manifest["requires"]) <= {"zstd-planes", "copies", "packed"}
     assert all((folder / name).stat().st_size == size for name, size in manifest["files"].items())
     contents = msgpack.unpackb(manifest["contents"])
     tensors = {

@@ -1,6 +1,6 @@
 """--dtype: casts the weights, and leaves alone optimizer state and the parts of quantized weights."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -12,9 +12,9 @@ from shardckpt.format.boxes import Box
 from shardckpt.format.trees import CONTAINERS, branches, is_branch, with_branches
 from shardckpt.format.values import Path, TensorLeaf
 from shardckpt.host.casts import first_change, may_change_values
-from shardckpt.host.tensors import FLOATS, torch_dtype
+from shardckpt.host.tensors import torch_dtype
 from shardckpt.shards.lazy import read_box
-from shardckpt.state.quantized import quantized_names
+from shardckpt.state.quantized import is_castable, names_that_keep_their_dtype
 from shardckpt.state.saved_trees import is_optimizer_state, masters_by_weight
 from shardckpt.text import shown
 
@@ -37,10 +37,10 @@ def _map_weights(tree: Any, change: Callable[[TensorLeaf, Path], TensorLeaf], mo
 
     def visit(node: Any, path: Path) -> Any:
         if isinstance(node, TensorLeaf):
-            return change(node, path) if node.dtype in FLOATS else node
+            return change(node, path) if is_castable(node.dtype) else node
         if not (type(node) in CONTAINERS or (path in on_the_way and is_branch(node))) or is_optimizer_state(node):
             return node
-        fixed = quantized_names(node) if isinstance(node, dict) else ()
+        fixed = names_that_keep_their_dtype(node) if isinstance(node, dict) else ()
         return with_branches(node, [(key, x if key in fixed else visit(x, (*path, key))) for key, x in branches(node)])
 
     return visit(tree, ())
@@ -53,14 +53,18 @@ def take_masters(source: Source, dtype: str) -> None:
         source.tree = _map_weights(source.tree, lambda x, _: x if x.dtype == dtype else masters.get(id(x), x), roles)
 
 
-def cast_weights(tree: Any, dtype: str | Callable[[str], str], modules: Iterable[Path] = ()) -> Any:
-    """`dtype` may be a function of a tensor's name. Tied tensors stay tied."""
+def cast_weights(
+    tree: Any, dtype: str | Callable[[str], str], modules: Iterable[Path] = (), kept: Collection[int] = ()
+) -> Any:
+    """`dtype` may be a function of a tensor's name. `kept` are ids of tensors to leave alone. Ties stay."""
     done: dict[int, TensorLeaf] = {}
 
     def cast(tensor: TensorLeaf, path: Path) -> TensorLeaf:
         wanted = dtype if isinstance(dtype, str) else dtype(str(path[-1]))
         if id(tensor) not in done:
-            done[id(tensor)] = tensor if tensor.dtype == wanted else _Cast(tensor, wanted, shown(path))
+            done[id(tensor)] = (
+                tensor if tensor.dtype == wanted or id(tensor) in kept else _Cast(tensor, wanted, shown(path))
+            )
         return done[id(tensor)]
 
     return _map_weights(tree, cast, modules)

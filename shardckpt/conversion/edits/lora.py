@@ -10,21 +10,24 @@ from shardckpt.conversion.edits.lora_base import Base
 from shardckpt.conversion.edits.lora_merge import adapted_names, merge_into, plain_name, require_mergeable
 from shardckpt.conversion.edits.recorded_models import recorded_model, recorded_models
 from shardckpt.conversion.edits.weights import model_path, named_weights
+from shardckpt.conversion.extras import extras_among, is_of_a_tokenizer
 from shardckpt.conversion.peft_adapter import PREFIX, adapter_part, adapters_of
 from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source, beside, json_object
 from shardckpt.errors import NotFoundError, UnsupportedError, UsageError
 from shardckpt.format.manifest import MODULE, SALVAGED, TRAINABLE_ONLY, Role
 from shardckpt.format.trees import leaves, lookup, tensors_in
 from shardckpt.format.values import TensorLeaf
+from shardckpt.frameworks.huggingface.details import CODE
 from shardckpt.frameworks.huggingface.weights import AS_IN_FILES
 from shardckpt.shards.joint import Weights
 from shardckpt.state.pytorch import WRAPPER_NAMES
 from shardckpt.state.quantized import quantized_names
 from shardckpt.state.target import MODEL
+from shardckpt.storage.location import Location
 from shardckpt.text import dotted, log, some_of
 
 _QUANTIZED_BASE = "The base model is quantized. Pass the unquantized model with --base."
-_DETAILS_OF_THE_MODEL = ("config", "generation_config", "conversions", CONFIG_IS_GIVEN, AS_IN_FILES)
+_DETAILS_OF_THE_MODEL = ("config", "generation_config", "conversions", CODE, CONFIG_IS_GIVEN, AS_IN_FILES)
 
 
 def picks_an_adapted_model(source: Source, keys: list[Key]) -> bool:
@@ -80,6 +83,7 @@ def merge_adapters(source: Source, adapter: str | None, base_source: Source | No
         base = _base(source, base_source, own, kept, adapters)
         own = {**(cast_weights(base.weights, dtype) if dtype and is_wide else base.weights), **own}
         kept = base.details
+        source.small_files = _with_the_files_of(base_source, source.small_files)
     elif quantized_names(own):
         raise UnsupportedError(_QUANTIZED_BASE)
     are_ties_known = base is None or base.blueprint is not None
@@ -90,6 +94,14 @@ def merge_adapters(source: Source, adapter: str | None, base_source: Source | No
     source.tree, source.roles = {MODEL: own}, {(MODEL,): Role(MODULE, kept)}
     source.partial = source.partial if source.partial == SALVAGED else None
     source.base_digests, source.generators, source.own_to_ranks = {}, None, []
+
+
+def _with_the_files_of(base: Source, own: dict[str, Location]) -> dict[str, Location]:
+    """The adapter's tokenizer may have more tokens, so the two are never mixed."""
+    theirs = extras_among(base.small_files)
+    base.check_small_files()
+    has_a_tokenizer = any(map(is_of_a_tokenizer, own))
+    return {name: file for name, file in theirs.items() if not (has_a_tokenizer and is_of_a_tokenizer(name))} | own
 
 
 def _chosen(details: dict[str, Any], wanted: str | None, partial: str | None) -> dict[str, dict[str, Any]]:

@@ -28,7 +28,7 @@ _PLAIN_SETTINGS = frozenset(
     "runtime_config ensure_weight_tying".split()
 )
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
-_PAIRS = {"lora_A": "lora_B", "lora_embedding_A": "lora_embedding_B"}
+PAIRS = {"lora_A": "lora_B", "lora_embedding_A": "lora_embedding_B"}
 
 
 class _Merged(Derived):
@@ -56,7 +56,7 @@ def plain_name(key: str) -> str:
 def adapted_names(weights: Weights, adapters: Collection[str]) -> set[str]:
     """The base model's weights that these adapters add to."""
     parts = filter(None, map(adapter_part, weights))
-    return {f"{plain_name(module)}.weight" for module, slot, name, _ in parts if slot in _PAIRS and name in adapters}
+    return {f"{plain_name(module)}.weight" for module, slot, name, _ in parts if slot in PAIRS and name in adapters}
 
 
 def merge_into(
@@ -81,9 +81,9 @@ def merge_into(
             if slot == "modules_to_save":
                 is_untied |= any(word in module_name for word in ("lm_head", "embed", "wte"))
                 model[module_name + rest] = tensor
-            elif slot not in (*_PAIRS, *_PAIRS.values()):
+            elif slot not in (*PAIRS, *PAIRS.values()):
                 raise UnsupportedError(f"Cannot merge an adapter that has {slot}.")
-            elif slot in _PAIRS and name not in details.get("merged", ()):
+            elif slot in PAIRS and name not in details.get("merged", ()):
                 if key not in model:
                     raise MismatchError(
                         f"The base model has no {key}. Pass the model that the adapter was trained on with --base."
@@ -92,7 +92,7 @@ def merge_into(
                 if uses[id(model[key])] > 1 or may_be_tied:
                     raise UnsupportedError(f"{key} is tied to another weight, which merging would change too.")
                 with parsing(f"The adapter of {module_name}"):
-                    up = parts[module, _PAIRS[slot], name, rest]
+                    up = parts[module, PAIRS[slot], name, rest]
                     model[key] = _merge_layer(model[key], tensor, up, key, slot, config)
     return is_untied
 
@@ -103,8 +103,12 @@ def _may_be_tied(embedding: str, weights: dict[str, TensorLeaf], details: dict[s
     return "lm_head.weight" not in weights and vocabulary in (None, *weights[embedding].shape[:1])
 
 
+def unusual_settings(config: dict[str, Any]) -> list[str]:
+    return [key for key, value in config.items() if value and key not in _PLAIN_SETTINGS]
+
+
 def require_mergeable(config: dict[str, Any], onto_other_base: bool) -> None:
-    odd = [key for key, value in config.items() if value and key not in _PLAIN_SETTINGS]
+    odd = unusual_settings(config)
     if config.get("peft_type") != "LORA":
         odd = [f"peft_type {config.get('peft_type')}"]
     elif onto_other_base and config.get("init_lora_weights", True) not in _STARTS_THAT_KEEP_THE_BASE:

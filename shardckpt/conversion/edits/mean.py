@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from shardckpt.conversion.edits.casting import take_masters
+from shardckpt.conversion.edits.lora_mean import joined_factors
+from shardckpt.conversion.edits.recorded_models import recorded_models
 from shardckpt.conversion.edits.weights import open_objects, optimizer_paths, weights_of
 from shardckpt.conversion.source import Source, beside
 from shardckpt.conversion.tensors import Derived
@@ -33,7 +35,7 @@ class Mean(Derived):
         return total.div_(len(self.inputs))
 
 
-def averaged(sources: Sequence[tuple[object, Source]], dtype: str | None) -> Source:
+def averaged(sources: Sequence[tuple[object, Source]], dtype: str | None, is_for_peft: bool) -> Source:
     """From sources with their origins. All else in the model is the last one's. With `dtype`, it is yet to be cast."""
     left_out, found = [], []
     for _, source in sources:
@@ -49,6 +51,8 @@ def averaged(sources: Sequence[tuple[object, Source]], dtype: str | None) -> Sou
     for (origin, source), (at, others) in zip(sources, found, strict=True):
         if problem := _mismatch(others, weights, _digests(source, at) != _digests(last, path)):
             raise MismatchError(f"{origin} and {last_origin} cannot be averaged: {problem}.")
+    details = [_details_of(source, "adapters") for _, source in sources]
+    joined = joined_factors([each for _, each in found], details, may_grow=is_for_peft)
     quantized = quantized_names(weights)
     means: dict[tuple[int, ...], TensorLeaf] = {}
 
@@ -57,6 +61,8 @@ def averaged(sources: Sequence[tuple[object, Source]], dtype: str | None) -> Sou
             if any(tensors_in(leaf)):
                 raise UnsupportedError(f"{shown(at)} is not a plain tensor, so it has no mean. Dequantize it first.")
             return leaf
+        if dotted(at) in joined:
+            return joined[dotted(at)]
         inputs = [each[dotted(at) or "tensor"] for _, each in found]
         if (key := tuple(map(id, inputs))) not in means:  # so that ties stay
             means[key] = _mean_of(inputs, bool(dtype) and dotted(at) not in quantized, at)
@@ -68,6 +74,10 @@ def averaged(sources: Sequence[tuple[object, Source]], dtype: str | None) -> Sou
     result = Source(kind, tree, roles, last.step, last.partial, base_digests=_digests(last, path), left_out=left_out)
     result.small_files, result.check_small_files = last.small_files, last.check_small_files
     return result
+
+
+def _details_of(source: Source, detail: str) -> dict[str, Any]:
+    return next((details for _, details in recorded_models(source) if detail in details), {})
 
 
 def _digests(source: Source, path: Path) -> dict[Path, Any]:

@@ -1,8 +1,9 @@
 """Keeps the config of an exported model true to its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
+from shardckpt.conversion.extras import files_named_by
 from shardckpt.format.trees import leaves
 from shardckpt.format.values import TensorLeaf
 from shardckpt.frameworks.huggingface.weights import Fitted
@@ -54,10 +55,10 @@ def warn_of_extras(fit: Fitted, kept: Weights, config: dict[str, Any]) -> None:
         )
 
 
-def missing_code(config: dict[str, Any]) -> list[str]:
-    """Warns of the files that save_pretrained would copy, and returns their names. A checkpoint holds no code."""
+def missing_code(config: dict[str, Any], at_hand: Collection[str]) -> list[str]:
+    """Warns of the files that the config names and the source lacks, and returns their names."""
     classes = [name for _, name in leaves(config.get("auto_map")) if isinstance(name, str) and "--" not in name]
-    files = sorted({f"{name.rpartition('.')[0]}.py" for name in classes})
+    files = [name for name in files_named_by({"auto_map": classes}) if name not in at_hand]
     if files:
         log.warning("The model has code of its own. Copy %s, and what that imports, into the folder.", some_of(files))
     return files

@@ -15,6 +15,7 @@ from shardckpt.errors import MismatchError, UnsupportedError, UsageError
 from shardckpt.format.manifest import MODULE, Role
 from shardckpt.format.trees import leaves, tensors_in
 from shardckpt.format.values import Tagged
+from shardckpt.frameworks.huggingface.details import recorded_code
 from shardckpt.frameworks.huggingface.pretrained import NoAnswer
 from shardckpt.frameworks.huggingface.weights import AS_IN_FILES
 from shardckpt.shards.joint import Joint, Weights
@@ -66,7 +67,8 @@ class _Export:
             log.warning("The weights' names were not checked, and are written as the source has them: %s.", why)
             weights = self._unchecked()
         kept = (inventory.paths[self._prefix + name] for name in inventory.under(self._prefix).keys() - self._strays)
-        source.left_out += beside(source.tree, kept) + model_config.missing_code(self._config)
+        code = {*source.small_files, *recorded_code(self._details)}
+        source.left_out += beside(source.tree, kept) + model_config.missing_code(self._config, code)
         source.tree = weights
         source.roles = {(): Role(MODULE, {**self._details, "config": json.dumps(self._config)})}
 
@@ -123,7 +125,7 @@ class _Export:
                 self._details = {**details, **self._details}
         weights = {name: leaf for name, leaf in fit.weights.items() if name not in self._strays}
         model_config.warn_of_extras(fit, weights, config)
-        if named_class(config) != blueprint.name:
+        if named_class(config) != blueprint.name and "auto_map" not in config:
             model_config.set_class(config, blueprint.name)
         weights, differing = with_ties(weights, blueprint)
         is_given = self._scope is None and config.get("tie_word_embeddings", True)

@@ -4,17 +4,17 @@ import json
 from collections.abc import Iterable
 
 from shardckpt.conversion import peft_adapter
+from shardckpt.conversion.extras import model_extras
 from shardckpt.conversion.readers import huggingface
 from shardckpt.conversion.readers.single_file import read_whole_file
-from shardckpt.conversion.readers.small_files import read_json
 from shardckpt.conversion.regions import Region
+from shardckpt.conversion.small_files import read_json
 from shardckpt.conversion.source import Source, step_in
 from shardckpt.conversion.tensors import file_tensors
 from shardckpt.format.trees import tensors_in
 from shardckpt.run.trainer.stock import STATE_FILE
 from shardckpt.storage.location import Location
 
-# The Trainer's names, and then accelerate's.
 _STATE_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt", "optimizer.bin", "scheduler.bin")
 _MEGATRON_FILE = "common.pt"
 # They only say where the tensors are, or hold parts of them.
@@ -35,7 +35,8 @@ def add_trainer_files(source: Source, folder: Location, names: list[str]) -> Non
             read.append(name)
     if source.step is None and STATE_FILE in names:
         source.step = step_in(read_json(folder / STATE_FILE), "global_step")
-    list_unread(source, folder, names, read)
+    source.small_files = model_extras(folder, names)
+    list_unread(source, folder, names, [*read, *(name.partition("/")[0] for name in source.small_files)])
 
 
 def add_dcp_files(source: Source, folder: Location, names: list[str]) -> Source:

@@ -6,8 +6,8 @@ from typing import Any
 from shardckpt.conversion.readers.pickle_graph import read_pickle
 from shardckpt.conversion.readers.pickle_values import Unpickling, fields_of, plain_shape
 from shardckpt.conversion.readers.single_file import read_whole_file
-from shardckpt.conversion.readers.small_files import named_file, read_small
 from shardckpt.conversion.regions import Region
+from shardckpt.conversion.small_files import named_file, read_small
 from shardckpt.conversion.source import Source
 from shardckpt.conversion.tensors import Assembled
 from shardckpt.errors import DamagedError, UnsupportedError

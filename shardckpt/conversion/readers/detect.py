@@ -5,13 +5,13 @@ from functools import partial
 
 from shardckpt.api.session import current_session
 from shardckpt.conversion import peft_adapter
-from shardckpt.conversion.readers import companions, dcp, huggingface, peft, rank_files, zero
+from shardckpt.conversion.readers import accelerate, companions, dcp, huggingface, peft, rank_files, zero
 from shardckpt.conversion.readers.checkpoint import read_checkpoint
 from shardckpt.conversion.readers.damage import damage_in
 from shardckpt.conversion.readers.placeholders import refuse_placeholders
 from shardckpt.conversion.readers.single_file import read_file
-from shardckpt.conversion.readers.small_files import named_file, read_small
 from shardckpt.conversion.regions import Region
+from shardckpt.conversion.small_files import named_file, read_small
 from shardckpt.conversion.source import Source, WantedCopies, step_in
 from shardckpt.errors import DamagedError, NotFoundError
 from shardckpt.format.trees import lookup, tensors_in
@@ -35,6 +35,8 @@ def open_source(
     entry = location.stat()
     if entry is None:
         raise NotFoundError(f"{location} does not exist. Check the path.")
+    if not entry.is_folder and huggingface.is_a_variant(location.name) and location.name.endswith(".json"):
+        return _read_folder(location.parent, sorted(location.parent.names()), location.name)
     if not entry.is_folder:
         return _read_lone_file(location)
     run = run_at(location)
@@ -48,10 +50,11 @@ def open_source(
     if folder.summary.nan:
         log.warning("%s was saved with NaN or Inf in %s.", folder.location, turned_in(folder))
     source = read_checkpoint(folder.open(current_session().workspace), copies)
-    # The checkpoint has the original of the Trainer's state.
-    source.small_files = {name: file for name, file in beside.files_of(folder).items() if name != STATE_FILE}
+    # The checkpoint has the originals of the Trainer's state and of the exported weights.
+    repeated = {STATE_FILE, *beside.export_of(folder)}
+    source.small_files = {name: file for name, file in beside.files_of(folder).items() if name not in repeated}
     source.metrics = folder.metrics
-    source.check_small_files = partial(beside.require_intact, folder)
+    source.check_small_files = partial(beside.require_intact, folder, with_export=False)
     return source
 
 
@@ -75,9 +78,9 @@ def _read_lone_file(file: Location) -> Source:
     return source
 
 
-def _read_folder(folder: Location, names: list[str]) -> Source:
+def _read_folder(folder: Location, names: list[str], weights: str | None = None) -> Source:
     tags = [name for name in names if name.startswith("global_step")]
-    weights = next((name for name in huggingface.WEIGHT_FILES if name in names), None)
+    weights = weights or huggingface.weights_among(folder, names)
     exported = weights or peft_adapter.CONFIG in names
     # People often delete the large DeepSpeed files from a Trainer folder, and leave `latest` behind.
     if "latest" in names and (tags or not exported):
@@ -99,6 +102,8 @@ def _read_folder(folder: Location, names: list[str]) -> Source:
         source = peft.read_adapters(adapters)
     elif any(map(rank_files.MODEL_FILE.fullmatch, names)):
         return rank_files.read_rank_files(folder, names)
+    elif accelerate.is_saved_state(names):
+        source = accelerate.read_models_of_hooks(folder, names)
     elif any(name.endswith(".distcp") for name in names):
         raise DamagedError(f"{folder / dcp.METADATA} is missing: the save that made this folder never finished.")
     else:
@@ -106,5 +111,7 @@ def _read_folder(folder: Location, names: list[str]) -> Source:
             f"{folder} is no run, and no DeepSpeed, DCP, verl, Hugging Face or PEFT folder. "
             + (f"It holds {some_of(sorted(names), 5)}: pass the checkpoint among these." if names else "It is empty.")
         )
+    if accelerate.is_saved_state(names):
+        accelerate.add_saved_state(source, folder, names)
     companions.add_trainer_files(source, folder, names)
     return source

@@ -1,14 +1,14 @@
 """Finds a model by its name on the Hugging Face Hub."""
 
 import re
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from shardckpt.conversion.extras import is_an_extra
 from shardckpt.conversion.readers.huggingface import CONFIG_FILES, WEIGHT_FILES, files_of
 from shardckpt.errors import NotFoundError
 from shardckpt.storage.location import Location, PathLike, locate
-from shardckpt.text import printable
+from shardckpt.text import log, printable
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
@@ -26,14 +26,15 @@ def folder_or_download(model: PathLike) -> Location:
 
 
 def _downloaded(name: str) -> Location:
-    """Only its configs and one set of weights, as a repository often has them in several formats."""
+    """Only its configs, its tokenizer and one set of weights, as a repository often has them in several formats."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
     folder = Path(hf_hub_download(name, CONFIG_FILES["config"])).parent
     fetch = partial(hf_hub_download, name)
-    with suppress(EntryNotFoundError):
-        fetch(CONFIG_FILES["generation_config"])
+    for extra in _files_of(name):
+        if is_an_extra(extra) or extra.endswith(".py"):
+            fetch(extra)
     for first in WEIGHT_FILES:
         try:
             fetch(first)
@@ -43,3 +44,13 @@ def _downloaded(name: str) -> Location:
             fetch(file.name)
         break
     return locate(folder)
+
+
+def _files_of(name: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(name)
+    except Exception:  # offline, where downloads come from the cache too
+        log.info("The Hub does not list %s, so only its files in the cache come along.", name)
+        return []

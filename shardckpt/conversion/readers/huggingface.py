@@ -1,15 +1,17 @@
 """Reads a Hugging Face model folder."""
 
 import json
+import re
 from collections import OrderedDict
+from collections.abc import Collection
 from typing import Any
 
 from shardckpt.conversion.readers.placeholders import refuse_placeholders
 from shardckpt.conversion.readers.single_file import read_whole_file
-from shardckpt.conversion.readers.small_files import named_file, read_json
 from shardckpt.conversion.regions import Region
+from shardckpt.conversion.small_files import named_file, read_json
 from shardckpt.conversion.source import METADATA, Source
-from shardckpt.errors import DamagedError
+from shardckpt.errors import DamagedError, UsageError
 from shardckpt.frameworks.huggingface.weights import AS_IN_FILES
 from shardckpt.storage.location import Location
 from shardckpt.text import some_of
@@ -25,7 +27,33 @@ WEIGHT_FILES = (
     "diffusion_pytorch_model.bin",
     "diffusion_pytorch_model.bin.index.json",
 )
+# As in model.fp16.safetensors, model.safetensors.index.fp16.json and model.safetensors.fp16.index.json
+_VARIANT = re.compile(r"\.(?!index\.)(\w+)(?=\.(safetensors|bin|index\.json|json)$)")
 CONFIG_FILES = {"config": "config.json", "generation_config": "generation_config.json"}
+
+
+def weights_among(folder: Location, names: Collection[str]) -> str | None:
+    """The file that from_pretrained would take, or else that of the folder's only variant."""
+    if plain := next((name for name in WEIGHT_FILES if name in names), None):
+        return plain
+    variants: dict[str, str] = {}
+    for name in sorted(filter(is_a_variant, names), key=lambda name: WEIGHT_FILES.index(_without_variant(name))):
+        variants.setdefault(_variant_of(name) or "", name)
+    if len(variants) > 1:
+        raise UsageError(f"{folder} has several variants: {some_of(variants.values())}. Pass one of those files.")
+    return next(iter(variants.values()), None)
+
+
+def is_a_variant(name: str) -> bool:
+    return name not in WEIGHT_FILES and _without_variant(name) in WEIGHT_FILES
+
+
+def _variant_of(name: str) -> str | None:
+    return match[1] if (match := _VARIANT.search(name)) else None
+
+
+def _without_variant(name: str) -> str:
+    return _VARIANT.sub("", name, count=1)
 
 
 def read_weights(file: Location, details: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from shardckpt.conversion.peft_adapter import (
     require_known_kind,
 )
 from shardckpt.conversion.readers.huggingface import read_weights
-from shardckpt.conversion.readers.small_files import read_json
+from shardckpt.conversion.small_files import read_json
 from shardckpt.conversion.source import Source
 from shardckpt.errors import DamagedError
 from shardckpt.format.manifest import TRAINABLE_ONLY
@@ -57,6 +57,8 @@ def _live_key(key: str, adapter: str, config: dict[str, Any]) -> str:
     if match := _IN_FILE.fullmatch(key):
         return f"{match[1]}.{adapter}{match[3] or ('.weight' if match[2] == MAGNITUDE else '')}"
     parts, copied = key.split("."), config.get("modules_to_save")
+    if "original_module" in parts:  # PEFT also saves a resized embedding that it has copied
+        return key
     endings = tuple(map(str, copied)) if isinstance(copied, list) else ()
     for end in range(1, len(parts)):
         if ".".join(parts[:end]).endswith(endings):

@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,14 @@ from shardckpt.format.manifest import parse_dtype
 from shardckpt.format.values import SCALARS, Tagged, check_depth
 from shardckpt.state.values import leaves
 
-MOST_VALUES = 20_000_000  # with every reference counted anew, which is how they are stored
+# Every reference counts anew, since that is how they are stored. A small file must not stand for a huge tree.
+MOST_VALUES = 20_000_000
+_FREE_VALUES, _FREE_BYTES = 200_000, 64 << 20
+_GROWTH = 32  # values or bytes for each byte of the pickle, beyond the free ones
+_PATHS = {
+    **dict.fromkeys(("pathlib.PosixPath", "pathlib.PurePosixPath"), PurePosixPath),
+    **dict.fromkeys(("pathlib.WindowsPath", "pathlib.PureWindowsPath"), PureWindowsPath),
+}
 _ALL_STORAGES = {**STORAGE_DTYPES, "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "Untyped": "uint8"}
 _MAPPINGS = {"builtins.dict": dict, "collections.OrderedDict": OrderedDict, "collections.Counter": Counter}
 _FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (dict, list, set, int, float)}
@@ -38,35 +46,46 @@ def storage_dtype(storage_type: Any) -> str:
 
 
 class Unpickling:
-    def __init__(self, storage_of: Callable[[tuple[Any, ...]], FileTensor]) -> None:
+    def __init__(self, storage_of: Callable[[tuple[Any, ...]], FileTensor], pickle_bytes: int = 0) -> None:
         self._storage_of = storage_of
-        self._done: dict[int, tuple[Any, int, Any]] = {}
+        self._done: dict[int, tuple[Any, int, int, Any]] = {}
         self._open: set[int] = set()
         self._views: dict[Any, FileTensor] = {}
-        self._values = 0
+        self._values = self._bytes = 0
+        self._most_values = min(MOST_VALUES, _FREE_VALUES + _GROWTH * pickle_bytes)
+        self._most_bytes = _FREE_BYTES + _GROWTH * pickle_bytes
         self.named_keys: dict[str, Any] = {}
         self.module_versions: dict[int, Any] = {}  # by the id of a state dict
 
     def tree(self, node: Any) -> Any:
         kind = type(node)
-        self._values += 1 + len(node) // 16 if kind in (str, bytes, bytearray) else 1
-        if self._values > MOST_VALUES:
-            limits.enforce("Its number of values", self._values, MOST_VALUES)
         if kind in SCALARS or kind is bytearray:
+            self._count(1, len(node) if kind in (str, bytes, bytearray) else 0)
             return node
         if id(node) in self._open:
             return described(_BACK_REFERENCE)
         if id(node) in self._done:
-            value, size, _ = self._done[id(node)]
-            self._values += size
+            value, values, size, _ = self._done[id(node)]
+            self._count(values, size)
             return value
         check_depth(len(self._open) // 2, ())
         self._open.add(id(node))
-        before = self._values
+        values, size = self._values, self._bytes
         value = self._build(node)
         self._open.remove(id(node))
-        self._done[id(node)] = value, self._values - before, node
+        if type(value) is Tagged and value.kind in ("ndarray", "npscalar"):  # its long recipe is gone
+            self._values = values
+        self._count(1, 0)
+        self._done[id(node)] = value, self._values - values, self._bytes - size, node
         return value
+
+    def _count(self, values: int, size: int) -> None:
+        self._values += values
+        self._bytes += size
+        if self._values > self._most_values or self._bytes > self._most_bytes:
+            counted = "with each reference counted anew"
+            limits.enforce(f"Its number of values, {counted},", self._values, self._most_values)
+            limits.enforce(f"The size of its text and bytes, {counted},", self._bytes, self._most_bytes)
 
     def _build(self, node: Any) -> Any:
         if type(node) in (list, tuple):
@@ -184,8 +203,8 @@ def _plain_value(name: str, args: tuple[Any, ...], state: Any) -> Any:
         return Tagged("size", tuple(args[0]))
     if name == "torch.device" and kinds in ((str,), (str, int)):
         return Tagged("device", ":".join(map(str, args)))
-    if name in ("pathlib.PosixPath", "pathlib.WindowsPath") and set(kinds) <= {str}:
-        return Tagged("path", "/".join(args).replace("//", "/", 1 if args[:1] == ("/",) else 0))
+    if name in _PATHS and set(kinds) <= {str}:
+        return Tagged("path", _PATHS[name](*args).as_posix())
     if name == "numpy.core.multiarray.scalar":
         return _numpy(args[0], None, args[1], False)
     if name == "numpy.core.multiarray._reconstruct" and args[0] == described("numpy.ndarray"):

@@ -52,8 +52,8 @@ class _Storages:
         return region
 
 
-def _source(kind: str, graph: Any, storages: _Storages) -> Source:
-    unpickling = Unpickling(storages)
+def _source(kind: str, graph: Any, storages: _Storages, pickle_bytes: int) -> Source:
+    unpickling = Unpickling(storages, pickle_bytes)
     tree = unpickling.tree(graph)
     roles: dict[Path, Role] = {}
 
@@ -75,7 +75,7 @@ def read_legacy(file: Region) -> Source:
     with parsing(file.file):
         _, _, system, graph, keys = (read_pickle(stream) for _ in range(5))
         _require_little_endian(b"little" if Unpickling(storages).tree(system)["little_endian"] else b"big")
-        source, position = _source("legacy torch file", graph, storages), stream.tell()
+        source, position = _source("legacy torch file", graph, storages, stream.tell()), stream.tell()
         if sorted(typed(key, str) for key in typed(keys, list)) != sorted(storages.regions):
             raise ValueError("its list of storages does not match its tensors")
         for key in keys:
@@ -104,7 +104,8 @@ def read_zip(file: Region) -> Source:
             raise UnsupportedError("It is a zip archive that torch.save did not write. Unpack it first.")
         _require_little_endian(_record_bytes(file, records["byteorder"]) if "byteorder" in records else b"little")
         storages = _Storages(file)
-        source = _source("torch file", read_pickle(io.BytesIO(_record_bytes(file, records["data.pkl"]))), storages)
+        graph = read_pickle(io.BytesIO(_record_bytes(file, records["data.pkl"])))
+        source = _source("torch file", graph, storages, records["data.pkl"].file_size)
         for key in storages.regions:
             info = records[f"data/{key}"]
             # torch can be told to skip the CRCs, and then writes zeros.
@@ -160,7 +161,7 @@ def _read_without_directory(file: Region) -> Source:
     crc, position = _after_data(file, stream.tell())
     if crc and zlib.crc32(file.read(stream.tell() - start, start)) != crc:
         raise DamagedError(f"{cut_short} Its list of tensors is corrupt too, so nothing can be recovered.")
-    source = _source("torch file", graph, storages)
+    source = _source("torch file", graph, storages, stream.tell())
     source.problem = cut_short
     for region, _ in storages.regions.values():
         region.problem, region.usable = cut_short, 0

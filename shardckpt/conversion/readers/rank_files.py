@@ -4,6 +4,7 @@ import re
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
+from shardckpt.conversion.extras import model_extras
 from shardckpt.conversion.readers import huggingface
 from shardckpt.conversion.readers.companions import list_unread
 from shardckpt.conversion.readers.pickle_values import fields_of, plain_shape
@@ -66,7 +67,8 @@ def read_rank_files(folder: Location, names: list[str]) -> Source:
     if _CONFIGS in names:
         inner = sorted((folder / _CONFIGS).list())
         read = huggingface.read_configs(folder / _CONFIGS, inner, source.details(("model",)))
-        source.left_out += [f"{_CONFIGS}/{name}" for name in inner if name not in read]
+        source.small_files = model_extras(folder / _CONFIGS, inner)
+        source.left_out += [f"{_CONFIGS}/{name}" for name in inner if name not in (*read, *source.small_files)]
     return source
 
 

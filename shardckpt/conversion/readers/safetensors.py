@@ -3,7 +3,7 @@
 import json
 from collections import OrderedDict
 
-from shardckpt.conversion.dtype_names import SAFETENSORS_CODES
+from shardckpt.conversion.dtype_names import PAIRED, SAFETENSORS_CODES
 from shardckpt.conversion.readers.placeholders import REBUILD_FROM_ZERO
 from shardckpt.conversion.regions import Region
 from shardckpt.conversion.source import METADATA, Source
@@ -34,7 +34,10 @@ def read_safetensors(file: Region) -> Source:
             start, stop = map(natural, entry["data_offsets"])
             if entry["dtype"] not in _NAMES:
                 raise UnsupportedError(f"{name} has the dtype {entry['dtype']}, which is not supported.")
-            tree[name] = FileTensor(file.part(8 + size + start, stop - start), _NAMES[entry["dtype"]], entry["shape"])
+            dtype, shape = _NAMES[entry["dtype"]], entry["shape"]
+            if dtype == PAIRED:
+                shape = [*shape[:-1], shape[-1] // 2]
+            tree[name] = FileTensor(file.part(8 + size + start, stop - start), dtype, shape)
             if start != end or tree[name].nbytes != stop - start:
                 raise ValueError(f"the range of {name} does not fit its shape or its neighbours")
             end = stop

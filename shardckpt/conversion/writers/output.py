@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from shardckpt.errors import UsageError
 from shardckpt.host.workers import Progress, ProgressCallback
 from shardckpt.run.claims import remove_tree
+from shardckpt.run.trainer.stock import EXPORT_STAGING
 from shardckpt.storage.access import Audience, audience_of
 from shardckpt.storage.location import Location
 
@@ -27,7 +28,11 @@ Files = dict[str, Output]  # by relative path; a loader needs the last one to se
 
 
 def json_file(value: Any) -> Output:
-    return Output(0, lambda append, _: append(json.dumps(value, indent=2).encode() + b"\n"))
+    return text_file(json.dumps(value, indent=2) + "\n")
+
+
+def text_file(text: str) -> Output:
+    return Output(0, lambda append, _: append(text.encode()))
 
 
 def copied_file(file: Location) -> Output:
@@ -95,7 +100,7 @@ class _Writing(NamedTuple):
 
     def stage_and_move(self, folder: Location) -> None:
         is_new = len(self.files) > 1 and not folder.stat()
-        staging = (folder.parent if is_new else folder) / f".shardckpt-{os.urandom(6).hex()}.tmp"
+        staging = (folder.parent if is_new else folder) / f"{EXPORT_STAGING}{os.urandom(6).hex()}.tmp"
         is_all_that_is_left = False
         try:
             staging.make_folders()

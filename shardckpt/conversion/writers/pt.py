@@ -18,7 +18,7 @@ from shardckpt.conversion.tensors import InMemory
 from shardckpt.errors import UnsupportedError
 from shardckpt.format.boxes import row_major, whole
 from shardckpt.format.manifest import MODULE, OPTIMIZER
-from shardckpt.format.trees import ABSENT, lookup, map_leaves, replaced
+from shardckpt.format.trees import ABSENT, leaves, lookup, map_leaves, replaced
 from shardckpt.format.values import Path, Tagged, TensorLeaf
 from shardckpt.host.tensors import bytes_of, torch_dtype
 from shardckpt.host.workers import Progress
@@ -85,16 +85,22 @@ class _Appending(io.RawIOBase):
         return len(data)
 
 
-def refuse_module_hyperparameters(source: Source) -> None:
-    """Lightning would build its module with a state dict where that expects, say, a loss function."""
-    for path, role in source.roles.items():
-        if role.kind == MODULE and path[:1] == ("hyper_parameters",) and lookup(source.tree, path) is not ABSENT:
-            if "pytorch-lightning_version" in source.tree and source.kind != "torch file":
-                raise UnsupportedError(
-                    f"{shown(path)} was a module, and only its state was saved, so load_from_checkpoint could not "
-                    "build the model from this file. Use --to state-dict, or pick the other keys with --only. "
-                    "save_hyperparameters(ignore=...) keeps it out of later checkpoints."
-                )
+def refuse_lost_hyperparameters(source: Source) -> None:
+    """Lightning would build its module with a dict where that expects, say, a loss function or a dataclass."""
+    root = ("hyper_parameters",)
+    if lookup(source.tree, ("pytorch-lightning_version",)) is ABSENT:
+        return
+    modules = [at for at, role in source.roles.items() if role.kind == MODULE and at[:1] == root]
+    lost = [at for at in modules if lookup(source.tree, at) is not ABSENT and source.kind != "torch file"]
+    for at, leaf in leaves(lookup(source.tree, root), root):
+        if type(leaf) is Tagged and leaf.kind == "object" and type(_harmless(leaf.value)) is dict:
+            lost.append(at)
+    if lost:
+        raise UnsupportedError(
+            f"{shown(lost[0])} was a module or another object, and would be a dict in this file, so "
+            "load_from_checkpoint could not build the model from it. Give that the checkpoint itself, use --to "
+            "state-dict, or pick the other keys with --only."
+        )
 
 
 def write_pt(source: Source, append: Callable[[bytes | memoryview], None], progress: Progress) -> None:

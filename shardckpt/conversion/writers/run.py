@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import torch
+
 from shardckpt.api.session import current_session
 from shardckpt.conversion.source import Source
+from shardckpt.conversion.tensors import InMemory
 from shardckpt.format.boxes import whole
+from shardckpt.format.bulk import with_bulk_packed
 from shardckpt.format.copies import NOT_HELD, SHARED, Copies
 from shardckpt.format.trees import ABSENT, lookup, map_leaves, replaced
 from shardckpt.format.values import OMITTED, PER_RANK, Path, Tagged, TensorLeaf, Tree
@@ -19,7 +23,9 @@ from shardckpt.shards.writing.binding import Binder
 
 
 def write_run(source: Source, options: WriteOptions) -> SaveResult:
-    tree = _with_base_digests(_held(source.tree), source.base_digests)
+    # A path of the copies has to stay in the tree. Each rank's value there may still be packed.
+    fixed = [*source.roles, *((*path, object()) for path in source.copies)]
+    tree = _with_base_digests(_held(with_bulk_packed(source.tree, _in_memory, fixed)), source.base_digests)
     generators = [source.generators] if source.ranks == 1 else source.generators_by_rank() or [None] * source.ranks
     own: list[dict[Path, Tree]] = [{} for _ in range(source.ranks)]
     copies = {path: each for path, each in source.copies.items() if _is_left(lookup(tree, path), path, source)}
@@ -34,6 +40,10 @@ def write_run(source: Source, options: WriteOptions) -> SaveResult:
     with current_session().transaction_aside(source.step, options) as transaction:
         binder = Binder(transaction.workspace, may_skip=False)
         return transaction.run(draft_for_all(state, copies, parts, source.step, options.compress, binder))
+
+
+def _in_memory(data: bytearray, _: Path) -> TensorLeaf:
+    return InMemory(torch.frombuffer(data, dtype=torch.uint8))
 
 
 def _held(tree: Tree) -> Tree:

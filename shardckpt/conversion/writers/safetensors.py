@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from shardckpt.api.session import current_session
-from shardckpt.conversion.dtype_names import SAFETENSORS_CODES
+from shardckpt.conversion.dtype_names import PAIRED, SAFETENSORS_CODES
 from shardckpt.conversion.writers.output import (
     Output,
 )
@@ -27,13 +27,21 @@ def write_safetensors(
 ) -> None:
     ordered = sorted(tensors.items(), key=lambda item: -ITEMSIZE[item[1].dtype])
     for name, tensor in ordered:
-        if tensor.dtype not in SAFETENSORS_CODES or name == METADATA_KEY:
+        if (
+            tensor.dtype not in SAFETENSORS_CODES
+            or name == METADATA_KEY
+            or (tensor.dtype, tensor.shape) == (PAIRED, ())
+        ):
             raise UnsupportedError(f"safetensors cannot hold {name} ({tensor.dtype}). Convert to .pt, or use --only.")
-    entries = [(name, tensor.dtype, tensor.shape, tensor.nbytes) for name, tensor in ordered]
+    entries = [(name, tensor.dtype, _shape_in_file(tensor), tensor.nbytes) for name, tensor in ordered]
     append(header_bytes(entries, {"format": "pt", **metadata}, _LIBRARY_STYLE))
     for slab in in_slabs((tensor for _, tensor in ordered), current_session().workspace.slots):
         append(bytes_of(slab.out))
         progress.advance(slab.out.nbytes)
+
+
+def _shape_in_file(tensor: TensorLeaf) -> tuple[int, ...]:
+    return (*tensor.shape[:-1], 2 * tensor.shape[-1]) if tensor.dtype == PAIRED else tensor.shape
 
 
 def safetensors_file(tensors: dict[str, TensorLeaf], metadata: object = None) -> Output:

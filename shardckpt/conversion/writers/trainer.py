@@ -17,7 +17,7 @@ from shardckpt.conversion.writers.safetensors import safetensors_file
 from shardckpt.errors import UsageError
 from shardckpt.format.trees import lookup, tensors_in, without
 from shardckpt.format.values import TensorLeaf
-from shardckpt.run.trainer.stock import STATE_FILE, STATE_KEY
+from shardckpt.run.trainer.stock import STATE_FILE, STATE_KEY, holds_a_model
 from shardckpt.state.optimizers.flat_state import MASTER
 from shardckpt.state.values.leaves import untagged
 from shardckpt.text import log, printable
@@ -35,7 +35,8 @@ def trainer_files(source: Source) -> Files:
     source.left_out += beside(tree, [(key,) for key in ("model", STATE_KEY, *_TORCH_FILES)])
     source.check_small_files()
     files = {name: copied_file(file) for name, file in source.small_files.items()}
-    files |= _model_files(source)
+    if not holds_a_model(files):  # a subclass's own weights are what it resumes from
+        files |= _model_files(source)
     files |= {f"{key}.pt": _torch_file(source, key) for key in _TORCH_FILES if key in tree}
     if "optimizer" in tree:
         files |= _generator_files(source.generators_by_rank())

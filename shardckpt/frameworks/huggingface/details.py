@@ -2,10 +2,13 @@
 
 import json
 import math
+import re
 import sys
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -14,6 +17,7 @@ from shardckpt.frameworks.huggingface.pretrained_v5 import conversions_of
 from shardckpt.state.pytorch import is_instance
 
 INNER_MODELS = "models"  # the detail that has the details of each model inside a module, by its prefix
+CODE = "code"  # the detail that has the text of a model's own Python files, by their names
 Parts = Sequence[tuple[str, nn.Module]]
 _PEFT = ("peft.peft_model", "PeftModel")
 _PRETRAINED = ("transformers.modeling_utils", "PreTrainedModel")
@@ -65,7 +69,12 @@ def configs(module: nn.Module) -> dict[str, Any]:
     details: dict[str, Any] = {}
     if (model := _transformer(module)) is not None:
         architecture = type(model).__name__.removeprefix("FSDP")
-        details["config"] = json.dumps({**json.loads(model.config.to_json_string()), "architectures": [architecture]})
+        config = {**json.loads(model.config.to_json_string()), "architectures": [architecture]}
+        for owner in filter(lambda each: getattr(each, "_auto_class", None), (model.config, model)):
+            classes, files = _own_code(owner)
+            config["auto_map"] = {**config.get("auto_map", {}), **classes}
+            details[CODE] = {**details.get(CODE, {}), **files}
+        details["config"] = json.dumps(config)
         if getattr(model, "generation_config", None) is not None:
             details["generation_config"] = model.generation_config.to_json_string()
         if (conversions := conversions_of(model)) is not None:
@@ -75,6 +84,31 @@ def configs(module: nn.Module) -> dict[str, Any]:
         details["resized"] = resized_embeddings(module)
         details.update(_adapters_in_use(module))
     return details
+
+
+_CODE_BY_CLASS: dict[type, tuple[dict[str, Any], dict[str, str]]] = {}
+
+
+def _own_code(owner: Any) -> tuple[dict[str, Any], dict[str, str]]:
+    """The entry for `auto_map`, and the files that save_pretrained would copy. They are read once."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    # FSDP2 derives a class of its own from the model's.
+    kind: Any = next(each for each in type(owner).__mro__ if not each.__module__.startswith("torch."))
+    if kind not in _CODE_BY_CLASS:
+        config: dict[str, Any] = {}
+        with tempfile.TemporaryDirectory() as folder:
+            with suppress(Exception):  # code that has no file must not cost a checkpoint
+                custom_object_save(object.__new__(kind), folder, config)
+            files = {file.name: file.read_text("utf-8", "replace") for file in sorted(Path(folder).glob("*.py"))}
+        _CODE_BY_CLASS[kind] = config.get("auto_map", {}), files
+    return _CODE_BY_CLASS[kind]
+
+
+def recorded_code(details: dict[str, Any]) -> dict[str, str]:
+    """From a file, so only plain names of modules count."""
+    code = details[CODE].items() if isinstance(details.get(CODE), dict) else ()
+    return {name: text for name, text in code if re.fullmatch(r"\w+\.py", str(name)) and isinstance(text, str)}
 
 
 def _adapters_in_use(module: nn.Module) -> dict[str, Any]:

@@ -82,6 +82,15 @@ def _loaded(model: Any, expected: Tensors, conversions: list[Any], tensors: Tens
 
 
 def to_files(model: Any, weights: Weights, conversions: list[str] | None) -> Weights:
+    taken = [each for each in _all_conversions(model) if _label(each) in (conversions or ())]
+    # Another version's conversions say nothing of this one's, so then the library chooses.
+    is_known = conversions is not None and set(conversions) == set(map(_label, taken))
+    model._weight_conversions = taken if is_known else None
+    return as_saved(model, weights)
+
+
+def as_saved(model: Any, weights: Weights) -> Weights:
+    """It changes nothing and looks at no parameter, so the model may be a live one that is training meanwhile."""
     from transformers.core_model_loading import revert_weight_conversion
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
@@ -91,8 +100,4 @@ def to_files(model: Any, weights: Weights, conversions: list[str] | None) -> Wei
     }
     with suppress(RuntimeError):  # raised last, for ties that the model does not declare; those are written as copies
         remove_tied_weights_from_state_dict(kept, model)
-    taken = [each for each in _all_conversions(model) if _label(each) in (conversions or ())]
-    # Another version's conversions say nothing of this one's, so then the library chooses.
-    is_known = conversions is not None and set(conversions) == set(map(_label, taken))
-    model._weight_conversions = taken if is_known else None
     return transformed({name: weights[name] for name in kept}, partial(revert_weight_conversion, model))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import shardckpt
 from shardckpt.api.runs import delete_run
 from shardckpt.api.session import session_after_saves_to
-from shardckpt.conversion.readers.small_files import read_json
+from shardckpt.conversion.small_files import read_json
 from shardckpt.conversion.verify import check_stock
 from shardckpt.format import names
 from shardckpt.integrations.transformers import files
@@ -38,6 +38,7 @@ class Job(NamedTuple):
     zero_ranks: int | None  # None without DeepSpeed
     needs_optimizer: bool
     has_frozen_weights: bool
+    reads_exports: bool  # as a subclass may
 
 
 class StartChoice(Search[Folder]):
@@ -87,7 +88,7 @@ class StartChoice(Search[Folder]):
         # A load that meets damage has overwritten frozen weights too, which a stock checkpoint may not bring back.
         if folder.problem or (self._job.has_frozen_weights and any(isinstance(f, Stock) for f in self.newest_first)):
             self._prove(folder)
-        elif found := beside.problems(folder):
+        elif found := beside.problems(folder, with_export=self._job.reads_exports):
             folder.note_damage(True)
             raise shardckpt.DamagedError(found[0])
         return Start(root.path, folder.location.path, self._keys_of(folder))
@@ -111,7 +112,9 @@ class StartChoice(Search[Folder]):
         return Start(str(path), str(converted), self._keys_of(one_checkpoint(Run(run), None)), is_converted=True)
 
     def _prove(self, folder: Committed) -> None:
-        if findings := findings_in(folder, self._workspace, check_stock=check_stock):
+        if findings := findings_in(
+            folder, self._workspace, check_stock=check_stock, with_export=self._job.reads_exports
+        ):
             raise shardckpt.DamagedError(findings[0].problem)
 
     def _keys_of(self, folder: Committed) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shardckpt.errors import StorageError
-from shardckpt.format.beside import Beside
+from shardckpt.format.beside import Amendment, Beside
 from shardckpt.format.digests import digest
 from shardckpt.integrations.transformers.files import copy_missing
 from shardckpt.run import beside
@@ -25,6 +25,7 @@ class SmallFileDigests:
         self._paths: set[str] | None = None
         self._checkpoint: Location | None = None
         self._recorded: Beside = {}
+        self._exported: set[str] = set()
         self._lock = threading.Lock()
 
     def close_the_list(self) -> None:
@@ -39,13 +40,19 @@ class SmallFileDigests:
                 self._recorded = {**self._table(checkpoint.parent), **self._recorded}
         return self._recorded
 
+    def note_export(self, root: Location, files: Beside) -> None:
+        with self._lock:
+            self._exported = set(files)
+            for name, size_and_digest in files.items():
+                self._digests.note(root / name, size_and_digest)
+
     def amend(self) -> None:
         """After the commit."""
         assert self._checkpoint
         with self._lock:
             table = {STATE_FILE: self._recorded[STATE_FILE], **self._table(self._checkpoint.parent)}
             if table != self._recorded and self._checkpoint.stat():
-                beside.amend(self._checkpoint, table)
+                beside.amend(self._checkpoint, Amendment(table, self._exported & table.keys()))
                 self._recorded = table
 
     def _table(self, root: Location) -> Beside:
@@ -53,4 +60,4 @@ class SmallFileDigests:
         paths = self._paths
         if paths is None or root != locate(self._folder):
             paths = set(beside.files_below(root))
-        return self._digests.of(root, paths | {STATE_FILE})
+        return self._digests.of(root, {*paths, *self._exported, STATE_FILE})

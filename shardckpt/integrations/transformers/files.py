@@ -11,14 +11,24 @@ from shardckpt.conversion.regions import Region
 from shardckpt.errors import ShardckptError
 from shardckpt.format import names
 from shardckpt.format.trees import tensors_in
+from shardckpt.run import beside
 from shardckpt.run.claims import Claim
 from shardckpt.run.folders import examine
 from shardckpt.run.listing import Run
 from shardckpt.run.owners import QUIET_SECONDS
 from shardckpt.run.scanning import Scanner
-from shardckpt.run.trainer.stock import OUTLIVED, STAGING, STATE_FILE, is_note, is_tensor_file, remove_tree
+from shardckpt.run.trainer.stock import (
+    EXPORTED,
+    OUTLIVED,
+    STAGING,
+    STATE_FILE,
+    is_note,
+    is_tensor_file,
+    remove_tree,
+    tensor_files,
+)
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import locate
+from shardckpt.storage.location import Location, locate
 
 STOCK_OPTIMIZERS = ("optimizer.pt", "optimizer.bin", "optimizer_[0-9]*", "global_step*")
 _STOCK_WEIGHTS = ("model*.safetensors*", "pytorch_model*", "adapter_model.*")
@@ -28,6 +38,7 @@ _STOCK_STATE = (
     "scaler.pt",
     "rng_state*.pth",
     "latest",
+    EXPORTED,
     names.DAMAGED,
     f"{OUTLIVED}checkpoint-*",
 )
@@ -41,14 +52,22 @@ def matching(folder: Path, *patterns: str) -> list[Path]:
     return [path for pattern in patterns for path in folder.glob(pattern)]
 
 
-def write_small_files(folder: Path, save_without_weights: Callable[[str], None]) -> None:
-    """The weights file that this leaves is a dummy, which must never show in `folder`: it would load as a model."""
+def own_weight_files(folder: str | Path) -> list[Location]:
+    """Those in a `checkpoint-N` of ours that a subclass has written."""
+    root = locate(folder)
+    committed = Run(root, scanner=Scanner(closely=False)).committed
+    exported = {root / name for each in committed for name in beside.export_of(each)}
+    return [file for file, _ in tensor_files(root, root.list()) if file not in exported]
+
+
+def write_small_files(folder: Path, write: Callable[[Path], None]) -> None:
+    """Each appears whole, and none unless `write` gets to its end."""
     for left_over in matching(folder, f"{STAGING}*"):
         shutil.rmtree(left_over, ignore_errors=True)
     staging = folder / f"{STAGING}-{os.urandom(4).hex()}"  # not every mount lets the last one go
     staging.mkdir(parents=True)
     try:
-        save_without_weights(str(staging))
+        write(staging)
         for file in [path for path in staging.rglob("*") if path.is_file() and not _is_dummy(path)]:
             place = folder / file.relative_to(staging)
             place.parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +86,7 @@ def _move(file: Path, place: Path) -> None:
 
 
 def _is_dummy(file: Path) -> bool:
-    """Whether it was written from the state dict without data. A subclass may write real tensors all the same."""
+    """Whether a subclass has written it from a model that has only placeholders on this rank."""
     if not is_tensor_file(file.name):
         return False
     try:

@@ -1,25 +1,24 @@
 """The Trainer's private save and load methods, as they are with shardckpt."""
 
+import copy
 import inspect
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import torch
 import transformers
 
 import shardckpt
 from shardckpt.api.session import current_session
 from shardckpt.format import names
-from shardckpt.frameworks.huggingface.details import adapter_configs
+from shardckpt.integrations.transformers import hub
 from shardckpt.integrations.transformers.files import is_ours
 from shardckpt.integrations.transformers.resume import Resume, StartOver
 from shardckpt.integrations.transformers.saving import Save, Saver, metrics_of, state_as_json
+from shardckpt.integrations.transformers.stand_ins import NotAtHand, is_split_by_transformers, save_without_weights
 from shardckpt.run.trainer.stock import STATE_KEY
-from shardckpt.state.module_view import ModuleView
 from shardckpt.state.target import MODEL, Target
 
 _TESTED_VERSION = "5.27"
@@ -35,7 +34,9 @@ _PRIVATE_METHODS = {
     "_load_optimizer_and_scheduler": ("checkpoint",),
     "_load_rng_state": ("checkpoint",),
     "_load_best_model": (),
+    "_push_from_checkpoint": ("checkpoint_folder",),
 }
+WEIGHT_LOADERS = ("_load_from_checkpoint", "_load_best_model")
 
 
 class Hooks(transformers.Trainer):
@@ -45,6 +46,8 @@ class Hooks(transformers.Trainer):
     lr_scheduler: Any
     _saver: Saver
     _saving: Save | None = None  # during _save_checkpoint
+    _staging: tuple[Save, Path] | None = None  # while `_save` writes its small files
+    _pushing: Path | None = None
     _resume: Resume | None = None
     _has_loaded_weights = False
 
@@ -60,10 +63,11 @@ class Hooks(transformers.Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         shardckpt.wait()  # the last save may still be moving files
+        self._push_if_whole()
         output, state = Path(self._get_output_dir(trial=trial)), self.state
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        self._saving = save = Save(self._saver, output, state.global_step)
+        self._saving = save = Save(self._saver, output, state.global_step, state.epoch)
         save.make_folder(self.is_world_process_zero())
         try:
             self.save_model(str(save.folder), _internal_call=True)
@@ -83,38 +87,71 @@ class Hooks(transformers.Trainer):
         save.commit(target, self.args.save_total_limit, (state.best_model_checkpoint, former_best), metrics_of(state))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if not self._is_saving_to(output_dir) or self._keeps_own_weights():
-            return super().save_model(output_dir, _internal_call)
-        if self._saving and self.args.should_save:
-            self._saving.write_small_files(partial(self._save_without_weights, self._save))
+        if not (self._saving and self._is_saving_to(output_dir)):
+            super().save_model(output_dir, _internal_call)
+        elif self._needs_gathered_weights():
+            with patch.object(self, "_saving", None):
+                super().save_model(output_dir, _internal_call)
+        elif self.args.should_save:
+            self._saving.write_small_files(partial(self._write_small_files, self._saving, None))
 
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        if not self._is_saving_to(output_dir):
-            super()._save(output_dir, state_dict=state_dict)
-        elif self._saving and self.args.should_save:  # called by a subclass that has been given the real weights
-            self._saving.write_small_files(partial(self._save_without_weights, super()._save))
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if self._saving and self._is_saving_to(output_dir):  # called by a subclass's own save_model
+            if self.args.should_save:
+                self._saving.write_small_files(partial(self._write_small_files, self._saving, [state_dict]))
+            return
+        save, staging = self._staging or (None, None)
+        is_whole_model = state_dict is None or isinstance(state_dict, NotAtHand)
+        if save and is_whole_model and Path(str(output_dir)) == staging:
+            layout = save_without_weights(self, super()._save, staging)
+            save.layout = layout if self._saver.exports else None
+            if layout or not self._saver.exports or is_split_by_transformers(self):
+                return
+        # save_pretrained empties the dict, which a subclass may go on to use.
+        super()._save(output_dir, state_dict=copy.copy(state_dict) if save and not is_whole_model else state_dict)
 
-    def _keeps_own_weights(self) -> bool:
-        """Whether a subclass both writes and reads weights in its own way, and so has to be given the real ones."""
+    def _write_small_files(
+        self, save: Save, given: list[Any] | None, checkpoint: Path | str | None, staging: Path
+    ) -> None:
+        """`given` has the state dict, where a subclass has already had its turn."""
+        state_dict = given[0] if given else None
+        if state_dict is None and self._is_split():
+            state_dict = shardckpt.read(checkpoint, keys=[MODEL], rank=0)[MODEL] if checkpoint else NotAtHand()
+        elif state_dict is None and checkpoint:
+            state_dict = self.model.state_dict()
+        with patch.object(self, "_staging", (save, staging)):
+            (Hooks if given else type(self))._save(self, str(staging), state_dict=state_dict)
+
+    def _is_split(self) -> bool:
+        """Whether the stock Trainer would gather a state dict for `_save`."""
+        return self.is_deepspeed_enabled or self.is_fsdp_enabled or is_split_by_transformers(self)
+
+    def _needs_gathered_weights(self) -> bool:
+        """A subclass that resumes from its own weights needs them before the commit. Others get them after it."""
+        is_before_the_commit = self._has_own(*WEIGHT_LOADERS) or is_split_by_transformers(self)
+        return self._is_split() and self._has_own("_save") and is_before_the_commit
+
+    def _has_own(self, *methods: str) -> bool:
+        """Whether a subclass overrides one of them."""
         subclasses = [kind for kind in type(self).__mro__ if issubclass(kind, transformers.Trainer)]
         own = {name for kind in subclasses if kind not in (Hooks, transformers.Trainer) for name in vars(kind)}
-        return "_save" in own and not own.isdisjoint(("_load_from_checkpoint", "_load_best_model"))
+        return not own.isdisjoint(methods)
 
-    def _save_without_weights(self, save: Callable[..., None], folder: str) -> None:
-        model = self.model
-        if adapter_configs(model):  # PEFT looks up the names of its modules
-            save(
-                folder,
-                state_dict={
-                    key: torch.empty(0) for key in ModuleView(model, current_session().frameworks).keys.values()
-                },
-            )
-        elif getattr(self, "is_distributed_loading_by_transformers", False) or getattr(model, "_tp_size", None):
-            # The save_pretrained of a model that transformers has split would wait for the other ranks.
-            with patch.object(model, "save_pretrained", lambda place, **_: model.config.save_pretrained(place)):
-                save(folder, state_dict={})
-        else:
-            save(folder, state_dict={})
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        folder = self._pushing or Path(checkpoint_folder)
+        earlier = list(self.push_in_progress.jobs) if self.push_in_progress else []
+        super()._push_from_checkpoint(str(folder))
+        jobs = self.push_in_progress.jobs if self.push_in_progress else []
+        if self._pushing and self.args.hub_strategy == "checkpoint" and jobs and jobs[-1] not in earlier:
+            jobs.append(hub.delete_older_after(jobs[-1], folder, self.hub_model_id, self.args))
+
+    def _push_if_whole(self) -> None:
+        """On the training thread, since a push uses the Trainer's objects."""
+        if (save := self._saver.unpushed) and (folder := save.whole_folder):
+            self._saver.unpushed = None
+            with hub.files_alone(folder) as view, patch.object(self, "_pushing", folder):
+                with patch.multiple(self.state, global_step=save.step, epoch=save.epoch):  # for the commit's message
+                    self._push_from_checkpoint(str(view))
 
     def _is_saving_to(self, folder: str | None) -> bool:
         return self._saving is not None and folder is not None and Path(folder) == self._saving.folder

@@ -12,14 +12,13 @@ import transformers
 
 import shardckpt
 from shardckpt.integrations.transformers.choice import Job
-from shardckpt.integrations.transformers.files import is_ours
-from shardckpt.integrations.transformers.hooks import Hooks, hooks_of, require_private_methods
+from shardckpt.integrations.transformers.files import is_ours, own_weight_files
+from shardckpt.integrations.transformers.hooks import WEIGHT_LOADERS, Hooks, hooks_of, require_private_methods
 from shardckpt.integrations.transformers.resume import Resume, StartOver
 from shardckpt.integrations.transformers.saving import Saver
 from shardckpt.run import beside
 from shardckpt.run.listing import Run
 from shardckpt.run.selectors import one_checkpoint
-from shardckpt.run.trainer.stock import tensor_files
 from shardckpt.state.target import MODEL
 from shardckpt.storage.location import locate
 from shardckpt.text import log
@@ -49,17 +48,27 @@ class TrainerMixin(_Base):
                 )
 
     def __init__(
-        self, *args: Any, async_save: bool = False, save_options: Mapping[str, Any] | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        async_save: bool = False,
+        export: bool = True,
+        save_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
     ) -> None:
         require_private_methods()
-        self._saver = Saver(async_save, save_options)
+        self._saver = Saver(async_save, export, save_options)
         self._hidden_limit: int | None = None
         for given in (*args, *kwargs.values()):
             _refuse_a_url(given.output_dir if isinstance(given, transformers.TrainingArguments) else None)
         super().__init__(*args, **kwargs)
         self.callback_handler.on_save = partial(self._on_save, self.callback_handler.on_save)
-        if self.args.push_to_hub and self.args.hub_strategy != "end":
-            log.warning("Checkpoints are not pushed to the Hub. save_model() and push_to_hub() still push the model.")
+        self._pushes = self.args.push_to_hub and self.args.hub_strategy != "end"
+        if self._pushes and not export:
+            raise shardckpt.UsageError(
+                "Pushing checkpoints needs their weights. Leave out export=False, or set hub_strategy='end'."
+            )
+        if self._pushes:
+            self.callback_handler.on_step_end = partial(self._on_step_end, self.callback_handler.on_step_end)
         if getattr(self.args, "enable_jit_checkpoint", False) and self.args.world_size > 1:
             log.warning(
                 "enable_jit_checkpoint lets ranks save at different steps, which fails. Use shardckpt.Preemption."
@@ -80,6 +89,7 @@ class TrainerMixin(_Base):
             zero_ranks=self.args.world_size if self.is_deepspeed_enabled else None,
             needs_optimizer=not self.args.save_only_model,
             has_frozen_weights=not all(parameter.requires_grad for parameter in self.model.parameters()),
+            reads_exports=self._has_own("_load_from_checkpoint"),
         )
         (resume := Resume(wanted, job, self.is_world_process_zero())).choose()
         self._resume = resume
@@ -155,7 +165,14 @@ class TrainerMixin(_Base):
             return tell_callbacks(*args, **kwargs)
         self.accelerator.wait_for_everyone()  # each rank may have files of its own
         with save.around_callbacks():
-            return tell_callbacks(*args, **kwargs)
+            control = tell_callbacks(*args, **kwargs)
+        self._saver.unpushed = save if self._pushes else None
+        self._push_if_whole()
+        return control
+
+    def _on_step_end(self, tell_callbacks: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._push_if_whole()
+        return tell_callbacks(*args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *args: Any, **kwargs: Any) -> None:
         with self._resume.forgiving(MODEL) if self._resume else nullcontext():
@@ -177,27 +194,29 @@ class TrainerMixin(_Base):
         self.state.best_model_checkpoint = best = str(self._saver.holder_of(self.state.best_model_checkpoint))
         if not is_ours(best):
             return super()._load_best_model()
-        if any(tensor_files(locate(best), locate(best).list())):  # a subclass's own
-            beside.require_intact(one_checkpoint(Run(locate(best)), None))
+        folder, has_own_files = one_checkpoint(Run(locate(best)), None), own_weight_files(best)
+        reads_the_export = beside.export_of(folder) and self._has_own(*WEIGHT_LOADERS)
+        if has_own_files or reads_the_export:
+            beside.require_intact(folder)
+        if has_own_files:
             return super()._load_best_model()
-        # The folder has no other weights than ours, whatever a subclass may look for.
+
         self._has_loaded_weights = False
         try:
             super()._load_best_model()
         except (OSError, ValueError) as error:
             if isinstance(error, shardckpt.ShardckptError) or self._has_loaded_weights:
                 raise
-        if not self._has_loaded_weights:
-            log.warning(
-                "The _load_best_model of %s finds no weights of its own, so shardckpt loads %s.",
-                type(self).__name__,
-                best,
-            )
+            reads_the_export = False
+        if not (self._has_loaded_weights or reads_the_export):
+            name = type(self).__name__
+            log.warning("The _load_best_model of %s finds no weights of its own, so shardckpt loads %s.", name, best)
             self._load_weights(best)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "train_runtime" in logs:  # training is over, and what follows relies on the last checkpoint
             shardckpt.wait()
+            self._push_if_whole()
             if self.args.save_total_limit == 1:  # or the Trainer would now delete pinned checkpoints too
                 self._hidden_limit, self.args.save_total_limit = 1, None
         super().log(logs, *args, **kwargs)

@@ -12,7 +12,8 @@ from shardckpt.api.load import load_entries
 from shardckpt.api.runs import delete_run
 from shardckpt.api.session import current_session
 from shardckpt.integrations.transformers.choice import Job, Start, StartChoice
-from shardckpt.run.trainer.stock import ARGUMENTS_FILE, STATE_KEY, tensor_files
+from shardckpt.integrations.transformers.files import own_weight_files
+from shardckpt.run.trainer.stock import ARGUMENTS_FILE, STATE_KEY
 from shardckpt.state.target import MODEL, Target
 from shardckpt.storage.location import locate
 from shardckpt.text import log
@@ -101,7 +102,7 @@ class Resume:
         except (OSError, ValueError) as error:
             folder = locate(self.start.folder)
             files = folder.list()
-            is_replaced = entry not in self._loaded and not any(tensor_files(folder, files))
+            is_replaced = entry not in self._loaded and not own_weight_files(folder.path)
             is_expected = self.start.checkpoint and (is_replaced or ARGUMENTS_FILE not in files)
             if isinstance(error, shardckpt.ShardckptError) or not is_expected:
                 raise

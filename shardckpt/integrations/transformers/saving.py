@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,9 @@ from shardckpt.format.beside import Beside
 from shardckpt.format.manifest import Metrics
 from shardckpt.integrations.transformers import files
 from shardckpt.integrations.transformers.digests import SmallFileDigests
+from shardckpt.integrations.transformers.export import export
 from shardckpt.integrations.transformers.files import StockFiles
+from shardckpt.integrations.transformers.stand_ins import Layout
 from shardckpt.run.claims import QUIET_SECONDS
 from shardckpt.run.listing import Run
 from shardckpt.run.retention import soundest
@@ -45,22 +48,26 @@ _SAVE_OPTIONS = (
 )
 _ASYNC_OPTIONS = ("overlap", "memory_budget", "device_budget")
 
+# Takes a checkpoint, if it is to use the real weights, and the folder to write to.
+WriteFiles = Callable[[Path | str | None, Path], None]
+
 
 class Saver:
     """What lasts from one save to the next."""
 
-    def __init__(self, is_async: bool, options: Mapping[str, Any] | None) -> None:
+    def __init__(self, is_async: bool, exports: bool, options: Mapping[str, Any] | None) -> None:
         options = checked_save_options(options)
-        checked({"async_save": is_async})
+        checked({"async_save": is_async, "export": exports})
         allowed = _SAVE_OPTIONS + (_ASYNC_OPTIONS if is_async else ())
         if unknown := sorted(options.keys() - allowed):
             raise shardckpt.UsageError(f"save_options takes {', '.join(allowed)}; not {some_of(unknown)}.")
-        self.is_async, self.options = is_async, dict(options)
+        self.is_async, self.exports, self.options = is_async, exports, dict(options)
         self.fallback = locate(options["fallback"]) if options.get("fallback") else None
         if self.fallback and self.fallback.is_remote:
             raise shardckpt.UsageError("The Trainer resumes only from a local folder, so fallback cannot be a URL.")
         self.reuse_from: str | None = None
         self.last: Save | None = None  # until the callbacks have heard of it
+        self.unpushed: Save | None = None
         self.can_write_small_files = True
         self.has_saved = self._has_warned = False
 
@@ -101,11 +108,13 @@ class Saver:
 
 
 class Save:
-    def __init__(self, saver: Saver, output: Path, step: int) -> None:
-        self._saver, self._output, self._step = saver, output, step
+    def __init__(self, saver: Saver, output: Path, step: int, epoch: float | None) -> None:
+        self._saver, self._output, self.step, self.epoch = saver, output, step, epoch
         self.folder = output / names.trainer_folder(step)
         self._stock_files = StockFiles(self.folder)
-        self._unwritten: Callable[[str], None] | None = None
+        self.layout: Layout | None = None  # where the weights are yet to be exported
+        self.whole_folder: Path | None = None  # once all its files are in place
+        self._unwritten: WriteFiles | None = None
         self._digests: SmallFileDigests | None = None  # on the first rank
         self._future: Future[shardckpt.SaveResult] | None = None
 
@@ -116,15 +125,15 @@ class Save:
             if is_first_rank and not any(self.folder.iterdir()):
                 (self.folder / UNFINISHED).touch()
 
-    def write_small_files(self, save_without_weights: Callable[[str], None]) -> None:
-        """Before the commit, so that no checkpoint is without them, or after it if the save first has to make room."""
+    def write_small_files(self, write: WriteFiles) -> None:
+        """Before the commit, so that no checkpoint is without them. After it, if they need room or the real weights."""
         if (self.folder / STATE_FILE).exists():  # they belong to the checkpoint that is there, until it is replaced
-            self._unwritten = save_without_weights
+            self._unwritten = write
             return
         try:
-            files.write_small_files(self.folder, save_without_weights)
+            files.write_small_files(self.folder, partial(write, None))
         except Exception:  # each library has an error of its own for a full disk
-            self._unwritten = save_without_weights
+            self._unwritten, self.layout = write, None
 
     def commit(
         self, target: dict[str, Any], limit: int | None, best_and_former: Iterable[str | None], metrics: Metrics
@@ -136,7 +145,7 @@ class Save:
         output = OutputDir(str(self._output), check_stock, best, former_best, self._before_commit)
         keep = limit if limit and limit > 0 else None
         options = {
-            "step": self._step,
+            "step": self.step,
             "keep": keep,
             "metrics": metrics,
             "reuse_from": saver.reuse_from,
@@ -185,21 +194,40 @@ class Save:
     def _finish(self, result: shardckpt.SaveResult) -> None:
         folder = Path(result.path).parent
         if self._unwritten and self._saver.can_write_small_files:
-            try:
-                files.write_small_files(folder, self._unwritten)
-            except Exception as error:
-                self._saver.can_write_small_files = False
-                log.warning("%s is saved without its tokenizer, config and arguments: %r", folder, error)
+            self._write_late(folder, self._unwritten, result.path)
         if self._state is None:  # the first rank alone has it
             return
         try:
             self._stock_files.remove()
             with suppress(PermissionError):  # beside a committed checkpoint the note means nothing
                 (locate(folder) / UNFINISHED).remove()
-            files.write_state_file(folder, self._state)
+            self._export(result.path)
+            files.write_state_file(folder, self._state)  # last, as other programs take it for the end of the save
         except (OSError, shardckpt.ShardckptError) as error:
             log.warning("%s is saved, but tidying up after it failed: %s", folder, error)
         self._amend()
+        self.whole_folder = folder
+
+    def _write_late(self, folder: Path, write: WriteFiles, checkpoint: Path | str) -> None:
+        with suppress(Exception):
+            return files.write_small_files(folder, partial(write, None))
+        self.layout = None
+        try:
+            files.write_small_files(folder, partial(write, checkpoint))
+        except Exception as error:
+            self._saver.can_write_small_files = False
+            log.warning("%s is saved without its tokenizer, config and arguments: %r", folder, error)
+
+    def _export(self, checkpoint: Path | str) -> None:
+        if not (self.layout and self._digests):
+            return
+        folder = locate(checkpoint).parent
+        try:
+            exported = export(checkpoint, self.layout, self._saver.options.get("check_space", True))
+        except Exception as error:  # also whatever a model's own code raises: the checkpoint is safe
+            log.warning("%s is saved, but without weights for from_pretrained: %s", folder, error)
+        else:
+            self._digests.note_export(folder, exported)
 
 
 def state_as_json(state: Any, callbacks: list[Any]) -> str:

@@ -17,8 +17,10 @@ from shardckpt.storage.location import Location
 STATE_KEY = "trainer_state"  # where our checkpoint has the text of that file
 STATE_FILE = "trainer_state.json"
 ARGUMENTS_FILE = "training_args.bin"
+EXPORTED = "exported"  # an empty file: the weights here are our export, and no checkpoint by themselves
 UNFINISHED = "unfinished"  # a note: a save has not yet committed in the `checkpoint-N` it made, or a deletion has begun
 STAGING = ".small-files"  # how the name of the folder begins in which they are first written
+EXPORT_STAGING = ".shardckpt-"  # likewise for any export
 OUTLIVED = "outlived-"  # a note, with a checkpoint's name: it is an earlier job's, and kept only for its high step
 _MODEL_FILE = re.compile(r"(model|pytorch_model|adapter_model).*\.(safetensors|bin)")
 _TENSOR_FILE = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt|distcp)")
@@ -68,10 +70,13 @@ def _look(location: Location) -> Folder:
     sizes = [entry.size for _, entry in tensor_files(location, entries)]
     if not entries and location.is_link and not location.stat():
         return examine(location)
-    if sizes and _has_whole_state(location, entries):
+    is_only_an_export = EXPORTED in entries and "scheduler.pt" not in entries
+    if sizes and not is_only_an_export and _has_whole_state(location, entries):
         return Stock(location, entries, sum(sizes))
     if not entries or (UNFINISHED in entries and not any(map(names.is_pin, entries))):
         folder = Folder(location, {})
+    elif is_only_an_export:
+        folder = Folder(location, entries, f"{location} has lost its checkpoint, and has only the exported weights.")
     elif sizes:
         folder = Folder(location, entries, f"{location} has no whole {STATE_FILE}, so its save never finished.")
     else:
@@ -81,7 +86,7 @@ def _look(location: Location) -> Folder:
 
 
 def is_note(name: str) -> bool:
-    return name == UNFINISHED or name.startswith((OUTLIVED, STAGING)) or names.is_ours(name)
+    return name == UNFINISHED or name.startswith((OUTLIVED, STAGING, EXPORT_STAGING)) or names.is_ours(name)
 
 
 def is_tensor_file(name: str) -> bool:
@@ -98,7 +103,7 @@ def tensor_files(folder: Location, entries: dict[str, Entry], depth: int = 2) ->
     for name, entry in entries.items():
         if not entry.is_folder and is_tensor_file(name):
             yield folder / name, entry
-        elif entry.is_folder and depth and not (names.parse_folder(name) or name.startswith(STAGING)):
+        elif entry.is_folder and depth and not (names.parse_folder(name) or is_note(name)):
             yield from tensor_files(folder / name, (folder / name).list(), depth - 1)
 
 

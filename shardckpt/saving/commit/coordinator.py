@@ -195,12 +195,14 @@ class Coordinator:
         return Done(self._places.reference_to(attempt.claim.folder), written, reused)
 
     def _remedy(self, error: OSError) -> _Step:
-        """In this order: make room, wait for room, go on in the fallback, delete the spared highest step, give up."""
+        """In this order: make room, drop exports, wait, go on in the fallback, delete the spared step, give up."""
         attempt, fallback = self._attempts[-1], self._places.fallback
         has_a_fallback = fallback is not None and len(self._attempts) == 1
         if error.errno in OUT_OF_SPACE and not self._commit.may_have_happened:
             if not attempt.has_made_room:
                 return self._make_room
+            if self._run.drop_an_export(attempt.place):
+                return self._next_round
             if time.monotonic() < attempt.deadline:
                 return self._wait
             if not has_a_fallback and self._resort_to_the_spared():

@@ -7,7 +7,7 @@ from shlex import quote
 
 from shardckpt.errors import NotFoundError, ShardckptError, UnsupportedError, UsageError
 from shardckpt.host.workspace import Workspace
-from shardckpt.run import space
+from shardckpt.run import beside, space
 from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.identity import KnownRun
 from shardckpt.run.listing import Run
@@ -129,6 +129,19 @@ class RunView:
 
     def make_room(self, place: Location, last_resort: bool = False) -> bool:
         return space.make_room(self._pruning(self.scan(place)), place, last_resort)
+
+    def drop_an_export(self, place: Location) -> bool:
+        """A checkpoint matters more than a second copy of older weights. Those that people will want go last."""
+        if not (output := self._places.output):
+            return False
+        with suppress(OSError, ShardckptError):
+            ours = [each for each in self.scan(place).committed if each.place == place and each.summary.ranks]
+            for folder in sorted(reversed(ours), key=lambda each: bool(each.pins) or each.step == output.best):
+                if beside.export_of(folder):
+                    beside.drop_export(folder)
+                    log.warning("Deleted the exported weights beside %s, to make room.", folder.location)
+                    return True
+        return False
 
     def _pruning(self, run: Run) -> Pruning:
         return Pruning(run, self._options.retention, self._workspace, self._step)
