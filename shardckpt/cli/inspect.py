@@ -11,7 +11,7 @@ from shardckpt.cli import display
 from shardckpt.conversion.verify import is_run
 from shardckpt.format.copies import INTERCHANGEABLE
 from shardckpt.format.trees import CONTAINERS, children, distinct_tensors, lookup, replaced, with_records_opened
-from shardckpt.format.values import PER_RANK, Path, Tagged, TensorLeaf
+from shardckpt.format.values import PACKED, PER_RANK, Path, Tagged, TensorLeaf
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import Selector, again_if_pruned, one_checkpoint
 from shardckpt.run.trainer.output import means_its_model, run_at
@@ -88,6 +88,8 @@ def _takes_several_lines(node: Any) -> bool:
 def _short(value: Any) -> str:
     if type(value) is not Tagged:
         return "<a very large integer>" if type(value) is int and value.bit_length() > 4096 else reprlib.repr(value)
+    if value.kind == PACKED:
+        return f"<{byte_size(value.value.nbytes)} of plain data>"
     if value.kind == "object":
         return f"<{lookup(value.value, ('type_name',))}, kept as data>"
     return (

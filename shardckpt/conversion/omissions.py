@@ -3,6 +3,7 @@
 from shardckpt.conversion.edits.recorded_models import recorded_models
 from shardckpt.conversion.extras import extras_among
 from shardckpt.conversion.source import METADATA, Source
+from shardckpt.run.trainer.stock import holds_a_model
 
 _DETAILS = {
     "config": "the model's config",
@@ -32,7 +33,7 @@ def omissions(source: Source, to: str) -> list[str]:
         rewritten = _REWRITTEN_FILES.get(to, ())
         carried = extras_among(source.small_files) if to in ("hf", "peft") else ()
         unwritten = (name for name in source.small_files if name.rpartition("/")[2] not in rewritten)
-        found += [name for name in unwritten if name not in carried]
+        found += [name for name in unwritten if name not in carried and not holds_a_model([name])]
     found += source.other_ranks_copies()
     if to in ("run", "pt", "dcp"):
         found += source.own_to_ranks

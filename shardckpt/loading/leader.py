@@ -197,7 +197,7 @@ def _judge(folder: Location, reports: list[Prepared], strict: bool, touched: boo
     if not problems and not (strict and unfit):
         return list(dict.fromkeys(unfit))
     listed = list(dict.fromkeys(problems + unfit if strict else problems))
-    lines = [f"  {problem}" for problem in listed[:LISTED_PROBLEMS]] + ["  ..."] * (len(listed) > LISTED_PROBLEMS)
+    lines = [f"  {problem}" for problem in listed[:LISTED_PROBLEMS]] + ["  and more"] * (len(listed) > LISTED_PROBLEMS)
     advice = (
         "Change the target, or leave entries out with skip=." if problems else "Pass strict=False to load the rest."
     )

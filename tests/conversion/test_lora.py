@@ -190,3 +190,17 @@ def test_zero3_and_fsdp2_save_whole_tensors_and_know_the_base_at_any_split(tmp_p
         config = tmp_path / "reference/adapter_config.json" if source == "theirs" else None
         shardckpt.convert(tmp_path / source, tmp_path / f"{source}-adapter", to="peft", config=config)
         assert_same(logits(peft.PeftModel.from_pretrained(tiny_gpt2(), tmp_path / f"{source}-adapter")), logits(model))
+
+
+def test_a_classifiers_random_head_does_not_make_its_base_another(base, run, tmp_path):
+    def classifier(seed):
+        torch.manual_seed(seed)
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(base, pad_token_id=0)
+        return peft.get_peft_model(model, peft.LoraConfig("SEQ_CLS", target_modules=["c_attn"], fan_in_fan_out=True))
+
+    shardckpt.save(model := trained(classifier(0)), run, trainable_only=True)
+    shardckpt.load(target := classifier(1), run)
+    assert_same(frozen(target), frozen(model))
+    shardckpt.convert(run, tmp_path / "merged", to="hf", merge_lora=True, base=base)
+    merged = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged")
+    assert_same(frozen(merged), frozen(model.merge_and_unload()))

@@ -3,6 +3,7 @@
 import pathlib
 import random
 from collections import deque
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -179,3 +180,15 @@ def test_bulk_data_in_a_pickle_goes_into_shards(tmp_path, run):
     shardckpt.convert(run, tmp_path / "out.pt")
     for found in (shardckpt.read(run), torch.load(tmp_path / "out.pt", weights_only=False)):
         assert_same(found, tree)
+
+
+class Transition(NamedTuple):
+    action: int
+    reward: float
+
+
+def test_a_pickled_named_tuple_comes_back_as_its_class(run, tmp_path):
+    torch.save({"memory": [Transition(1, 0.5)]}, tmp_path / "in.pt")
+    shardckpt.convert(tmp_path / "in.pt", run)
+    shardckpt.load(target := {"memory": []}, run)
+    assert target["memory"] == [(1, 0.5)] and type(target["memory"][0]) is Transition

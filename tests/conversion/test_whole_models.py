@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from support.files import names
 from support.language_models import logits, tiny_gpt2, with_lora
 
@@ -115,3 +116,10 @@ def test_an_adapter_with_added_tokens_and_a_copied_embedding_loads(base, run, tm
     shardckpt.convert(tmp_path / "adapter", run)
     shardckpt.load(fresh := make(2), run)
     assert logits(fresh).equal(logits(trained))
+
+
+def test_an_average_does_not_pass_off_the_last_sources_dense_layer_as_a_mean(base, tmp_path):
+    (base / "2_Dense").mkdir()
+    save_file({"weight": torch.ones(2)}, base / "2_Dense" / "model.safetensors")
+    with pytest.raises(shardckpt.UnsupportedError, match="2_Dense"):
+        shardckpt.average([base, base], tmp_path / "mean", to="hf")

@@ -111,7 +111,12 @@ def test_a_checkpoint_has_the_small_files_of_the_stock_one(tmp_path, lora):
     for kind, folder in ((transformers.Trainer, "stock"), (Trainer, "ours")):
         train(tmp_path / folder, kind=kind, stop=2, lora=lora, own={"processing_class": transformers.ByT5Tokenizer()})
     stock, ours = (tmp_path / folder / "checkpoint-2" for folder in ("stock", "ours"))
-    assert set(names(ours)) == set(names(stock)) - LARGE | {"step-00000002", "exported"}
+    assert set(names(ours)) == set(names(stock)) - LARGE | {
+        "step-00000002",
+        "exported",
+        "rng_state.pth",
+        "rng_state_0.pth",
+    }
     for file in stock.glob("*.json"):
         assert json.loads(file.read_bytes()) == json.loads((ours / file.name).read_bytes()), file.name
 
@@ -242,6 +247,8 @@ def test_a_plain_module_has_its_small_files_too(run, caplog):
     assert names(run / "checkpoint-2") == [
         "exported",
         "model.safetensors",
+        "rng_state.pth",
+        "rng_state_0.pth",
         "step-00000002",
         "trainer_state.json",
         "training_args.bin",

@@ -231,3 +231,10 @@ def test_sentence_transformers(tmp_path, run, monkeypatch):
     wanted, *found = (SentenceTransformer(str(Path(each)), device="cpu").encode("a b") for each in (*folders, *exports))
     assert all((each == wanted).all() for each in found)
     assert [each.step for each in shardckpt.checkpoints(run)] == [2, 4]
+
+
+@pytest.mark.oldest
+def test_the_stock_trainer_does_not_go_on_with_the_weights_alone(run):
+    train(run, stop=2)
+    with pytest.raises(ValueError, match="convert --to trainer"):
+        train(run, kind=transformers.Trainer, resume=True, stop=4)

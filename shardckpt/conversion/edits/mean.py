@@ -9,6 +9,7 @@ from shardckpt.conversion.edits.casting import take_masters
 from shardckpt.conversion.edits.lora_mean import joined_factors
 from shardckpt.conversion.edits.recorded_models import recorded_models
 from shardckpt.conversion.edits.weights import open_objects, optimizer_paths, weights_of
+from shardckpt.conversion.extras import is_an_extra
 from shardckpt.conversion.source import Source, beside
 from shardckpt.conversion.tensors import Derived
 from shardckpt.errors import MismatchError, UnsupportedError
@@ -16,6 +17,7 @@ from shardckpt.format.boxes import Box
 from shardckpt.format.trees import lookup, map_leaves, tensors_in, without
 from shardckpt.format.values import Path, TensorLeaf
 from shardckpt.host.tensors import FLOATS
+from shardckpt.run.trainer.stock import is_tensor_file
 from shardckpt.shards.lazy import is_equal, read_box
 from shardckpt.state.quantized import quantized_names
 from shardckpt.state.target import MODEL
@@ -51,6 +53,8 @@ def averaged(sources: Sequence[tuple[object, Source]], dtype: str | None, is_for
     for (origin, source), (at, others) in zip(sources, found, strict=True):
         if problem := _mismatch(others, weights, _digests(source, at) != _digests(last, path)):
             raise MismatchError(f"{origin} and {last_origin} cannot be averaged: {problem}.")
+    if apart := [name for name in last.small_files if is_an_extra(name) and is_tensor_file(name)]:
+        raise UnsupportedError(f"{last_origin} has more weights in {some_of(apart, 3)}. Average each file by itself.")
     details = [_details_of(source, "adapters") for _, source in sources]
     joined = joined_factors([each for _, each in found], details, may_grow=is_for_peft)
     quantized = quantized_names(weights)

@@ -64,13 +64,18 @@ class _Export:
                 Search(inventory, self._scope, self._is_as_in_files).best(self._config, self._dtype)
             )
         except NoAnswer as why:
-            log.warning("The weights' names were not checked, and are written as the source has them: %s.", why)
+            if not self._is_from_diffusers():
+                log.warning("The weights' names were not checked, and are written as the source has them: %s.", why)
             weights = self._unchecked()
         kept = (inventory.paths[self._prefix + name] for name in inventory.under(self._prefix).keys() - self._strays)
         code = {*source.small_files, *recorded_code(self._details)}
         source.left_out += beside(source.tree, kept) + model_config.missing_code(self._config, code)
         source.tree = weights
         source.roles = {(): Role(MODULE, {**self._details, "config": json.dumps(self._config)})}
+
+    def _is_from_diffusers(self) -> bool:
+        """As its save_pretrained wrote them. It neither renames nor fuses weights."""
+        return self._is_as_in_files and "_class_name" in self._config
 
     def _refuse_other_tensors(self) -> None:
         parents = {self._inventory.paths[self._prefix + name][:-1] for name in self._inventory.under(self._prefix)}

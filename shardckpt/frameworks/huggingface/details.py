@@ -137,9 +137,22 @@ def resized_embeddings(module: nn.Module) -> list[str]:
     source = getattr(getattr(model, "config", None), "name_or_path", "")
     if not source or _published_vocabulary(source) == getattr(model.config.get_text_config(), "vocab_size", None):
         return []
+    return _embedding_names(module)
+
+
+def replaced_heads(module: nn.Module) -> list[str]:
+    """The names of what `modules_to_save` has made copies of. from_pretrained fills a new head at random each time."""
+    originals = [name for name, _ in module.named_parameters(remove_duplicate=False) if ".original_module." in name]
+    embeddings = _embedding_names(module) if originals else []
+    return [name for name in originals if name not in embeddings]
+
+
+def _embedding_names(module: nn.Module) -> list[str]:
+    if (model := _transformer(module)) is None:
+        return []
     layers = [layer for layer in (model.get_input_embeddings(), model.get_output_embeddings()) if layer is not None]
-    resized = {id(parameter) for layer in layers for parameter in layer.parameters()}
-    return [name for name, parameter in module.named_parameters(remove_duplicate=False) if id(parameter) in resized]
+    found = {id(parameter) for layer in layers for parameter in layer.parameters()}
+    return [name for name, parameter in module.named_parameters(remove_duplicate=False) if id(parameter) in found]
 
 
 @lru_cache(maxsize=16)

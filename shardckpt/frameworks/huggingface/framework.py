@@ -9,7 +9,13 @@ from typing import Any
 from torch import nn
 
 from shardckpt.format.values import Path, TensorLeaf, Tree
-from shardckpt.frameworks.huggingface.details import adapter_configs, details_of, outermost_models, resized_embeddings
+from shardckpt.frameworks.huggingface.details import (
+    adapter_configs,
+    details_of,
+    outermost_models,
+    replaced_heads,
+    resized_embeddings,
+)
 from shardckpt.frameworks.huggingface.pretrained import Blueprint, NoAnswer
 from shardckpt.frameworks.huggingface.weights import AS_IN_FILES, fitted
 from shardckpt.loading.hooks import LoadHooks, ModuleState
@@ -26,8 +32,8 @@ class HuggingFace(Framework, LoadHooks):
     def frozen_to_keep(self, module: nn.Module, name_of_key: Callable[[str], str]) -> Callable[[str], bool] | None:
         if not (adapters := adapter_configs(module).keys()):
             return None
-        resized = set(map(name_of_key, resized_embeddings(module)))
-        return lambda name: name in resized or not adapters.isdisjoint(name.split("."))
+        unpublished = set(map(name_of_key, resized_embeddings(module) + replaced_heads(module)))
+        return lambda name: name in unpublished or not adapters.isdisjoint(name.split("."))
 
     def module_state(self, plan: LoadPlan, view: ModuleView, state: ModuleState, path: Path) -> ModuleState:
         return _as_in_memory(plan, view, state.saved, path)

@@ -67,7 +67,7 @@ class Hooks(transformers.Trainer):
         output, state = Path(self._get_output_dir(trial=trial)), self.state
         if self.hp_search_backend is None and trial is None:
             self.store_flos()
-        self._saving = save = Save(self._saver, output, state.global_step, state.epoch)
+        self._saving = save = Save(self._saver, output, state.global_step, state.epoch, not self.args.save_only_model)
         save.make_folder(self.is_world_process_zero())
         try:
             self.save_model(str(save.folder), _internal_call=True)

@@ -108,8 +108,9 @@ class Saver:
 
 
 class Save:
-    def __init__(self, saver: Saver, output: Path, step: int, epoch: float | None) -> None:
+    def __init__(self, saver: Saver, output: Path, step: int, epoch: float | None, has_optimizer: bool) -> None:
         self._saver, self._output, self.step, self.epoch = saver, output, step, epoch
+        self._has_optimizer = has_optimizer
         self.folder = output / names.trainer_folder(step)
         self._stock_files = StockFiles(self.folder)
         self.layout: Layout | None = None  # where the weights are yet to be exported
@@ -219,11 +220,12 @@ class Save:
             log.warning("%s is saved without its tokenizer, config and arguments: %r", folder, error)
 
     def _export(self, checkpoint: Path | str) -> None:
-        if not (self.layout and self._digests):
+        if not self._digests:
             return
         folder = locate(checkpoint).parent
         try:
-            exported = export(checkpoint, self.layout, self._saver.options.get("check_space", True))
+            check_space = self._saver.options.get("check_space", True)
+            exported = export(checkpoint, self.layout, self._has_optimizer, check_space)
         except Exception as error:  # also whatever a model's own code raises: the checkpoint is safe
             log.warning("%s is saved, but without weights for from_pretrained: %s", folder, error)
         else:

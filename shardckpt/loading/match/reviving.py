@@ -154,6 +154,8 @@ class Reviver:
             if kind and issubclass(kind, tuple) and getattr(kind, "_fields", None) == state["_fields"]:
                 return lambda: tuple.__new__(kind, saved.args)
             return lambda: _named_tuple(name.rpartition(".")[2], state["_fields"], saved.args)
+        if kind and issubclass(kind, tuple) and not state and len(getattr(kind, "_fields", ())) == len(saved.args) > 0:
+            return lambda: tuple.__new__(kind, saved.args)  # a pickle has no names for the fields
         if kind and issubclass(kind, enum.Enum):
             return _constant(_member(kind, saved))
         if kind and objects.is_only_attributes(kind) and not (saved.args or saved.items) and _are_attributes(state):

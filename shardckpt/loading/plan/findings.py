@@ -8,7 +8,7 @@ from shardckpt.loading.plan.names import DottedPaths
 from shardckpt.state.tensors import sums
 from shardckpt.text import dotted, shown
 
-LISTED_PROBLEMS = 1000
+LISTED_PROBLEMS = 30
 
 
 class Findings:

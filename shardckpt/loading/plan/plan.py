@@ -60,7 +60,7 @@ class LoadPlan:
     def report(self, is_to_be_checked: bool = False) -> Prepared:
         findings = self.findings
         return Prepared(
-            problems=findings.problems[:LISTED_PROBLEMS],
+            problems=findings.problems[: LISTED_PROBLEMS + 1],
             unfit=findings.unfit,
             unexpected=findings.unexpected,
             unmatched=findings.unmatched,
