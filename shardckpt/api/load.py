@@ -11,7 +11,8 @@ import shardckpt.frameworks.built_in  # noqa: F401 (now, so that the first call 
 from shardckpt.api.session import current_session
 from shardckpt.api.teams import team_for
 from shardckpt.arguments import checked
-from shardckpt.host.workers import ProgressCallback, paused_collection
+from shardckpt.host.interpreter import unhindered
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.loading.loader import Loader, LoadResult
 from shardckpt.loading.options import ReadOptions
 from shardckpt.nodes.spread import joined, locate_run
@@ -94,7 +95,7 @@ def _load(
     call = f"{'resume' if resuming else 'load'}(step={step})"
     session = current_session()
     team = team_for(call, session.store_clients, options)
-    with session.one_at_a_time, team, ExitStack() as stack, paused_collection():
+    with session.one_at_a_time, team, ExitStack() as stack, unhindered():
         options = arguments = checked({**options, "dir": dir, "step": step})
         dir = arguments["dir"]
         location, tier = locate_run(dir), locate_run(local) if local else None

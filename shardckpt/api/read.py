@@ -8,10 +8,11 @@ import torch
 
 from shardckpt.api.session import current_session, session_after_saves_to
 from shardckpt.arguments import checking
-from shardckpt.checkpoint.selection import Key, is_wanted, keys_from, refuse_withheld, select, whole_tree
+from shardckpt.checkpoint.selection import Key, Keys, is_wanted, keys_from, refuse_withheld, select, whole_tree
 from shardckpt.checkpoint.view import Reader, View
 from shardckpt.format.copies import MARKED, VALUES
-from shardckpt.host.workers import ProgressCallback, paused_collection
+from shardckpt.host.interpreter import unhindered
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.loading.choice import Choice
 from shardckpt.loading.match.reviving import Reviver
 from shardckpt.loading.whole import Placing, materialize
@@ -54,7 +55,7 @@ def read_tree(
     reviver: Reviver,
     placing: Placing,
     step: int | str | None = None,
-    keys: list[Key] | None = None,
+    keys: Keys | None = None,
     rank: int | None = None,
     skip_damaged: bool = False,
     fallback: PathLike | None = None,
@@ -75,6 +76,6 @@ def read_tree(
         return tree
 
     session = session_after_saves_to(location, spare)
-    with explaining(f"read {location}"), paused_collection():
+    with explaining(f"read {location}"), unhindered():
         choice = Choice(location, spare, selector(step))
         return choice.first_intact(read_one)

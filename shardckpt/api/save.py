@@ -16,7 +16,8 @@ from shardckpt.api.session import Session, current_session
 from shardckpt.api.teams import team_for
 from shardckpt.arguments import checked
 from shardckpt.host import machine
-from shardckpt.host.workers import ProgressCallback, paused_collection
+from shardckpt.host.interpreter import unhindered
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.nodes.places import SpreadPlaces
 from shardckpt.nodes.spread import TierDir, locate_run
 from shardckpt.ranks.team import Team
@@ -92,7 +93,7 @@ def _save(
     if unknown := options.keys() - SaveOptions.__annotations__.keys():
         raise TypeError(f"save() got an unexpected keyword argument {min(unknown)!r}")
     session, began = current_session(), time.monotonic()
-    with session.one_at_a_time, paused_collection(), ExitStack() as stack:
+    with session.one_at_a_time, unhindered(), ExitStack() as stack:
         team = stack.enter_context(team_for("save", session.store_clients, options))
         stack.enter_context(explaining("save"))
         session.one_at_a_time.raise_unobserved_failure()
@@ -117,7 +118,7 @@ def _save_target(
         snapshot = snapshot._replace(overlap=overlap, may_replay=target.is_capturable)
     trainable_only = bool(options.get("trainable_only"))
     team.call = f"save(step={step}, compress={bool(policy.options.compress)}, {trainable_only=})"
-    state = state_of(target, team, trainable_only)
+    state = state_of(target, team, trainable_only, session.workspace)
     return run_save(session, stack, team, policy._replace(step=step, snapshot=snapshot), state)
 
 

@@ -1,8 +1,10 @@
 """Picks parts of a saved tree."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from bisect import bisect_left
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
+from itertools import accumulate
 from typing import Any
 
 from shardckpt.checkpoint.view import View
@@ -13,6 +15,7 @@ from shardckpt.format.trees import (
     branches,
     children,
     is_branch,
+    is_sequence,
     leaves_through_records,
     lookup,
     map_leaves,
@@ -27,16 +30,41 @@ _WILDCARD = re.compile(r"[*?[]")
 Key = str | int | tuple[Any, ...]
 
 
-def keys_from(given: Iterable[Key] | None) -> list[Key] | None:
+class Keys:
+    """A key is a dotted path, which may have wildcards, or a tuple of keys. Only wildcards are tried one by one."""
+
+    def __init__(self, keys: Iterable[Key]) -> None:
+        self.all = list(keys)
+        self._names = {key for key in self.all if isinstance(key, str)}
+        self._patterns = [name for name in self._names if _WILDCARD.search(name)]
+        self._paths: dict[Path, list[Key]] = {}
+        for key in self.all:
+            if not isinstance(key, str):
+                self._paths.setdefault(key if isinstance(key, tuple) else (key,), []).append(key)
+        self._texts = sorted(dotted(key) if isinstance(key, tuple) else str(key) for key in self.all)
+
+    def matching(self, path: Path) -> list[Key]:
+        found = list(self._paths.get(path, ()))
+        if path and self._names:
+            name = dotted(path)
+            found += self._names.intersection(accumulate(name.split("."), "{}.{}".format))
+            found += (pattern for pattern in self._patterns if fnmatchcase(name, pattern))
+        return found
+
+    def may_pick_below(self, path: Path) -> bool:
+        name = dotted(path)
+        following = self._texts[(at := bisect_left(self._texts, name)) : at + 1]
+        if following and following[0].startswith(name):
+            return True
+        return any(name.startswith(_WILDCARD.split(pattern)[0]) for pattern in self._patterns)
+
+
+def keys_from(given: Iterable[Key] | None) -> Keys | None:
     """A caller may give one dotted path in the place of a list."""
-    if isinstance(given, str):
-        return [given]
-    return None if given is None else list(given)
+    return None if given is None else Keys([given] if isinstance(given, str) else given)
 
 
-def whole_tree(
-    view: View, side_by_side: Collection[str], keys: Sequence[Key] | None = None, keep_parts: bool = False
-) -> Tree:
+def whole_tree(view: View, side_by_side: Collection[str], keys: Keys | None = None, keep_parts: bool = False) -> Tree:
     """For a reader without a target. Unequal copies of the kinds `side_by_side` come as {rank: value}.
 
     It leaves out the tensors that trainable_only left out, and data that only other ranks than the chosen one had.
@@ -67,52 +95,50 @@ def omitted_in(tree: Tree) -> dict[Path, Any]:
     return {path: leaf.value for path, leaf in found if type(leaf) is Tagged and leaf.kind == OMITTED}
 
 
-def refuse_withheld(view: View, tree: Tree, keys: Sequence[Key] | None = None) -> None:
+def refuse_withheld(view: View, tree: Tree, keys: Keys | None = None) -> None:
     for each in view.withheld:
         if lookup(tree, each.path) is each and is_wanted(keys, each.path):
             raise each.refusal()
 
 
-def is_wanted(keys: Sequence[Key] | None, path: Path) -> bool:
+def is_wanted(keys: Keys | None, path: Path) -> bool:
     """Whether the keys may pick what is at this path, or a part of it."""
-    return keys is None or any(_may_touch(key, path) for key in keys)
+    return keys is None or keys.may_pick_below(path) or any(keys.matching(path[:end]) for end in range(len(path) + 1))
 
 
-def _may_touch(key: Key, path: Path) -> bool:
-    text, name = dotted(key) if isinstance(key, tuple) else str(key), dotted(path)
-    if isinstance(key, str) and name.startswith(literal := _WILDCARD.split(key)[0]) and literal != key:
-        return True
-    return text.startswith(name) or _matches(key, path) or any(_matches(key, path[:end]) for end in range(len(path)))
-
-
-def _matches(key: Key, path: Path) -> bool:
-    if isinstance(key, str):
-        name = dotted(path)
-        return bool(path) and (name == key or name.startswith(key + ".") or fnmatchcase(name, key))
-    return path == (key if isinstance(key, tuple) else (key,))
-
-
-def select(tree: Any, keys: Sequence[Key] | None, source: object) -> Any:
-    """The tree with only these subtrees. A key is a dotted path, which may have wildcards, or a tuple of keys."""
+def select(tree: Any, keys: Keys | None, source: object) -> Any:
+    """The tree with only these subtrees."""
     if keys is None:
         return tree
-    unused = set(keys)
+    picked, unused = pick(tree, keys)
+    if unused:
+        raise no_such_keys(unused, tree, source)
+    return picked
 
-    def pick(node: Any, path: Path, taken: bool) -> Any:
-        matching = [key for key in keys if _matches(key, path)]
+
+def no_such_keys(unused: Iterable[Key], tree: Any, source: object) -> NotFoundError:
+    missing, present = some_of(sorted(map(str, unused))), some_of(dict(children(tree)))
+    return NotFoundError(f"{source} has no key {missing}. It has {present}.")
+
+
+def pick(tree: Any, keys: Keys) -> tuple[Any, set[Key]]:
+    """The subtrees that are there, and the keys that match none."""
+    unused = set(keys.all)
+
+    def visit(node: Any, path: Path, is_taken: bool) -> Any:
+        matching = keys.matching(path)
         unused.difference_update(matching)
-        if not is_branch(node) or ((taken or matching) and not unused):
-            return node if taken or matching else ABSENT
-        items = [(key, pick(child, (*path, key), taken or bool(matching))) for key, child in branches(node)]
-        if taken or matching:
+        is_taken = is_taken or bool(matching)
+        if not is_branch(node) or (is_taken and not unused):
+            return node if is_taken else ABSENT
+        items = [(key, visit(child, (*path, key), is_taken)) for key, child in branches(node)]
+        if is_taken:
             return node
         if all(item is ABSENT for _, item in items):
             return ABSENT
-        return replaced(with_branches(node, items), {(key,): ABSENT for key, item in items if item is ABSENT})
+        if is_sequence(node):
+            return with_branches(node, [(key, None if item is ABSENT else item) for key, item in items])
+        return with_branches(node, [(key, item) for key, item in items if item is not ABSENT])
 
-    picked = pick(tree, (), False)
-    if unused:
-        raise NotFoundError(
-            f"{source} has no key {some_of(sorted(map(str, unused)))}. It has {some_of(dict(children(tree)))}."
-        )
-    return {} if picked is ABSENT else picked
+    picked = visit(tree, (), False)
+    return {} if picked is ABSENT else picked, unused

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardckpt.api.session import session_after_saves_to
 from shardckpt.arguments import checking
-from shardckpt.checkpoint.selection import Key, keys_from, select
+from shardckpt.checkpoint.selection import Key, Keys, keys_from, select
 from shardckpt.conversion import peft_adapter
 from shardckpt.conversion.destination import ConvertResult, Destination
 from shardckpt.conversion.edits.casting import take_masters
@@ -91,7 +91,7 @@ def convert(
 
     session = session_after_saves_to(origin, destination.location)
     with explaining(f"convert {origin} to {destination.location}"):
-        wanted = keys and sorted(map(repr, keys))  # a set has another order in each process
+        wanted = keys and sorted(map(repr, keys.all))  # a set has another order in each process
         options = (
             destination.format,
             rank,
@@ -109,7 +109,7 @@ def convert(
         return once_for_the_job(session, work, ConvertResult, [origin], step, destination.location, options)
 
 
-def _pick(source: Source, keys: list[Key], origin: Location) -> None:
+def _pick(source: Source, keys: Keys, origin: Location) -> None:
     source.tree, source.generators, source.own_to_ranks = select(source.tree, keys, origin), None, []
     source.generators_by_rank = list
 

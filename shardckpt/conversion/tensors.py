@@ -9,7 +9,7 @@ from shardckpt.conversion.regions import Region
 from shardckpt.format.boxes import Box, checked_shape, cut, flat_boxes, intersect, row_major, tiles, whole
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.values import TensorLeaf
-from shardckpt.host.tensors import DTYPE_NAMES, allocate, as_bits, bytes_of
+from shardckpt.host.tensors import DTYPE_NAMES, allocate, as_bits, bytes_of, torch_dtype
 from shardckpt.shards.joint import Joint
 from shardckpt.shards.lazy import Computed, read_box
 
@@ -121,12 +121,16 @@ class Derived(Computed):
     def __init__(self, dtype: str, *inputs: TensorLeaf) -> None:
         super().__init__(dtype, inputs[0].shape)
         self.inputs = inputs
+        self.is_parallel = all(each.is_parallel for each in inputs if isinstance(each, Computed))
 
     def read_into(self, box: Box, out: torch.Tensor) -> None:
+        own_dtype = torch_dtype(self.dtype)
         for slab in cut(box, SCRATCH_BYTES // 2):
-            out[slab.slices_in(box)] = self.compute(slab).to(getattr(torch, self.dtype))
+            values = self.compute(slab)
+            out[slab.slices_in(box)] = values if out.dtype == own_dtype else values.to(own_dtype)
 
     def compute(self, box: Box) -> torch.Tensor:
+        """In any dtype."""
         return read_box(self.inputs[0], box)
 
 

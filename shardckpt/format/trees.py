@@ -6,6 +6,8 @@ alike, so `job.model` names the same subtree whether `job` was a dict or a datac
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
+from copy import copy
+from itertools import chain
 from typing import Any
 
 from shardckpt.format.values import MAPPINGS, SCALARS, Path, Tagged, TensorLeaf, Tree
@@ -31,6 +33,22 @@ def rebuilt(node: Any, items: list[tuple[Any, Any]]) -> Any:
 
 
 CONTAINERS = frozenset((*MAPPINGS, defaultdict, list, tuple, deque))
+_SCALARS_AND_TUPLES = SCALARS | {tuple}
+
+
+def is_plain(node: Any) -> bool:
+    """Whether it is a container of scalars and of tuples of them. A walk can pass over one at the speed of C."""
+    if type(node) not in CONTAINERS:
+        return False
+    return _are_plain(node.values()) and _are_plain(node) if isinstance(node, dict) else _are_plain(node)
+
+
+def _are_plain(items: Iterable[Any]) -> bool:
+    while not SCALARS.issuperset(map(type, items)):
+        if not _SCALARS_AND_TUPLES.issuperset(map(type, items)):
+            return False
+        items = list(chain.from_iterable([item for item in items if type(item) is tuple]))
+    return True
 
 
 def fields_of(node: Tree) -> dict[Any, Tree] | None:
@@ -94,11 +112,13 @@ def with_branches(node: Tree, items: list[tuple[Any, Tree]]) -> Tree:
 
 
 def map_leaves(node: Any, change: Callable[[Any, Path], Any], path: Path = (), keys: bool = False) -> Any:
-    """A copy of the tree with every leaf changed; with `keys`, also every key and member of a set.
+    """A copy of the tree with every leaf but the scalars changed; with `keys`, also keys and members of sets.
 
     What is inside a Tagged is changed before the Tagged itself.
     """
     kind = type(node)
+    if kind in SCALARS or is_plain(node):
+        return node if kind in SCALARS else copy(node)
     if kind in CONTAINERS or (keys and kind in (set, frozenset)):
         items = [(key, map_leaves(item, change, (*path, key), keys)) for key, item in _members(node)]
         if keys and isinstance(node, dict):
@@ -125,18 +145,24 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def leaves_through_records(node: Tree, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Like `leaves`, and a record is no leaf."""
-    for at, leaf in leaves(node, path):
-        fields = fields_of(leaf)
-        yield from [(at, leaf)] if fields is None else leaves_through_records(fields, at)
+    """Every leaf but the scalars, with its path. A record is no leaf, and any other Tagged is one."""
+    if (fields := fields_of(node)) is None and type(node) not in CONTAINERS:
+        if type(node) not in SCALARS:
+            yield path, node
+    elif not is_plain(node):
+        for key, item in children(node if fields is None else fields):
+            if isinstance(item, TensorLeaf):
+                yield (*path, key), item
+            elif type(item) not in SCALARS:
+                yield from leaves_through_records(item, (*path, key))
 
 
 def tensors_in(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    for at, leaf in leaves(node, path):
+    for at, leaf in leaves_through_records(node, path):
         if isinstance(leaf, TensorLeaf):
             yield at, leaf
-        elif type(leaf) is Tagged:
-            yield from tensors_in(fields_of(leaf) or leaf.value, at)
+        elif type(leaf) is Tagged and not is_plain(leaf.value):
+            yield from tensors_in(leaf.value, at)
 
 
 def distinct_tensors(tree: Any) -> list[TensorLeaf]:

@@ -3,6 +3,7 @@
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -49,6 +50,7 @@ SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", set: "set", frozense
 _FACTORIES: dict[str | None, Any] = {None: None, **{kind.__name__: kind for kind in (dict, list, set, int, float)}}
 _BY_TAG = {tag: kind for kind, tag in (MAPPINGS | SEQUENCES).items()}
 SCALARS = frozenset((type(None), bool, float, bytes, str, int))
+_FEW = 16
 
 
 def encode(value: Any, number_of: Callable[[Any, Path], int], path: Path = (), depth: int = 0) -> Any:
@@ -64,6 +66,13 @@ def encode(value: Any, number_of: Callable[[Any, Path], int], path: Path = (), d
         return ("tensor", number_of(value, path))
     check_depth(depth, path)
     depth += 1
+    if (
+        kind in MAPPINGS
+        and len(value) > _FEW
+        and _stand_for_themselves(value.values())
+        and _stand_for_themselves(value)
+    ):
+        return (MAPPINGS[kind], *chain.from_iterable(value.items()))
     if kind in MAPPINGS or (kind is defaultdict and value.default_factory in _FACTORIES.values()):
         items: list[Any] = [MAPPINGS.get(kind, "dict")]
         for key, item in value.items():
@@ -102,8 +111,12 @@ def encode(value: Any, number_of: Callable[[Any, Path], int], path: Path = (), d
 
 
 def _stand_for_themselves(items: Any) -> bool:
-    """A quick way through long lists of numbers."""
+    """A quick way through long lists of numbers or names."""
+    if not SCALARS.issuperset(map(type, items)):
+        return False
     kinds = set(map(type, items))
+    if kinds == {str}:
+        return all(map(str.isascii, items))
     if int in kinds and kinds <= {int, bool}:
         return -(1 << 63) <= min(items) and max(items) < 1 << 64
     return kinds <= {type(None), bool, float, bytes}

@@ -37,7 +37,7 @@ def first_change(values: torch.Tensor, to: torch.dtype) -> str | None:
 
 def _overflowing(values: torch.Tensor, to: torch.dtype) -> torch.Tensor:
     limits = torch.finfo(to)
-    if not values.numel() or (-limits.max <= values.min().item() and values.max().item() <= limits.max):
+    if not values.numel() or all(abs(extreme.item()) <= limits.max for extreme in values.aminmax()):
         return values.new_empty(0)
     large = values[values.isfinite() & (values.abs() > limits.max)]
     # Some dtypes saturate, and some have NaN in the place of Inf.

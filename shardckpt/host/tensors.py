@@ -11,7 +11,7 @@ from shardckpt.format.boxes import Box, Shape, cut, whole
 from shardckpt.format.copies import MARKED, VALUES
 from shardckpt.format.dtypes import DTYPES, ITEMSIZE
 from shardckpt.format.values import Path, TensorLeaf
-from shardckpt.host.buffers import memory_at
+from shardckpt.host.buffers import ask_for_huge_pages, memory_at
 from shardckpt.text import byte_size, shown
 
 CPU = torch.device("cpu")
@@ -89,13 +89,17 @@ def allocate(dtype: str, shape: Shape, device: torch.device | str = "cpu", axes:
     """`axes` is their order in memory, from the slowest to the fastest."""
     try:
         if axes:
-            return torch.empty_permuted(shape, axes, dtype=torch_dtype(dtype), device=device)
-        return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
+            new = torch.empty_permuted(shape, axes, dtype=torch_dtype(dtype), device=device)
+        else:
+            new = torch.empty(shape, dtype=torch_dtype(dtype), device=device)
     except NotImplementedError as error:  # deterministic mode fills new tensors, and has no kernel for some dtypes
         raise UnsupportedError(f"torch cannot make a {dtype} tensor on {device}: {error}") from error
     except RuntimeError as error:
         size = byte_size(whole(shape).volume * ITEMSIZE[dtype])
         raise UnsupportedError(f"There is no memory on {device} for a tensor of {size}.") from error
+    if new.is_cpu:
+        ask_for_huge_pages(new.data_ptr(), new.nbytes)
+    return new
 
 
 def tensor_in(memory: memoryview, offset: int, dtype: str, shape: Shape) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 
+from shardckpt.host.interpreter import quick_handovers
 from shardckpt.storage import cancellation
 
 
@@ -61,7 +62,8 @@ class Crew:
                 if not self.has_this_thread:  # Ctrl-C came during its start, so nobody waits for it
                     return
             cancellation.obey(self._stop)
-            work()
+            with quick_handovers():
+                work()
         except cancellation.Cancelled:
             pass  # its cause is raised elsewhere, and its traceback would keep tensors alive
         except BaseException as error:

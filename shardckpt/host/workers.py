@@ -1,13 +1,16 @@
 """Runs work on a few threads, none of which outlives the call."""
 
-import gc
+import ctypes
+import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import TypeVar
 
 from shardckpt.host.threads import Crew
 from shardckpt.storage import cancellation
+from shardckpt.storage.linux import IS_LINUX
 
 T = TypeVar("T")
 ProgressCallback = Callable[[int, int], object]
@@ -25,17 +28,34 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int, 
             cancellation.check()
             work(item)
 
+    def work_beside_others() -> None:
+        _keep_torch_to_this_thread()
+        work_through()
+
     crew = Crew("shardckpt-worker")
     try:
         if (count := min(threads, len(items))) > 1 or shielded:
             with suppress(RuntimeError):  # Python 3.12 starts no threads during exit, when a save may still be pending
-                crew.start(work_through, count)
+                crew.start(work_beside_others if count > 1 else work_through, count)
         if crew.is_empty:
             work_through()
         crew.wait()
     finally:
         crew.call_off()
     crew.raise_failure()
+
+
+def _keep_torch_to_this_thread() -> None:
+    """Or each worker would get a team of OpenMP threads as large as the machine. torch's own setting is global."""
+    get_threads = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    if get_threads and (set_threads := _openmp_setter()):
+        get_threads()  # which gives a new thread torch's setting, and so has to come first
+        set_threads(1)
+
+
+@cache
+def _openmp_setter() -> Callable[[int], object] | None:
+    return getattr(ctypes.PyDLL(None), "omp_set_num_threads", None) if IS_LINUX else None
 
 
 def run_shielded(work: Callable[[], T]) -> T:
@@ -59,15 +79,3 @@ class Progress:
             with self._lock:
                 self._done += count
                 self._callback(self._done, self._total)
-
-
-@contextmanager
-def paused_collection() -> Iterator[None]:
-    """Planning makes many small objects and no cycles. Collections would walk the whole heap again and again."""
-    was_enabled = gc.isenabled()
-    try:
-        gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

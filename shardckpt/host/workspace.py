@@ -13,6 +13,7 @@ class Workspace:
     trusted: TrustedFiles = field(default_factory=TrustedFiles)
     snapshot: list[Buffer] = field(default_factory=list)  # the last background save's, one for each shard
     gpus: dict[object, Any] = field(default_factory=dict)  # a GpuWorkspace by device; this module needs no torch
+    base_sums: dict[object, Any] = field(default_factory=dict)  # of what the last trainable_only save left out
 
     def release_memory(self) -> None:
         while self.snapshot:

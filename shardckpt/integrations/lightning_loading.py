@@ -12,7 +12,7 @@ from lightning.pytorch.core import module, saving
 
 from shardckpt.api.read import read_tree
 from shardckpt.api.session import current_session
-from shardckpt.checkpoint.selection import Key
+from shardckpt.checkpoint.selection import Key, keys_from
 from shardckpt.errors import MismatchError, NotFoundError, UnsupportedError
 from shardckpt.format.manifest import MODULE
 from shardckpt.format.trees import leaves
@@ -31,7 +31,7 @@ _HYPERPARAMETERS = "hyper_parameters"
 def read_checkpoint(folder: PathLike, keys: list[Key] | None = None) -> dict[str, Any]:
     """An object comes back as its class where that is imported, and otherwise as a ForeignObject."""
     reviver = Reviver(current_session().frameworks, refused=lambda _: None)
-    return with_configs_restored(read_tree(folder, reviver, Placing.checked(None, "cpu"), keys=keys))
+    return with_configs_restored(read_tree(folder, reviver, Placing.checked(None, "cpu"), keys=keys_from(keys)))
 
 
 @cache

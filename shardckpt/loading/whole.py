@@ -63,7 +63,8 @@ def materialize(
     named = list(tensors_in(tree))
     stored = {id(tensor): tensor for _, tensor in named if not (skip_damaged and reasons_lost(tensor, []))}
     # Those inside a sparse tensor or an array are its parts, and stay as they are.
-    places = {id(leaf): path for path, leaf in leaves_through_records(tree)}
+    is_placed = placing.dtype or placing.device.type != "cpu"
+    places = {id(leaf): path for path, leaf in leaves_through_records(tree)} if is_placed else {}
     requests = {}
     for key, tensor in stored.items():
         out = placing.new_tensor(tensor, places[key]) if key in places else allocate(tensor.dtype, tensor.shape)

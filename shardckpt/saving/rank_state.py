@@ -8,8 +8,10 @@ from shardckpt.format.manifest import TRAINABLE_ONLY, Role
 from shardckpt.format.trees import replaced
 from shardckpt.format.values import OMITTED, Path, Tagged, Tree
 from shardckpt.host.tensors import Held
+from shardckpt.host.workspace import Workspace
 from shardckpt.ranks.team import Team
 from shardckpt.saving.hooks import SaveHooks
+from shardckpt.shards.writing.digests import TensorDigests
 from shardckpt.state.base_model import frozen_base
 from shardckpt.state.capture import Capture
 from shardckpt.state.target import Target
@@ -27,10 +29,10 @@ class RankState(NamedTuple):
     optimizer_states: Collection[Path] = ()  # the `state` of each optimizer that shows only as a state dict
 
 
-def state_of(target: Target, team: Team, trainable_only: bool) -> RankState:
+def state_of(target: Target, team: Team, trainable_only: bool, workspace: Workspace) -> RankState:
     special = (found for each in target.frameworks.having(SaveHooks) if (found := each.capture(target, team)))
     capture = next(special, None) or Capture(target)
-    left_out = _descriptions(frozen_base(capture), team) if trainable_only else {}
+    left_out = _descriptions(frozen_base(capture), team, workspace) if trainable_only else {}
     tree = replaced(capture.tree, left_out)
     partial = TRAINABLE_ONLY if left_out else None
     return RankState(
@@ -38,9 +40,9 @@ def state_of(target: Target, team: Team, trainable_only: bool) -> RankState:
     )
 
 
-def _descriptions(base: dict[Path, Held], team: Team) -> dict[Path, Tree]:
+def _descriptions(base: dict[Path, Held], team: Team, workspace: Workspace) -> dict[Path, Tree]:
     """What stands in the place of each tensor that is left out. The ranks add up the digest of a split one."""
-    shares = {path: sums.part_sums(held) for path, held in base.items()}
+    shares = dict(zip(base, _part_sums(list(base.values()), workspace), strict=True))
     names = {path: f"{path!r} {held.form.holders.copy}" for path, held in base.items() if held.form.is_split}
     totals = team.exchange([(name, shares[path]) for path, name in names.items()], _added_up)
     digests = {path: totals[names[path]] if path in names else sums.combined(shares[path]) for path in base}
@@ -48,6 +50,18 @@ def _descriptions(base: dict[Path, Held], team: Team) -> dict[Path, Tree]:
         path: Tagged(OMITTED, {"dtype": held.dtype, "shape": held.shape, "digest": digests[path]})
         for path, held in base.items()
     }
+
+
+def _part_sums(tensors: list[Held], workspace: Workspace) -> list[sums.PartSums]:
+    """On a CPU, hashing is several times as fast as these sums, and shows which of the last save's still hold."""
+    on_the_cpu = [held for held in tensors if held.form.device.type == "cpu"]
+    digests = TensorDigests(workspace).of(on_the_cpu, on_the_host=set(on_the_cpu))
+    keys = {held: (digest, held.dtype, held.form.boxes) for held, digest in zip(on_the_cpu, digests, strict=True)}
+    known = workspace.base_sums
+    found = {held: known.get(keys.get(held)) or sums.part_sums(held) for held in tensors}
+    known.clear()
+    known.update((key, found[held]) for held, key in keys.items())
+    return [found[held] for held in tensors]
 
 
 def _added_up(reports: Sequence[Sequence[tuple[str, Sequence[tuple[Box, int]]]]]) -> dict[str, int]:

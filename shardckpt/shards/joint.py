@@ -67,6 +67,8 @@ class _Workbench:
 class Joint(Computed):
     """One of the tensors that are made together from the tensors of `group`."""
 
+    is_parallel = False  # they share one workbench
+
     def __init__(self, like: torch.Tensor, group: Weights, position: int, workbench: _Workbench) -> None:
         super().__init__(DTYPE_NAMES[like.dtype], tuple(like.shape))
         self.group, self._position, self._workbench = group, position, workbench

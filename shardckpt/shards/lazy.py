@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from functools import partial
-from itertools import cycle
+from itertools import compress, cycle
 
 import torch
 
@@ -10,18 +10,24 @@ from shardckpt.format.boxes import Box, Shape, cut, whole
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.shard import round_up
 from shardckpt.format.values import TensorLeaf
+from shardckpt.host import machine
 from shardckpt.host.buffers import Buffer, SlotPool
 from shardckpt.host.tensors import Request, allocate, tensor_in
 from shardckpt.host.threads import Crew
+from shardckpt.host.workers import run_parallel
 from shardckpt.shards.reading.scatter import Scatter
 from shardckpt.shards.reading.stored import PieceSource, StoredTensor
 
 BATCH_BYTES = 64 << 20
 _COMPARED_ELEMENTS = 1 << 20
+_WORTH_A_THREAD = 256 << 10
+_MOST_THREADS = 4  # each needs memory to compute in
 
 
 class Computed(TensorLeaf):
     """A tensor that produces any box of itself on demand."""
+
+    is_parallel = True  # whether several such tensors gain from being read at the same time
 
     def __init__(self, dtype: str, shape: Shape) -> None:
         self.dtype = dtype
@@ -31,7 +37,7 @@ class Computed(TensorLeaf):
         raise NotImplementedError
 
 
-def fill(requests: Iterable[Request]) -> None:
+def fill(requests: Iterable[Request], threads: int | None = None) -> None:
     stored: dict[PieceSource, list[Request]] = {}
     for request in requests:
         if isinstance(request.tensor, StoredTensor):
@@ -39,7 +45,7 @@ def fill(requests: Iterable[Request]) -> None:
         elif request.box.volume:
             request.tensor.read_into(request.box, request.out)
     for checkpoint, batch in stored.items():
-        Scatter(checkpoint, batch).run()
+        Scatter(checkpoint, batch).run(threads=threads)
 
 
 def read_box(tensor: TensorLeaf, box: Box | None = None, dtype: str | None = None) -> torch.Tensor:
@@ -67,7 +73,7 @@ def in_slabs(tensors: Iterable[TensorLeaf], slots: SlotPool) -> Generator[Reques
         for batch in _batches(tensors, cycle((first, second))):
             reader = Crew("shardckpt-read")
             try:
-                reader.start(partial(fill, batch))
+                reader.start(partial(_fill_side_by_side, batch))
                 yield from ready
                 reader.wait()
             finally:
@@ -75,6 +81,17 @@ def in_slabs(tensors: Iterable[TensorLeaf], slots: SlotPool) -> Generator[Reques
             reader.raise_failure()
             ready = batch
         yield from ready
+
+
+def _fill_side_by_side(batch: list[Request]) -> None:
+    """Reading stored tensors takes threads of its own, and small ones would only queue for the GIL."""
+    is_apart = [
+        isinstance(each.tensor, Computed) and each.tensor.is_parallel and each.out.nbytes >= _WORTH_A_THREAD
+        for each in batch
+    ]
+    fill(request for request, apart in zip(batch, is_apart, strict=True) if not apart)
+    threads = min(machine.threads(), machine.cores(), _MOST_THREADS)
+    run_parallel(list(compress(batch, is_apart)), lambda request: fill([request]), threads)
 
 
 def _batches(tensors: Iterable[TensorLeaf], buffers: Iterator[Buffer]) -> Iterator[list[Request]]:

@@ -1,6 +1,7 @@
 """Turns a target into a tree of plain values and Held tensors. It copies no tensor."""
 
 from collections import OrderedDict
+from copy import copy
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,7 +13,7 @@ from shardckpt.errors import UnsupportedError
 from shardckpt.format.bulk import with_bulk_packed
 from shardckpt.format.copies import BUFFERS, WEIGHTS
 from shardckpt.format.manifest import MODULE, Role
-from shardckpt.format.trees import fields_of, tensors_in, with_branches
+from shardckpt.format.trees import fields_of, is_plain, tensors_in, with_branches
 from shardckpt.format.values import SCALARS, Path, Tagged, TensorLeaf, Tree, check_depth
 from shardckpt.host.tensors import UNRELATED, Holders, Pace
 from shardckpt.state import generators, pytorch
@@ -50,8 +51,8 @@ class Capture:
         check_depth(depth, path)
         if kind is set or kind is frozenset:
             return kind(self._key(member, path) for member in node)
-        if kind in (list, tuple) and SCALARS.issuperset(map(type, node)):
-            return kind(node)
+        if kind is not OrderedDict and is_plain(node):
+            return copy(node)
         if kind is OrderedDict and (versions := pytorch.module_versions(node)):
             return self._state_dict(node, versions, path, depth)
         if (entries := self.target.entries(node, path)) is not None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from shardckpt.format.trees import branches, is_branch
+from shardckpt.format.trees import branches, is_branch, is_plain
 from shardckpt.host.tensors import FLOATS
 
 _SCALE = re.compile(r"scale|absmax|\bSCB\b")
@@ -37,7 +37,7 @@ def names_that_keep_their_dtype(entries: Mapping[Any, Any]) -> set[str]:
 
 def tensors_that_keep_their_dtype(node: Any) -> set[int]:
     """By id, in a whole saved tree. A part of it may have the codes and not their scales."""
-    entries = dict(branches(node))
+    entries = {} if is_plain(node) else dict(branches(node))
     found = {id(entries[name]) for name in names_that_keep_their_dtype(entries)}
     return found.union(*(tensors_that_keep_their_dtype(item) for item in entries.values() if is_branch(item)))
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from shardckpt.errors import UsageError
 from shardckpt.format.manifest import Use
-from shardckpt.format.trees import is_sequence
+from shardckpt.format.trees import is_plain, is_sequence
 from shardckpt.format.values import SCALARS, Path, check_depth
 from shardckpt.state.framework import Engine, Frameworks
 from shardckpt.state.module_view import ModuleView
@@ -75,6 +75,8 @@ class Target:
 
     def _search(self, node: Any, path: Path) -> None:
         entries: Mapping[Any, Any] | None = None
+        if is_plain(node):
+            return
         if self.frameworks.is_bundle(node):
             entries = self._spread[path] = self._with_bundles_opened({MODEL: node}, path)
             self.bundle_places[(*path, MODEL)] = path
@@ -187,7 +189,7 @@ class Target:
             yield path, node
         elif path in self.modules:
             yield from [(path + (name,), tensor) for name, tensor in self.modules[path].tensors.items()]
-        else:
+        elif not is_plain(node):
             for key, item in (self.entries(node, path) or {}).items():
                 if type(item) not in SCALARS:
                     yield from self._named_tensors(item, (*path, key))

@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from shardckpt.format.shard import ALIGNMENT
@@ -99,6 +100,11 @@ def _mount_of(folder: str) -> tuple[str, str | None]:
 
 
 def describe_filesystem(folder: str) -> str:
+    return _described(folder, os.stat(folder).st_dev)
+
+
+@lru_cache(maxsize=16)
+def _described(folder: str, _device: int) -> str:
     mount, kind = _mount_of(folder)
     return f"{kind or 'the filesystem'} at {mount}"
 

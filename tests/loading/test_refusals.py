@@ -70,7 +70,7 @@ def test_any_other_cast_is_that_of_load_state_dict(run, values, saved, live):
 
 
 def test_one_value_in_a_large_tensor_is_found_by_every_reader(run, monkeypatch, small_shards):
-    monkeypatch.setattr("shardckpt.loading.plan.reads.HELD_FROM_A_LOCAL_DISK", 0)
+    monkeypatch.setattr("shardckpt.loading.plan.reads._QUICK_TO_READ_TWICE", 0)
     values = torch.ones(1000, 1000)
     values[777, 123] = 1e6
     shardckpt.save({"w": values}, run, step=1)

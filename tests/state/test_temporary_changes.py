@@ -31,7 +31,7 @@ FILES = tuple(module.__file__ for module in (contextlib, temporary, fsdp1, arran
 
 
 def captured(target):
-    return state_of(Target(target, current_session().frameworks), Team(), trainable_only=False)
+    return state_of(Target(target, current_session().frameworks), Team(), False, current_session().workspace)
 
 
 def points_without_a_trace(call, start, look, files=FILES):

@@ -28,7 +28,7 @@ class _Cast(Derived):
         values, dtype = read_box(self.inputs[0], box), torch_dtype(self.dtype)
         if may_change_values(values.dtype, dtype) and (change := first_change(values, dtype)):
             raise MismatchError(f"{self._name} overflows {self.dtype}, in which {change}. Choose a wider --dtype.")
-        return values.to(dtype)
+        return values
 
 
 def _map_weights(tree: Any, change: Callable[[TensorLeaf, Path], TensorLeaf], modules: Iterable[Path]) -> Any:

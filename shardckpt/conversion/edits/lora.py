@@ -4,7 +4,7 @@ import json
 from types import SimpleNamespace
 from typing import Any
 
-from shardckpt.checkpoint.selection import Key, select
+from shardckpt.checkpoint.selection import Keys, select
 from shardckpt.conversion.edits.casting import cast_weights
 from shardckpt.conversion.edits.lora_base import Base
 from shardckpt.conversion.edits.lora_merge import adapted_names, merge_into, plain_name, require_mergeable
@@ -30,7 +30,7 @@ _QUANTIZED_BASE = "The base model is quantized. Pass the unquantized model with 
 _DETAILS_OF_THE_MODEL = ("config", "generation_config", "conversions", CODE, CONFIG_IS_GIVEN, AS_IN_FILES)
 
 
-def picks_an_adapted_model(source: Source, keys: list[Key]) -> bool:
+def picks_an_adapted_model(source: Source, keys: Keys) -> bool:
     """Whether the keys take a whole PEFT model. Otherwise they name parts of the merged one."""
     try:
         picked = {dotted(at) for at, _ in tensors_in(select(source.tree, keys, source.kind))}
@@ -131,7 +131,9 @@ def _base(source: Source, base: Source, own: Weights, kept: dict[str, Any], adap
     path, weights, _ = named_weights(base, picked=False)
     if quantized_names(weights):
         raise UnsupportedError(_QUANTIZED_BASE)
-    digests = {plain_name(str(at[-1])): saved for at, saved in source.base_digests.items()}
+    recorded = {str(at[-1]): saved for at, saved in source.base_digests.items()}
+    # What `modules_to_save` replaces does not reach the merged model.
+    digests = {plain_name(name): saved for name, saved in recorded.items() if ".original_module." not in name}
     # A digest has the dtype of its tensor, which is all that is asked of it here.
     omitted = {name: SimpleNamespace(dtype=str(lookup(saved, ("dtype",)))) for name, saved in digests.items()}
     if quantized := quantized_names(omitted | own):

@@ -15,6 +15,7 @@ from shardckpt.conversion.small_files import named_file, read_small
 from shardckpt.conversion.source import Source, WantedCopies, step_in
 from shardckpt.errors import DamagedError, NotFoundError
 from shardckpt.format.trees import lookup, tensors_in
+from shardckpt.host.interpreter import unhindered
 from shardckpt.run import beside
 from shardckpt.run.divergence import turned_in
 from shardckpt.run.folders import Committed
@@ -25,6 +26,7 @@ from shardckpt.storage.location import Location
 from shardckpt.text import log, some_of
 
 
+@unhindered()
 def open_source(
     location: Location,
     step: Selector = None,

@@ -16,7 +16,8 @@ from shardckpt.arguments import checked
 from shardckpt.checkpoint import view
 from shardckpt.errors import DamagedError
 from shardckpt.frameworks.dcp.metadata import Outline, metadata_of
-from shardckpt.host.workers import ProgressCallback, paused_collection
+from shardckpt.host.interpreter import unhindered
+from shardckpt.host.workers import ProgressCallback
 from shardckpt.integrations.dcp.following import Following, Looking, Sight
 from shardckpt.integrations.dcp.members import team_of, with_members
 from shardckpt.integrations.dcp.outline import outline_of, stored_entries
@@ -99,7 +100,7 @@ class Reader(StorageReader):
         # Which rank this is tells whose own values to offer, in what shardckpt.save wrote.
         team = team_for(f"dcp.load(step={options.step})", session.store_clients, self._team_options)
         self._reader = view.Reader(team.rank, team.size, self._rank)
-        with explaining(f"load from {options.dir}"), paused_collection():
+        with explaining(f"load from {options.dir}"), unhindered():
             folder, entries = self._look_together(team, options) if options.dir.is_spread else self._look_alone(options)
         self._outline = outline_of(entries)
         paths = {name: entry.path for name, entry in entries.items()}
@@ -142,7 +143,7 @@ class Reader(StorageReader):
             team,
             explaining(f"load from {options.dir}"),
             joined(options.dir, team, current_session().workspace),
-            paused_collection(),
+            unhindered(),
         ):
             order = follow(team, Leader(options, team, self._has_diverged), following)
         assert order

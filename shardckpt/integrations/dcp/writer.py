@@ -16,7 +16,7 @@ from shardckpt.api.save import SaveOptions, checked_options
 from shardckpt.api.saving import Policy, run_save
 from shardckpt.api.session import current_session
 from shardckpt.errors import UnsupportedError, UsageError
-from shardckpt.host.workers import paused_collection
+from shardckpt.host.interpreter import unhindered
 from shardckpt.integrations.dcp.items import paths_in, state_of
 from shardckpt.integrations.dcp.members import team_of, with_members
 from shardckpt.ranks.job import is_distributed
@@ -85,7 +85,7 @@ class Writer(StorageWriter):
             options = checked_options(session, self._options, self.dir)
             options = replace(options, before_commit=lambda folder: Digests().of(folder.parent, self.files_beside))
             policy = Policy(self.step, options, is_repeated=False)
-            with paused_collection():
+            with unhindered():
                 state = state_of(plan, vars(self).pop("_own_plan", plan), planner, team, session.frameworks)
                 state = state._replace(values_are_replicas=self.values_are_replicas)
                 self.result = run_save(session, stack, team, policy, state).result()

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from shardckpt.checkpoint.view import Withheld
-from shardckpt.format.trees import ABSENT, is_sequence, leaves, rebuilt
+from shardckpt.format.trees import ABSENT, is_sequence, leaves_through_records, rebuilt
 from shardckpt.format.values import Path, Tree
 from shardckpt.host.tensors import torch_dtype
 from shardckpt.loading.fill.new_values import NewValues, without_data_of_others
@@ -53,6 +53,9 @@ class PlainData(Destination):
             if isinstance(saved, StoredTensor) and not live.is_meta:
                 self._plan.reads.new_tensor(saved, live.device)
         return self._new.take(live, saved, path)
+
+    def takes_all_entries(self, path: Path) -> bool:
+        return self._new.takes_all_entries(path) and not self._plan.findings.skips_inside(path)
 
     def pairs(self, live: Any, ours: Entries, theirs: dict[Any, Tree], path: Path) -> dict[Any, Tree]:
         findings = self._plan.findings
@@ -99,7 +102,7 @@ class PlainData(Destination):
         """A dict or a list that holds tensors keeps its own class."""
         is_alike = type(live) is not type(saved) and objects.is_container(saved) and objects.is_container(live)
         if is_alike and isinstance(live, dict | list) and is_sequence(live) == is_sequence(saved):
-            if any(isinstance(leaf, torch.Tensor) for _, leaf in leaves(live)):
+            if any(isinstance(leaf, torch.Tensor) for _, leaf in leaves_through_records(live)):
                 saved = rebuilt(live, [])
         return super().built(live, saved, items, path)
 

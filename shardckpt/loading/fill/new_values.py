@@ -56,6 +56,9 @@ class NewValues(Destination):
             return descend(live, self._present.adapt(live, own, path), path, self)
         return None
 
+    def takes_all_entries(self, path: Path) -> bool:
+        return not self.plan.keys_of_others(path)
+
     def pairs(self, live: Any, ours: Entries, theirs: dict[Any, Tree], path: Path) -> dict[Any, Tree]:
         theirs = without_data_of_others(self.plan, ours, theirs, path)
         if self._has_named_entries(live) and not self.plan.options.strict:

@@ -9,7 +9,7 @@ import torch
 from shardckpt.checkpoint.older import weights_of_engines
 from shardckpt.checkpoint.view import Withheld
 from shardckpt.errors import UnsupportedError, UsageError
-from shardckpt.format.trees import ABSENT, branches, is_branch, is_sequence, lookup
+from shardckpt.format.trees import ABSENT, branches, is_branch, is_plain, is_sequence, lookup
 from shardckpt.format.values import SCALARS, Path, Tree
 from shardckpt.loading.fill.data import PlainData, with_changes
 from shardckpt.loading.fill.modules import plan_module
@@ -192,6 +192,8 @@ class Structure(Destination):
 
     def _holds_more_than_data(self, live: Any, path: Path) -> bool:
         if type(live) in SCALARS or as_stateful(live):  # a replay buffer has a generator beside its data
+            return False
+        if is_plain(live) and not pytorch.is_module_state(live):
             return False
         if isinstance(live, torch.Tensor):
             return is_trained(live) or self.plan.kinds.is_declared(live)

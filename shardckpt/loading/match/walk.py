@@ -1,10 +1,11 @@
 """Pairs each saved node with the live one at its path."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
-from shardckpt.format.trees import ABSENT, branches, is_branch, is_sequence, with_branches
+from shardckpt.format.trees import ABSENT, CONTAINERS, branches, is_branch, is_plain, is_sequence, with_branches
 from shardckpt.format.values import SCALARS, Path, Tagged, Tree
 from shardckpt.loading.match.reviving import Reviver
 from shardckpt.state.values import objects
@@ -13,6 +14,7 @@ from shardckpt.state.values.leaves import untag, untagged
 Value = Callable[[], Any]  # gives what belongs at a path, once the reads are done
 Entries = Mapping[Any, Any]
 _PLAIN = frozenset((*SCALARS, type(ABSENT)))
+_MANY_ITEMS = 64  # more than any state_dict() of scalars has, which `pairs` has to see
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,10 @@ class Destination:
     def looks_at_scalars(self, path: Path) -> bool:
         """Whether `take` has to see even a plain scalar of this branch."""
         return False
+
+    def takes_all_entries(self, path: Path) -> bool:
+        """Whether `pairs` would leave none of the saved entries out."""
+        return True
 
     def pairs(self, live: Any, ours: Entries, theirs: dict[Any, Tree], path: Path) -> dict[Any, Tree]:
         """The saved entries that the branch is to get. ABSENT keeps the live value under that key."""
@@ -71,6 +77,10 @@ def match(live: Any, saved: Tree, path: Path, into: Destination) -> Value:
 def descend(live: Any, saved: Tree, path: Path, into: Destination) -> Value:
     """`match`, for a pair that the destination has already been asked about."""
     into.check(live, saved, path)
+    if type(saved) is Tagged and is_plain(saved.value) and not is_branch(saved):
+        return lambda: into.finished(live, saved, path)
+    if _simply_replaces(live, saved) and not into.looks_at_scalars(path) and into.takes_all_entries(path):
+        return lambda: into.finished(live, copy(saved), path)
     if is_branch(saved):
         return _branch(live, saved, path, into)
     if type(saved) is Tagged:
@@ -80,6 +90,15 @@ def descend(live: Any, saved: Tree, path: Path, into: Destination) -> Value:
     if type(saved) in (set, frozenset):
         return lambda: into.finished(live, untagged(saved, path), path)
     return lambda: saved
+
+
+def _simply_replaces(live: Any, saved: Tree) -> bool:
+    """True of long plain data, such as a replay buffer, where the live side has nothing that would stay."""
+    if type(saved) not in CONTAINERS or len(saved) < _MANY_ITEMS or not is_plain(saved):
+        return False
+    if isinstance(live, dict) and not (isinstance(saved, dict) and live.keys() <= saved.keys()):
+        return False
+    return type(live) in _PLAIN or is_plain(live)
 
 
 def _branch(live: Any, saved: Tree, path: Path, into: Destination) -> Value:

@@ -15,13 +15,14 @@ from shardckpt.host.tensors import CPU, Held, Pace, Request, allocate
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.loading.plan.casts import CastGuard, narrowing, stored_boxes
 from shardckpt.shards.joint import Joint, fill_by_group
-from shardckpt.shards.reading.kept import HELD_FROM_A_LOCAL_DISK, KeptShards
+from shardckpt.shards.reading.kept import KeptShards
 from shardckpt.shards.reading.mending import Mending
 from shardckpt.shards.reading.scatter import Scatter
 from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state.tensors.axis_orders import Order
 from shardckpt.state.tensors.subclasses import PLAIN_TYPES
 
+_QUICK_TO_READ_TWICE = 32 << 20
 Saved = StoredTensor | Joint  # a tensor of the checkpoint, or one that is made from several
 
 
@@ -93,8 +94,8 @@ class Reads:
         `own` are those that this rank reads by itself.
         """
         checkpoint, casts = self._view.checkpoint, narrowing(own)
-        if casts and not check_first:  # where the bytes can be held, it costs no second reading
-            check_first = sum(each.tensor.nbytes for each in own) <= HELD_FROM_A_LOCAL_DISK
+        if casts and not check_first:
+            check_first = sum(each.tensor.nbytes for each in own) <= _QUICK_TO_READ_TWICE
 
         early: list[Request] = []
         late: list[Request] = []

@@ -76,7 +76,8 @@ class ShardReader:
         threads: int | None = None,
     ) -> None:
         by_shard = [tasks_for(shard, spans) for shard, spans in wanted.items()]
-        tracker = Progress(progress, sum(task.length for tasks in by_shard for task in tasks))
+        total = sum(task.length for tasks in by_shard for task in tasks)
+        tracker = Progress(progress, total)
         uncached: list[Task] = []
 
         def work(cached: bool, tasks: list[Task]) -> None:
@@ -91,7 +92,7 @@ class ShardReader:
             uncached += chain.from_iterable(by_shard)
         else:
             # Cached reads wait for nothing, so more threads than cores would only fight over the GIL.
-            count = threads or min(machine.threads(), self._cores, _MOST_CACHED_THREADS)
+            count = threads or min(machine.threads(), self._cores, _MOST_CACHED_THREADS, 1 + total // READ_BYTES)
             run_parallel(by_shard if threads else in_batches(by_shard, count), partial(work, True), count)
         if uncached:
             count = threads or max(machine.threads(), FEWEST_UNCACHED_THREADS)

@@ -11,7 +11,7 @@ from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.index import Piece, ShardRecord
 from shardckpt.gpu import cuda
 from shardckpt.gpu.uploads import Uploads
-from shardckpt.host.tensors import DTYPE_NAMES, Request, is_opaque, is_plain_memory, tensor_in
+from shardckpt.host.tensors import DTYPE_NAMES, Request, is_opaque, is_plain_memory, tensor_in, torch_dtype
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.shards.reading.mending import Mending
 from shardckpt.shards.reading.ranges import Span
@@ -61,12 +61,16 @@ class Scatter:
         if region != box:
             out = out[region.slices_in(box)]
         start, stop = _range_of(stored, piece, region)
-        if DTYPE_NAMES.get(out.dtype) == stored.dtype and stop - start == out.nbytes and is_plain_memory(out):
+        is_in_order = stop - start == region.volume * ITEMSIZE[stored.dtype] and is_plain_memory(out)
+        if is_in_order and DTYPE_NAMES.get(out.dtype) == stored.dtype:
             if is_on_host:
                 return Span(start, stop, out.data_ptr())
             if cuda.drives(out.device):
                 as_bytes = out.as_strided((out.numel(),), (1,)).view(torch.uint8)
-                return Span(start, stop, pair_up=partial(_pair_up_bytes, as_bytes, start))
+                return Span(start, stop, pair_up=partial(_pair_up_flat, torch.uint8, as_bytes, start))
+        elif is_in_order and is_on_host:
+            flat = out.as_strided((out.numel(),), (1,))
+            return Span(start, stop, pair_up=partial(_pair_up_flat, torch_dtype(stored.dtype), flat, start))
         return Span(start, stop, pair_up=partial(_pair_up, stored.dtype, piece, region, out))
 
 
@@ -78,12 +82,12 @@ def _range_of(tensor: StoredTensor, piece: Piece, region: Box) -> tuple[int, int
     return piece.start + first * ITEMSIZE[tensor.dtype], piece.start + end * ITEMSIZE[tensor.dtype]
 
 
-def _pair_up_bytes(
-    out: torch.Tensor, first: int, data: memoryview, start: int
+def _pair_up_flat(
+    dtype: torch.dtype, out: torch.Tensor, first: int, data: memoryview, start: int
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """With the fewest views: making or dropping one gives up the GIL, for which the reading threads then queue."""
-    part = out if len(data) == out.nbytes else out[start - first : start - first + len(data)]
-    yield part, torch.frombuffer(data, dtype=torch.uint8)
+    at, count = (start - first) // dtype.itemsize, len(data) // dtype.itemsize
+    yield out if count == out.numel() else out[at : at + count], torch.frombuffer(data, dtype=dtype)
 
 
 def _pair_up(
@@ -97,8 +101,11 @@ def _pair_up(
 def _show(
     dtype: str, piece: Piece, region: Box, look: Callable[[torch.Tensor], object], data: memoryview, start: int
 ) -> tuple[()]:
-    for _, values in _values_in(dtype, piece, region, data, start):
-        look(values)
+    if region == piece.box:
+        look(torch.frombuffer(data, dtype=torch_dtype(dtype)))
+    else:
+        for _, values in _values_in(dtype, piece, region, data, start):
+            look(values)
     return ()
 
 

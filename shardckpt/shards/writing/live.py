@@ -65,8 +65,8 @@ class LiveShard(ShardSource):
     @property
     def can_be_watched(self) -> bool:
         """A wrapper's values have no address to take a sample from."""
-        origins = (piece.origin for piece in self.layout.pieces)
-        return not any(is_opaque(self._tensors[tensor].data[part]) for tensor, part in origins)
+        data = self.data()
+        return set(map(type, data)) <= {torch.Tensor, torch.nn.Parameter} or not any(map(is_opaque, data))
 
     @property
     def holds_the_gil(self) -> bool:
