@@ -11,6 +11,7 @@ from bench.measure import Settings
 
 SUITES = (
     "core",
+    "wide",
     "background",
     "repeated",
     "long_runs",
@@ -35,7 +36,7 @@ SUITES = (
 )
 SIZED = (
     "core, background, s3, gcs, azure, long_runs, ranks, release and dcp (1.5 by default), latency (0.4), "
-    "node_local (1) and cuda (14)"
+    "wide (0.5), node_local (1) and cuda (14)"
 )
 
 
@@ -48,6 +49,9 @@ def main() -> None:
     parser.add_argument("--size", type=float, metavar="GB", help=f"roughly, of the state in {SIZED}")
     parser.add_argument("--ram-disk", type=Path, default=Path("/dev/shm"), help="where cuda and node_local write")
     parser.add_argument("--chart", type=Path, help="where core draws its chart")
+    parser.add_argument(
+        "--only", default="", metavar="PATTERN", help="the rows of wide to time, as a regular expression"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {min(unknown)}")
@@ -60,7 +64,13 @@ def main() -> None:
         print(f"\n## {name}", flush=True)
         with tempfile.TemporaryDirectory(dir=arguments.folder.resolve()) as folder:
             settings = Settings(
-                Path(folder), arguments.device, arguments.repeats, arguments.chart, arguments.size, arguments.ram_disk
+                Path(folder),
+                arguments.device,
+                arguments.repeats,
+                arguments.chart,
+                arguments.size,
+                arguments.ram_disk,
+                arguments.only,
             )
             import_module(f"bench.{name}").main(settings)
         shardckpt.release_buffers()

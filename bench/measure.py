@@ -41,6 +41,7 @@ class Settings:
     chart: Path | None
     size: float | None  # in GB; None leaves it to the suite
     ram_disk: Path
+    only: str = ""
 
 
 def _settle() -> None:

@@ -19,8 +19,8 @@ from shardckpt.format.copies import WEIGHTS
 from shardckpt.format.index import index_name
 from shardckpt.format.manifest import Manifest
 from shardckpt.format.trees import tensors_in
+from shardckpt.host.interpreter import unhindered
 from shardckpt.host.tensors import Form, Held, Holders, Pace, Request, torch_dtype
-from shardckpt.host.workers import paused_collection
 from shardckpt.host.workspace import Workspace
 from shardckpt.ranks.messages import from_wire, to_wire
 from shardckpt.run.listing import Run
@@ -84,7 +84,7 @@ def _commit(ranks: int, folder: Path) -> tuple[float, float]:
     """Seconds of the first rank's work, and the manifest's size in MB."""
     sent = [to_wire(_outline(rank, ranks).structure.holdings()) for rank in range(ranks)]
     start = time.perf_counter()
-    with paused_collection():
+    with unhindered():
         comparison = Comparison(list(map(from_wire, sent)))
         to_wire(Survey(comparison.duties, comparison.duties_of))
         # The step counters are the only copies, and all are equal.
@@ -113,7 +113,7 @@ def _commit(ranks: int, folder: Path) -> tuple[float, float]:
 
 def _plan_load(ranks: int, folder: Path) -> None:
     """A rank in the middle of a job of another size."""
-    with paused_collection():
+    with unhindered():
         checkpoint = Run(locate(folder)).committed[0].open(Workspace())
         requests = [
             Request(tensor, box, torch.empty(box.size, dtype=torch_dtype(tensor.dtype), device="meta"))
