@@ -77,7 +77,8 @@ class Claim:
             claim = cls(place / names.folder_name(step, sequence, repeat))
             try:
                 existing = by_path.get(claim.folder.path)
-                if claim._create() if existing is None else existing.is_debris and claim._adopt(existing):
+                is_ours = claim._create() if existing is None else (existing.is_debris and claim._adopt(existing))
+                if is_ours:
                     # The mark must outlast a power cut that any shard outlasts, or debris would look like damage.
                     claim.folder.sync()
                     place.sync()
@@ -127,8 +128,12 @@ class Claim:
             return False
         (self.folder / names.INCOMPLETE).touch()
         for name in now.entries:
-            if names.is_ours(name) and not (names.is_content(name) or name in (names.INCOMPLETE, self.owner)):
-                remove_tree(self.folder / name) if name == names.BESIDE else (self.folder / name).remove()
+            if not names.is_ours(name) or names.is_content(name) or name in (names.INCOMPLETE, self.owner):
+                continue
+            if name == names.BESIDE:
+                remove_tree(self.folder / name)
+            else:
+                (self.folder / name).remove()
         self.is_adopted = True
         return True
 

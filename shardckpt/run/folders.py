@@ -1,6 +1,6 @@
 """One folder of a run: a committed checkpoint, a damaged one, or the debris of an unfinished save."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
@@ -83,10 +83,8 @@ class Committed(Folder):
         summary, files = summarize(data, location / names.MANIFEST)
         parts = parts_in(location, entries, files)
         unjudged = parts.elsewhere if has_sizes else {*parts.elsewhere, *entries}
-        judged = ((name, size) for name, size in files.items() if name not in unjudged)
-        wrong = ((name, size) for name, size in judged if name not in entries or entries[name][:2] != (False, size))
-        sizes = (size_problem(location / name, entries.get(name), size) for name, size in wrong)
-        super().__init__(location, entries, next(sizes, noted_damage(location, entries)), summary.needs_upgrade)
+        damage = _first_size_problem(location, entries, files, unjudged) or noted_damage(location, entries)
+        super().__init__(location, entries, damage, summary.needs_upgrade)
         self.entries = {name: entry for name, entry in entries.items() if name not in files}
         # A kill, a sync in mid-save or a writer that may not delete leaves the mark, and nobody to withdraw this.
         if self.is_marked and (names.COMMITTED in entries or owners.are_gone(self.entries, self.last_change)):
@@ -95,7 +93,8 @@ class Committed(Folder):
         self.step, self.sequence = summary.step, summary.sequence
         later, problem = later_metrics.read_all(location, self.entries)
         self.metrics = {**summary.metrics, **later} if later else summary.metrics
-        self.parts, self.problem = parts, self.problem or problem or parts.problem
+        self.parts = parts
+        self.problem = self.problem or problem or parts.problem
         self.may_change_soon = bool(self.problem or self.is_marked)  # as far as it has been looked at
 
     @property
@@ -163,6 +162,17 @@ class Committed(Folder):
             unequal=summary.unequal,
             part=self.parts.at_hand,
         )
+
+
+def _first_size_problem(
+    location: Location, entries: Mapping[str, Entry], sizes: Mapping[str, int], unjudged: Collection[str]
+) -> str | None:
+    for name, size in sizes.items():
+        if name not in unjudged:
+            entry = entries.get(name)
+            if entry is None or entry.is_folder or entry.size != size:
+                return size_problem(location / name, entry, size)
+    return None
 
 
 def path_below(place: Location, folder: Location) -> str:

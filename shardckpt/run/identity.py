@@ -29,19 +29,26 @@ class KnownRun(NamedTuple):
 
 def own_in_fallback(run: Location, at_home: list[Committed], spare: list[Committed]) -> list[Committed]:
     """Those of a fallback's checkpoints that were meant for the run whose own folder has `at_home`."""
-    copies = list(filter(_is_a_copy, spare))
-    spare = [folder for folder in spare if not _is_a_copy(folder)]
+    originals = [folder for folder in spare if not _is_a_copy(folder)]
     spellings = {str(run), str(run.physical)}
-    if ids := {folder.summary.run for folder in at_home}:
-        related = (folder for folder in spare if folder.summary.run in ids)
+    ids = {folder.summary.run for folder in at_home}
+    if not ids:  # its own folder is empty, so only those that name it as their home tell its id
+        ids = {folder.summary.run for folder in originals if folder.summary.home in spellings}
+    if ids:
+        related = (folder for folder in originals if folder.summary.run in ids)
         return [folder for folder in related if _was_meant_for(run, spellings, at_home, folder)]
+    return _backups_of(spellings, spare) or _unclaimed(originals)
 
-    if ids := {folder.summary.run for folder in spare if folder.summary.home in spellings}:
-        return [each for each in spare if each.summary.run in ids and _was_meant_for(run, spellings, [], each)]
-    if backups := [folder for folder in copies if folder.summary.saved_for in map(saved_for, spellings)]:
-        return backups  # only until the run has saved again, so they are never pruned as its own
-    claimed = {folder.summary.run for folder in spare if folder.summary.home}
-    return [folder for folder in spare if _may_be_anyones(folder) and folder.summary.run not in claimed]
+
+def _backups_of(spellings: set[str], spare: list[Committed]) -> list[Committed]:
+    """They count only until the run has saved again, so they are never pruned as its own."""
+    return [each for each in spare if _is_a_copy(each) and each.summary.saved_for in map(saved_for, spellings)]
+
+
+def _unclaimed(originals: list[Committed]) -> list[Committed]:
+    """Those that name no home, where no other checkpoint with their id does."""
+    claimed = {folder.summary.run for folder in originals if folder.summary.home}
+    return [folder for folder in originals if _may_be_anyones(folder) and folder.summary.run not in claimed]
 
 
 def _was_meant_for(run: Location, spellings: set[str], at_home: list[Committed], folder: Committed) -> bool:
@@ -66,7 +73,7 @@ def _holds_another_run(place: Location, run_id: str) -> bool:
 
 
 def _may_be_anyones(folder: Committed) -> bool:
-    """Version 1.0.0 recorded no home."""
+    """Older manifests do not say which folder they were saved for."""
     return not (folder.summary.home or folder.summary.saved_for)
 
 

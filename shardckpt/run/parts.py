@@ -23,7 +23,8 @@ class Parts(NamedTuple):
 def parts_in(folder: Location, entries: Mapping[str, Entry], files: Collection[str]) -> Parts:
     """`files` are those that the manifest lists. The notes are read only where a shard is not there."""
     notes = {name: number for name in entries if (number := names.parse_part(name))}
-    present, count = sorted(number for number, _ in notes.values()), max((of for _, of in notes.values()), default=0)
+    present = sorted(number for number, _ in notes.values())
+    count = max((of for _, of in notes.values()), default=0)
     if len(present) >= count:
         return Parts()
     at_hand = f"part{'s' * (len(present) > 1)} {some_of(present)} of {count}"

@@ -30,8 +30,12 @@ def add_note(folder: Committed, name: str, data: bytes = b"") -> None:
     A deleter claims the folder and then looks for notes, and this adds one and then looks for a claim. So one of the
     two sees the other.
     """
-    file, deadline = folder.location / name, time.monotonic() + _WAIT_SECONDS
-    file.write(data) if data else file.touch()
+    file = folder.location / name
+    deadline = time.monotonic() + _WAIT_SECONDS
+    if data:
+        file.write(data)
+    else:
+        file.touch()
     folder.location.sync()
     while folder.is_same_as(now := folder.afresh()):
         # An owner that has just finished deleting is gone too, so only a look after that tells.

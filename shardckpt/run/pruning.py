@@ -8,7 +8,7 @@ from shardckpt.host.workspace import Workspace
 from shardckpt.run import claims
 from shardckpt.run.folders import Committed, Folder
 from shardckpt.run.listing import Run
-from shardckpt.run.retention import Retention, heirs
+from shardckpt.run.retention import Judgement, Retention, heirs
 from shardckpt.run.verify import findings_in
 from shardckpt.storage.explain import detail_of
 from shardckpt.text import log
@@ -48,26 +48,39 @@ class Pruning:
         run = self.run
         if not self._retention.prunes:
             return []
-        pinned = self._retention.judge(run, coming).pinned if any(folder.pins for folder in run.committed) else []
-        run.look_afresh(random.SystemRandom().sample(pinned, min(len(pinned), _PINS_CHECKED)))
+        self._look_at_some_pins(coming)
         while not (reason := run.ambiguity()):
-            surplus, relied_on, _, essential = self._retention.judge(run, coming)
-            highest = self._highest() if surplus else None
-            if surplus and run.look_afresh([*surplus, *essential], closely=True):
-                continue
-            if surplus and run.look_afresh([*relied_on, *filter(None, [highest])]):
-                continue
-            if surplus and (prove or self._rests_on_older(surplus)):
-                settled = [folder for folder in run.committed if folder in relied_on]
-                if lost := [folder for folder in heirs(settled) if self._is_damaged(folder)]:
-                    run.leave_out(lost)
-                    continue
-            for folder in relied_on if surplus else ():
-                folder.make_durable()
-            self.spared = highest if highest in surplus else None
-            return [folder for folder in surplus if folder is not highest]
+            judgement = self._retention.judge(run, coming)
+            if not judgement.surplus:
+                self.spared = None
+                return []
+            highest = self._highest()
+            if self._is_confirmed(judgement, highest, prove):
+                for folder in judgement.relied_on:
+                    folder.make_durable()
+                self.spared = highest if highest in judgement.surplus else None
+                return [folder for folder in judgement.surplus if folder is not highest]
         log.warning("Nothing is pruned in %s: %s. Move or delete the ones that do not belong.", run.location, reason)
         return []
+
+    def _look_at_some_pins(self, coming: int) -> None:
+        run = self.run
+        pinned = self._retention.judge(run, coming).pinned if any(folder.pins for folder in run.committed) else []
+        run.look_afresh(random.SystemRandom().sample(pinned, min(len(pinned), _PINS_CHECKED)))
+
+    def _is_confirmed(self, judgement: Judgement, highest: Committed | None, prove: bool) -> bool:
+        """Whether all that it rests on has been seen afresh. If not, the run knows more now, and is judged again."""
+        run = self.run
+        if run.look_afresh([*judgement.surplus, *judgement.essential], closely=True):
+            return False
+        if run.look_afresh([*judgement.relied_on, *filter(None, [highest])]):
+            return False
+        if prove or self._rests_on_older(judgement.surplus):
+            settled = [folder for folder in run.committed if folder in judgement.relied_on]
+            if lost := [folder for folder in heirs(settled) if self._is_damaged(folder)]:
+                run.leave_out(lost)
+                return False
+        return True
 
     def _is_damaged(self, folder: Committed) -> bool:
         return bool(findings_in(folder, self._workspace, check_stock=self.run.check_stock))

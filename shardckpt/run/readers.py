@@ -17,7 +17,9 @@ _RENEWAL_SECONDS = owners.QUIET_SECONDS / 3  # another machine can tell only by 
 @contextmanager
 def holding(folder: Committed) -> Iterator[None]:
     """Raises DamagedError if it is being deleted."""
-    held, is_over, pid = [owners.new_owner()], threading.Event(), os.getpid()
+    held = [owners.new_owner()]
+    is_over = threading.Event()
+    pid = os.getpid()  # a forked child must leave its parent's hold alone
 
     def renew() -> None:
         while not is_over.wait(_RENEWAL_SECONDS):

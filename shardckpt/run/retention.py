@@ -1,10 +1,10 @@
 """Which checkpoints stay."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
 from shlex import quote
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from shardckpt.errors import UsageError
 from shardckpt.format.manifest import Use
@@ -14,24 +14,6 @@ from shardckpt.run.numbers import check_whole_number
 from shardckpt.run.selectors import Best
 
 KeepBest = Mapping[str, int] | str | None
-T = TypeVar("T")
-
-
-def beyond_keep(
-    checkpoints: Iterable[T],
-    keep: int,
-    *,
-    order: Callable[[T], Any],
-    is_spared: Callable[[T], bool],
-    counts: Callable[[T], bool] = lambda _: True,
-) -> list[T]:
-    """The checkpoints that come, by `order`, before the last `keep` that count. The first in that order is first."""
-    ranked = sorted(checkpoints, key=order)
-    counted = list(filter(counts, ranked))
-    if len(counted) < keep:
-        return []
-    first_kept = order(counted[-keep])
-    return [each for each in ranked if order(each) < first_kept and not is_spared(each)]
 
 
 class Judgement(NamedTuple):
@@ -73,24 +55,37 @@ class Retention:
         """If `coming` more are about to be committed. Damaged ones, and a newer release's, neither count nor go."""
         sound = [folder for folder in run.committed if not (folder.problem or folder.needs_upgrade)]
         settled = [folder for folder in sound if folder.is_settled]
-        count = max(1, (self.keep or 1) - coming)
+        favourites = self._favourites(settled, coming)
+        count = self._count_of_newest(settled, favourites, coming)
+        newest = settled[:count]
+        special = favourites + self._irreplaceable(settled)
+        kept = {*newest, *special}
+        if len(settled) < len(sound):  # one that is not settled replaces none, but may as well stay
+            kept.update(self._irreplaceable(sound), self._favourites(sound, coming))
+        older = _older_than_the_last(count, sound)
+        beyond = [folder for folder in older if not (folder in kept or self._keeps_step(folder.step))]
+        return Judgement(
+            surplus=[folder for folder in beyond if not folder.pins],
+            relied_on=newest + special,
+            pinned=[folder for folder in beyond if folder.pins],
+            essential=newest[: run.closely_checked] + special,
+        )
+
+    def _favourites(self, folders: list[Committed], coming: int) -> list[Committed]:
         steps = {self.favourite, self.former_favourite if coming else None} - {None}
-        favourites = [folder for folder in settled if folder.step in steps] if steps else []
+        return [folder for folder in folders if folder.step in steps] if steps else []
+
+    def _count_of_newest(self, settled: list[Committed], favourites: list[Committed], coming: int) -> int:
+        """The coming ones take places among `keep`, and so does a favourite that is older than those."""
+        count = max(1, (self.keep or 1) - coming)
         if any(folder.step == self.favourite for folder in favourites if folder not in settled[:count]):
             count = max(1, count - 1)
-        special = favourites + self._irreplaceable(settled)
-        relied_on, essential = settled[:count] + special, settled[:count][: run.closely_checked] + special
-        kept, every = {*relied_on, *(folder for folder in sound if folder.step in self.needed)}, self.keep_every
-        if len(settled) < len(sound):  # and it may as well stay
-            kept.update(self._irreplaceable(sound), (folder for folder in sound if folder.step in steps))
-        beyond = beyond_keep(
-            sound,
-            count,
-            order=attrgetter("sequence"),
-            is_spared=lambda f: f in kept or bool(every and f.step is not None and f.step % every == 0),
-            counts=attrgetter("is_settled"),
-        )
-        return Judgement([f for f in beyond if not f.pins], relied_on, [f for f in beyond if f.pins], essential)
+        return count
+
+    def _keeps_step(self, step: int | None) -> bool:
+        if step is None:
+            return False
+        return step in self.needed or bool(self.keep_every and step % self.keep_every == 0)
 
     def _irreplaceable(self, newest_first: list[Committed]) -> list[Committed]:
         found = heirs(newest_first)
@@ -100,6 +95,16 @@ class Retention:
             # NaN in a buffer may be harmless, and then the later ones are as good as their metrics say.
             found += best.ranked(newest_first, below=Use.WEIGHT)[:number] if has_turned else []
         return found
+
+
+def _older_than_the_last(count: int, folders: list[Committed]) -> list[Committed]:
+    """Those that come before the last `count` settled ones, the oldest first."""
+    oldest_first = sorted(folders, key=attrgetter("sequence"))
+    settled = [folder for folder in oldest_first if folder.is_settled]
+    if len(settled) < count:
+        return []
+    first_kept = settled[-count].sequence
+    return [folder for folder in oldest_first if folder.sequence < first_kept]
 
 
 def heirs(settled: list[Committed]) -> list[Committed]:

@@ -33,8 +33,8 @@ class Scanner:
             }
             news = self._examined(place, listed - settled.keys())
             is_calm = news.keys() == found.keys() - settled.keys()
-            found, is_all_committed = settled | news, all(isinstance(each, Committed) for each in news.values())
-            if is_all_committed:
+            found = settled | news
+            if all(isinstance(each, Committed) for each in news.values()):
                 break
             before, listed = listed, place.names()
             if is_calm and listed == before and not any(isinstance(each, Committed) for each in news.values()):
@@ -89,7 +89,8 @@ class RememberingScanner(Scanner):
         known = self._place(place).folders
         for name in [name for name, folder in known.items() if name not in listed or folder.may_change_soon]:
             del known[name]
-        old, news = list(known.values()), list(self._examined(place, listed - known.keys()).values())
+        old = list(known.values())
+        news = list(self._examined(place, listed - known.keys()).values())
         self._fresh = {folder for folder in self._fresh if folder.location.parent != place}
         for folder in news:
             self._remember(folder)

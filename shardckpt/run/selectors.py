@@ -14,6 +14,7 @@ from shardckpt.text import some_of
 
 Selector = int | str | None
 T = TypeVar("T")
+F = TypeVar("F", bound=Folder)
 
 
 class Best(NamedTuple):
@@ -54,39 +55,58 @@ def selector(step: Any) -> Selector:
 
 def one_checkpoint(run: Run, step: Selector) -> Committed:
     """It never falls back."""
-    if isinstance(step, str):
-        return _by_name(run, step)
-    among = [folder for folder in run.committed if step is None or folder.step == step]
-    found = next(iter(among), None)
-    refuse_unreadable(
-        [f for f in run.unreadable if step in (None, f.step) and (not found or step is None or _is_later(f, found))]
-    )
-    for broken in run.without_manifest:
-        if (not found and step in (None, broken.step)) or (found and step == broken.step and _is_later(broken, found)):
-            raise DamagedError(f"{broken.problem} Restore it from a backup, or use another checkpoint.")
-    if found is None:
-        raise run.not_found(step)
-    require_newest(run, found, among)
-    return found
-
-
-def _by_name(run: Run, name: str) -> Committed:
+    if not isinstance(step, str):
+        return _by_step(run, step)
     if not run.folders:
         raise run.not_found()
-    if best := Best.parse(name):
-        refuse_unreadable([folder for folder in run.folders if folder.needs_upgrade])
-        if not (ranked := best.ranked(run.committed) or best.ranked(run.committed, below=Use.WEIGHT)):
-            raise best.not_found(run)
-        return ranked[0]
-    refuse_unreadable([folder for folder in run.unreadable if name in folder.pins])
-    if among := [folder for folder in run.committed if name in folder.pins]:
+    best = Best.parse(step)
+    return _by_metric(run, best) if best else _by_pin(run, step)
+
+
+def _by_step(run: Run, step: int | None) -> Committed:
+    """The newest of that step, or of all."""
+    among = _of_step(run.committed, step)
+    unreadable = _of_step(run.unreadable, step)
+    broken = _of_step(run.without_manifest, step)
+    if among:
+        # Only a later save of the same step stands in its way. The order of an unreadable one is unknown.
+        if step is not None:
+            unreadable = [folder for folder in unreadable if _is_later(folder, among[0])]
+        broken = [folder for folder in broken if folder.step == step and _is_later(folder, among[0])]
+    refuse_unreadable(unreadable)
+    _refuse_broken(broken)
+    if not among:
+        raise run.not_found(step)
+    require_newest(run, among[0], among)
+    return among[0]
+
+
+def _of_step(folders: list[F], step: int | None) -> list[F]:
+    return [folder for folder in folders if step in (None, folder.step)]
+
+
+def _by_metric(run: Run, best: Best) -> Committed:
+    refuse_unreadable([folder for folder in run.folders if folder.needs_upgrade])
+    ranked = best.ranked(run.committed) or best.ranked(run.committed, below=Use.WEIGHT)
+    if not ranked:
+        raise best.not_found(run)
+    return ranked[0]
+
+
+def _by_pin(run: Run, label: str) -> Committed:
+    refuse_unreadable([folder for folder in run.unreadable if label in folder.pins])
+    if among := [folder for folder in run.committed if label in folder.pins]:
         require_newest(run, among[0], among)
         return among[0]
-    if broken := next((folder for folder in run.without_manifest if name in folder.pins), None):
-        raise DamagedError(f"{broken.problem} Restore it from a backup, or use another checkpoint.")
-    labels = sorted({label for folder in run.committed for label in folder.pins})
+    _refuse_broken([folder for folder in run.without_manifest if label in folder.pins])
+    labels = sorted({each for folder in run.committed for each in folder.pins})
     known = f"The pins are {some_of(labels)}." if labels else "It has no pins."
-    raise NotFoundError(f"No checkpoint in {run.location} is pinned as {name}. {known}")
+    raise NotFoundError(f"No checkpoint in {run.location} is pinned as {label}. {known}")
+
+
+def _refuse_broken(folders: list[Folder]) -> None:
+    if folders:
+        raise DamagedError(f"{folders[0].problem} Restore it from a backup, or use another checkpoint.")
 
 
 def refuse_unreadable(folders: list[Folder]) -> None:

@@ -93,11 +93,10 @@ def findings_in(
             problems = check_stock(folder.location, progress)
         else:
             problems = _problems(folder.open(workspace), progress, folder.parts.elsewhere)
-            problems.update(dict.fromkeys(filter(None, [folder.parts.problem]), ()))
-            problems.update(dict.fromkeys(beside.problems(folder, with_export=with_export), ()))
-            problems.update(
-                dict.fromkeys(filter(None, later_metrics.read_all(folder.location, folder.entries)[1:]), ())
-            )
+            in_files_beside = beside.problems(folder, with_export=with_export)
+            _, in_metrics = later_metrics.read_all(folder.location, folder.entries)
+            costing_no_tensor = filter(None, (folder.parts.problem, *in_files_beside, in_metrics))
+            problems.update(dict.fromkeys(costing_no_tensor, ()))
     except DamagedError as error:
         problems = {str(error): ()}
     except FileNotFoundError:

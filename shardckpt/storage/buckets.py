@@ -74,7 +74,8 @@ class BucketStorage(RemoteStorage):
         token = None
         while True:
             files, folders, token = self._page(folder + "/", PAGE_KEYS, token=token)
-            entries |= {posixpath.basename(key): entry for key, entry in files.items()} | entries
+            for key, file in files.items():
+                entries.setdefault(posixpath.basename(key), file)  # a folder of that name comes before a file
             entries.update((prefix.split("/")[-2], FOLDER) for prefix in folders)
             if not token:
                 break
@@ -85,7 +86,8 @@ class BucketStorage(RemoteStorage):
 
     def list_several(self, parent: str, wanted: Collection[str]) -> dict[str, dict[str, Entry]]:
         """The entries of those folders of `parent` that fit on one page, from the first that is wanted onwards."""
-        prefix, first = f"{parent}/{os.path.commonprefix(list(wanted))}", _key(f"{parent}/{min(wanted)}").name
+        prefix = f"{parent}/{os.path.commonprefix(list(wanted))}"
+        first = _key(f"{parent}/{min(wanted)}").name
         just_before = f"{first[:-1]}{chr(ord(first[-1]) - 1)}~"  # given a folder's own name, some servers skip it
         try:
             files, _, token = self._page(prefix, PAGE_KEYS, is_flat=True, after=just_before)

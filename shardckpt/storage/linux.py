@@ -78,7 +78,10 @@ def drop_cached(descriptor: int) -> None:
 
 def reserve(descriptor: int, size: int) -> None:
     """So that writing through a mapping cannot run out of room, which would kill the process."""
-    os.posix_fallocate(descriptor, 0, size) if IS_LINUX else os.ftruncate(descriptor, size)
+    if IS_LINUX:
+        os.posix_fallocate(descriptor, 0, size)
+    else:
+        os.ftruncate(descriptor, size)
 
 
 def flush_to_device(descriptor: int) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.storage.buckets import BucketStorage
@@ -45,8 +45,36 @@ class _Settings(dict[str, Any]):
         return hash(frozenset(self))
 
 
+class _Url(NamedTuple):
+    scheme: str
+    user: str  # on Azure, the container
+    password: str
+    host: str
+    path: str
+
+    @property
+    def start(self) -> str:
+        """All before the path, without the password."""
+        return f"{self.scheme}://{self.user + '@' if self.user else ''}{self.host}"
+
+
 def remote_storage(url: str, given: Mapping[str, Any]) -> tuple[Storage, str]:
     """The storage, and the URL as it may be shown."""
+    parts = _parsed(url)
+    cloud = _CLOUDS.get(parts.scheme)
+    options = {} if cloud else _options(parts.scheme, url)
+    _refuse_credentials(parts, options)
+    shown = parts.start + parts.path.rstrip("/")
+    if cloud:
+        return _bucket_storage(cloud, parts.host if parts.user else None, _Settings(given), os.getpid()), shown
+    if parts.password:
+        _passwords[parts.start] = parts.password
+    elif parts.start in _passwords:
+        options["password"] = _passwords[parts.start]
+    return _fsspec_storage(_filesystem(parts.scheme), _Settings({**options, **given}), os.getpid()), shown
+
+
+def _parsed(url: str) -> _Url:
     parts = _URL.fullmatch(url)
     if not parts or re.search(r"::\w+://", url):
         raise UsageError("A URL is SCHEME://HOST/PATH, and cannot be a chain with '::'.")
@@ -60,19 +88,14 @@ def remote_storage(url: str, given: Mapping[str, Any]) -> tuple[Storage, str]:
     if cloud == "azure" and "." in host and not user:  # the account, and then the container
         user, slash, inner = path.removeprefix("/").partition("/")
         path = slash + inner
-    start = f"{scheme}://{user + '@' if user else ''}{host}"
-    options = {} if cloud else _options(scheme, url)
-    is_a_key = user and (cloud in ("s3", "gcs") or scheme in ("http", "https"))
-    if is_a_key or (password and password != options.get("password")):
-        raise UsageError(f"A {scheme}:// URL cannot carry credentials. {_NO_SECRETS}")
-    shown = start + path.rstrip("/")
-    if cloud:
-        return _bucket_storage(cloud, host if user else None, _Settings(given), os.getpid()), shown
-    if password:
-        _passwords[start] = password
-    elif start in _passwords:
-        options["password"] = _passwords[start]
-    return _fsspec_storage(_filesystem(scheme), _Settings({**options, **given}), os.getpid()), shown
+    return _Url(scheme, user, password, host, path)
+
+
+def _refuse_credentials(url: _Url, options: Mapping[str, Any]) -> None:
+    """All but a password that the filesystem has read from the URL into its `options`."""
+    is_a_key = url.user and (_CLOUDS.get(url.scheme) in ("s3", "gcs") or url.scheme in ("http", "https"))
+    if is_a_key or (url.password and url.password != options.get("password")):
+        raise UsageError(f"A {url.scheme}:// URL cannot carry credentials. {_NO_SECRETS}")
 
 
 def _filesystem(scheme: str) -> Any:

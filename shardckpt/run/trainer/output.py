@@ -90,7 +90,7 @@ class TrainerOutput(Run):
             self._scanner.forget(outer_of(folder))
 
     def _own_among(self, at_home: list[Committed], spare: list[Committed]) -> list[Committed]:
-        """One output folder can hold several ids, since 1.0.0 gave each `checkpoint-N` one of its own."""
+        """One output folder can hold several ids, since an older `checkpoint-N` may have one of its own."""
         ours = [folder for folder in at_home if not isinstance(folder, Stock)]
         related = own_in_fallback(self.location, ours, spare) if ours else []
         return [*related, *own_in_fallback(self.location, [], [folder for folder in spare if folder.summary.home])]

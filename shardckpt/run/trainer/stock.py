@@ -32,8 +32,10 @@ class Stock(Committed):
 
     def __init__(self, location: Location, entries: dict[str, Entry], size: int) -> None:
         Folder.__init__(self, location, entries, noted_damage(location, entries))
-        self.step, self.sequence, state = names.parse_trainer_folder(location.name), 0, entries[STATE_FILE]
+        self.step = names.parse_trainer_folder(location.name)
+        self.sequence = 0  # until the output folder numbers it
         self.may_change_soon = bool(self.problem)
+        state = entries[STATE_FILE]
         identity = f"{location.path} {state.size} {state.modified}".encode(errors="replace")
         self.summary = Summary(identity, "", 0, self.step, None, state.modified, size=size)
 
