@@ -143,7 +143,9 @@ def add_metrics(
     storage_options: StorageOptions = None,
 ) -> Path | str:
     """Records a later score of a checkpoint, in the place of any of that name. Returns its folder."""
-    location, spare, scores = locate(dir), locate(fallback) if fallback else None, checked_metrics(metrics)
+    location = locate(dir)
+    spare = locate(fallback) if fallback else None
+    scores = checked_metrics(metrics)
     history = session_after_saves_to(location, spare).runs
 
     def add_to_one(picked: list[Committed]) -> Path | str:

@@ -60,7 +60,7 @@ def resume(
     A job begins with it, so the target has nothing to lose, and is filled as the bytes are checked.
     """
     result = _load(target, dir, step, options, resuming=True)
-    return result.step or 0 if result else 0
+    return (result.step or 0) if result else 0
 
 
 def resume_from_tiers(
@@ -73,7 +73,7 @@ def resume_from_tiers(
 ) -> int:
     """`resume`, from the newest checkpoint of both."""
     result = _load(target, dir, step, options, resuming=True, local=local)
-    return result.step or 0 if result else 0
+    return (result.step or 0) if result else 0
 
 
 def load_entries(target: Any, dir: PathLike, keys: Collection[str], **options: Unpack[LoadOptions]) -> None:
@@ -98,7 +98,8 @@ def _load(
     with session.one_at_a_time, team, ExitStack() as stack, unhindered():
         options = arguments = checked({**options, "dir": dir, "step": step})
         dir = arguments["dir"]
-        location, tier = locate_run(dir), locate_run(local) if local else None
+        location = locate_run(dir)
+        tier = locate_run(local) if local else None
         stack.enter_context(explaining(f"load from {location}"))
         stack.enter_context(joined(tier or location, team, session.workspace))
         fallback = options.get("fallback")
@@ -120,7 +121,8 @@ def _load(
         target = Target(given, session.frameworks)
         if keys is not None:
             target.keep_only(keys)
-        result = (loader := Loader(team, target, read_options, session.workspace)).run()
+        loader = Loader(team, target, read_options, session.workspace)
+        result = loader.run()
         if resuming:
             session.runs.accepted = set(loader.turned if step is not None else ())
         return result

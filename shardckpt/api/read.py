@@ -62,7 +62,9 @@ def read_tree(
     progress: ProgressCallback | None = None,
 ) -> Any:
     """`read`, where `reviver` says what becomes of objects."""
-    location, spare = locate(dir), locate(fallback) if fallback else None
+    location = locate(dir)
+    spare = locate(fallback) if fallback else None
+    session = session_after_saves_to(location, spare)
 
     def read_one(folder: Committed) -> Any:
         view = View(folder.open(session.workspace), Reader(chosen=rank), skip_damaged, partial(is_wanted, keys))
@@ -75,7 +77,6 @@ def read_tree(
             log.warning("%s", remark)
         return tree
 
-    session = session_after_saves_to(location, spare)
     with explaining(f"read {location}"), unhindered():
         choice = Choice(location, spare, selector(step))
         return choice.first_intact(read_one)

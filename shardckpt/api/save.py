@@ -97,23 +97,17 @@ def _save(
         team = stack.enter_context(team_for("save", session.store_clients, options))
         stack.enter_context(explaining("save"))
         session.one_at_a_time.raise_unobserved_failure()
+        policy = Policy(step, checked_options(session, options, dir), snapshot, began=began)
         # In a call of its own, so that what it makes is freed before the collector is back on and would walk it.
-        return _save_target(
-            session,
-            stack,
-            team,
-            given,
-            Policy(step, checked_options(session, options, dir), snapshot, began=began),
-            options,
-        )
+        return _save_target(session, stack, team, given, policy, options)
 
 
 def _save_target(
     session: Session, stack: ExitStack, team: Team, given: Any, policy: Policy, options: SaveOptions
 ) -> Future[SaveResult]:
     target = Target(given, session.frameworks)
-    step, snapshot = step_number(target.step if policy.step is None else policy.step), policy.snapshot
-    if snapshot:
+    step = step_number(target.step if policy.step is None else policy.step)
+    if snapshot := policy.snapshot:
         overlap = snapshot.overlap and not target.changes_weights_early
         snapshot = snapshot._replace(overlap=overlap, may_replay=target.is_capturable)
     trainable_only = bool(options.get("trainable_only"))

@@ -59,7 +59,7 @@ def _from_the_start(uses: dict[str, int], before: OpenCheckpoint, is_partial: bo
 
 
 def _finite_in(older: OpenCheckpoint, wanted: Collection[str]) -> Iterator[str]:
-    """Versions 1.0 and 1.1 did not look for Inf. One finding shows a divergence, so only the smallest are read."""
+    """For a manifest that does not record Inf. One finding shows a divergence, so only the smallest are read."""
     from shardckpt.shards.lazy import read_box  # which imports torch, and a copy does without that
 
     stored = [(name, tensor) for path, tensor in tensors_in(older.tree) if (name := dotted(path)) in wanted]

@@ -47,7 +47,8 @@ class Agreement:
         reason: Callable[[], Reason],
         is_busy: Callable[[], bool],
     ) -> None:
-        self._store, self._name, (self._rank, self._size), self._timeout = store, name, place, timeout
+        self._store, self._name, self._timeout = store, name, timeout
+        self._rank, self._size = place
         self._reason, self._is_busy = reason, is_busy
         self._changed = threading.Condition()
         self._calls = 0
@@ -69,7 +70,9 @@ class Agreement:
 
     def due(self) -> list[Decision]:
         """Those that hold at the present call, until they are `settled`."""
-        return self._decisions and [each for each in self._decisions if each.after < self._calls]
+        if not self._decisions:
+            return []
+        return [each for each in self._decisions if each.after < self._calls]
 
     def settled(self, decisions: list[Decision]) -> None:
         with self._changed:
@@ -112,10 +115,7 @@ class Agreement:
         store, key = self._store, f"{self._name}/{number}"
         store.set(f"{key}/{self._rank}", to_wire(tuple(promise)))
         if store.add(f"{key}/count", 1) == self._size:
-            promises = store.multi_get([f"{key}/{rank}" for rank in range(self._size)])
-            store.set(f"{key}/answer", to_wire(tuple(_decision([Promise(*from_wire(each)) for each in promises]))))
-            for ending in ("", "/stop", "/count", "/answer") if number else ():  # all have read the last answer by now
-                store.delete_key(f"{self._name}/{number - 1}{ending}")
+            self._give_the_answer(number)
 
         polls = 0
         while not store.check([f"{key}/answer"]):
@@ -128,6 +128,16 @@ class Agreement:
         after, reason, since = from_wire(store.get(f"{key}/answer"))
         store.delete_key(f"{key}/{self._rank}")
         return Decision(after, Reason(reason), since)
+
+    def _give_the_answer(self, number: int) -> None:
+        """For the rank whose promise has come last."""
+        store, key = self._store, f"{self._name}/{number}"
+        sent = store.multi_get([f"{key}/{rank}" for rank in range(self._size)])
+        decision = _decision([Promise(*from_wire(each)) for each in sent])
+        store.set(f"{key}/answer", to_wire(tuple(decision)))
+        if number:  # all have read the last answer by now
+            for ending in ("", "/stop", "/count", "/answer"):
+                store.delete_key(f"{self._name}/{number - 1}{ending}")
 
     def _decide(self, decision: Decision | None) -> None:
         with self._changed:
@@ -150,5 +160,7 @@ class _Rate:
 
     def per_second(self, calls: int) -> float:
         """Since it was last asked. One call in that time says nothing of a rate."""
-        (before, then), self._last = self._last, (calls, time.monotonic())
-        return max(0, calls - before - 1) / (self._last[1] - then)
+        before, then = self._last
+        now = time.monotonic()
+        self._last = calls, now
+        return max(0, calls - before - 1) / (now - then)

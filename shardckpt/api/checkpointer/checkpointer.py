@@ -1,4 +1,4 @@
-"""Checkpointer."""
+"""Checkpointer: resumes on entering, and decides at each step whether to save or to stop."""
 
 import os
 import signal
@@ -79,9 +79,8 @@ class Checkpointer:
         self._local = _checked_local(local, local_every, dir)
 
         self._every = Every.of(own["every"], "every")
-        self._local_every = Every.of(
-            checked({"local_every": "auto" if local_every is None else local_every})["local_every"], "local_every"
-        )
+        own |= checked({"local_every": "auto" if local_every is None else local_every})
+        self._local_every = Every.of(own["local_every"], "local_every")
         self._until, self._keep_every = own["until"], self._options.get("keep_every")
         left = seconds_until(own["deadline"])
         self._deadline = None if left is None else time.monotonic() + left
@@ -100,14 +99,17 @@ class Checkpointer:
             tier = tier_for(self._write_options.places, self._local, team) if self._local else None
         self.start = self._step = self._resume(tier)
         self._boundaries = Boundaries(self._target, session.frameworks)
-        self._is_first_rank, self._calls, self._saved_at_call = team.rank == 0, 0, 0
-        alarm = Alarm(self._every.seconds, self._deadline, lead=4 * poll_seconds(team.size) * (team.size > 1))
+        self._is_first_rank = team.rank == 0
+        self._calls = self._saved_at_call = 0
+        seconds_to_agree = 4 * poll_seconds(team.size) if team.size > 1 else 0
+        alarm = Alarm(self._every.seconds, self._deadline, lead=seconds_to_agree)
         direct = Saves(partial(save_async, self._target, **self._options_among(_FOR_SAVING)), self._dir, alarm)
         self._saves = self._two_tiers(tier, direct) if tier else direct
         self._could_save_at = time.monotonic()
         self._agreement: Agreement | None = None
         self._has_seen_metrics = False
-        self._signals.is_caught, session.has_an_unanswered_signal = session.has_an_unanswered_signal, False
+        self._signals.is_caught = session.has_an_unanswered_signal
+        session.has_an_unanswered_signal = False
         with ExitStack() as exits:
             if threading.current_thread() is threading.main_thread():  # which alone gets signals
                 exits.enter_context(self._signals)
@@ -173,16 +175,7 @@ class Checkpointer:
         self._calls = self._agreement.count_call() if self._agreement else self._calls + 1
         is_due = force or (step > before and self._is_due(before, step))
 
-        reason = Reason.NONE
-        decisions: list[Decision] = []
-        if self._boundaries.is_whole():
-            now = time.monotonic()
-            self._saves.note_step(now - self._could_save_at)
-            self._could_save_at = now
-            if self._agreement is None:
-                reason = self._reason()
-            elif decisions := self._agreement.due():
-                reason = max(map(self._reason_for, decisions))
+        reason, decisions = self._reason_at_this_call()
         try:
             if not (is_due or reason or self._local_every.is_between(before, step)):
                 return False
@@ -193,13 +186,26 @@ class Checkpointer:
             if self._agreement and decisions:  # only now, or the alarm would ring for the same save again
                 self._agreement.settled(decisions)
 
-        is_stopping = reason is Reason.STOP and step != self._until
-        if is_stopping or self._is_the_last(before, step):
-            self._saves.finish_now(is_in_a_hurry=is_stopping)
-        if is_stopping:
+        if reason is Reason.STOP and step != self._until:
+            self._saves.finish_now(is_in_a_hurry=True)
             log.warning("Step %d is saved, and the job stops, for a signal or its deadline.", step)
             raise Preempted(step)
+        if self._is_the_last(before, step):
+            self._saves.finish_now(is_in_a_hurry=False)
         return True
+
+    def _reason_at_this_call(self) -> tuple[Reason, list[Decision]]:
+        """What the clock or a signal asks for, and the ranks' decisions that say so. Both wait for a whole state."""
+        if not self._boundaries.is_whole():
+            return Reason.NONE, []
+        now = time.monotonic()
+        self._saves.note_step(now - self._could_save_at)
+        self._could_save_at = now
+        if self._agreement is None:
+            return self._reason(), []
+        if decisions := self._agreement.due():
+            return max(map(self._reason_for, decisions)), decisions
+        return Reason.NONE, []
 
     def _checked(self, step: Any, force: object) -> int:
         if type(step) is not int or type(force) is not bool:

@@ -40,8 +40,19 @@ def note_the_id(durable: Places, tier: LocalTier) -> None:
 
 def owed_steps(local: Run, tier: LocalTier, start: int, is_due: Callable[[int, float], bool]) -> list[int]:
     """Those that the last job did not live to upload. `is_due` takes a step, and its age over the newest upload."""
-    since = tier.newest.summary.created if tier.newest else None
-    whole = [each for each in reversed(local.committed) if not (each.problem or each.parts.lacking)]
-    times = {each.step: each.summary.created or 0 for each in whole if each.step is not None and each.step <= start}
-    later = {step: time - (since or min(times.values())) for step, time in times.items() if time > (since or 0)}
-    return [step for step, age in later.items() if is_due(step, age if step == start else 0)]
+    uploaded_at = tier.newest.summary.created if tier.newest else None
+    saved_at = _times_by_step(local, up_to=start)
+    owed = []
+    for step, time in saved_at.items():
+        if time > (uploaded_at or 0):
+            # The clock can make only the newest one due.
+            age = time - (uploaded_at or min(saved_at.values())) if step == start else 0
+            if is_due(step, age):
+                owed.append(step)
+    return owed
+
+
+def _times_by_step(local: Run, up_to: int) -> dict[int, float]:
+    """When each whole checkpoint was saved, from the oldest on."""
+    whole = (each for each in reversed(local.committed) if not (each.problem or each.parts.lacking))
+    return {each.step: each.summary.created or 0 for each in whole if each.step is not None and each.step <= up_to}

@@ -114,7 +114,9 @@ class TwoTiers:
         self._uploads.wait()
         if self._route is not _Route.DIRECT and (self._is_owed or self._uploads.failures):
             log.warning("Saving step %d straight to the durable folder.", self._last[0])
-            self._uploads.failures, self._is_owed, self._route = [], False, _Route.DIRECT
+            self._uploads.failures = []
+            self._is_owed = False
+            self._route = _Route.DIRECT
             self._direct_saves.begin(*self._last, is_due=True)
         self._direct_saves.finish()
 

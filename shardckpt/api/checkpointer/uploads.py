@@ -81,10 +81,14 @@ class Uploads:
         self._thread.shutdown()
 
     def _run(self, upload: _Upload, team: Team) -> None:
-        seconds, local_save = 0.0, upload.local_save
+        seconds = 0.0
+        local_save = upload.local_save
         try:
-            if not (local_save and local_save.exception()) and (result := self._copy(upload, team)):
-                seconds, self.failures = result.seconds + (local_save.result().seconds if local_save else 0), []
+            if local_save and local_save.exception():  # which waits for it
+                return
+            if result := self._copy(upload, team):
+                seconds = result.seconds + (local_save.result().seconds if local_save else 0)
+                self.failures = []
                 if team.rank == 0:
                     size = byte_size(result.bytes_written + result.bytes_reused)
                     message = "Uploaded %s to the durable tier: step %d, %s, in %.2f s."

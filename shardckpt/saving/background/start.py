@@ -63,7 +63,8 @@ class _BackgroundSave:
             for shard in later:
                 shard.watch()
         self._on_gpus = WeakSet(shard for shard in shards if isinstance(shard, GpuShard))
-        self._has_set_aside, watched = bool(aside), set(later)
+        self._has_set_aside = bool(aside)
+        watched = set(later)
         self._snapshot = Snapshot([s for s in shards if s not in aside], options.memory_budget, transaction.workspace)
         self.at_once = Stage([s for s in shards if s not in watched], is_watched=False)
         self.before_step = Stage(later, is_watched=True)
@@ -90,7 +91,8 @@ class _BackgroundSave:
 
     def _copy_at_once(self) -> list[ShardSource]:
         fitting, others = self._sort_out(self.at_once)
-        copies = self._snapshot.begin(fitting, min(machine.threads(), machine.cores()))()
+        finish = self._snapshot.begin(fitting, min(machine.threads(), machine.cores()))
+        copies = finish()
         if self._has_set_aside:
             for download in self._downloads:
                 download.gpu.wait(download.last)
@@ -100,7 +102,8 @@ class _BackgroundSave:
     def _copy_before_step(self) -> list[ShardSource]:
         fitting, others = self._sort_out(self.before_step)
         # A GPU's copies take these threads' time only at the first save, to pin each buffer.
-        finish = self._snapshot.begin(fitting, machine.threads(True) if self._downloads else _OVERLAP_COPY_THREADS)
+        threads = machine.threads(in_background=True) if self._downloads else _OVERLAP_COPY_THREADS
+        finish = self._snapshot.begin(fitting, threads)
         self.fence.follow(self._downloads)
         self.before_step.note_read(*_unwaited([*fitting, *others]))
         copies = finish()

@@ -124,9 +124,9 @@ class Coordinator:
         home = self._places.home_in(place, self._step)
         if not any(folder.location.parent == home for folder in run.committed):
             home.make_folders()
-        claim = attempt.claim = attempt.claim or Claim.for_save(
-            home, self._step, run.next_sequence, [*run.folders, *run.foreign]
-        )
+        if attempt.claim is None:
+            attempt.claim = Claim.for_save(home, self._step, run.next_sequence, [*run.folders, *run.foreign])
+        claim = attempt.claim
         self._places.extend(claim)
         options.when_claimed(claim.folder)
         earlier = self._run.folders_to_link_from(run, claim.folder) if options.reuse and attempt.may_link else []
@@ -158,33 +158,15 @@ class Coordinator:
 
     def _finish(self, attempt: _Attempt, manifest: MakeManifest, reports: list[Written]) -> Done:
         assert attempt.claim
-        shards = [shard for report in reports for shard in report.shards]
-        indexes = [index for report in reports for index in report.indexes]
-        files = {name: size for name, size, _ in shards} | dict(indexes)
-        by_rank = [{name: size for name, size, _ in report.shards} for report in reports]
-        self._places.complete(attempt.claim.folder, by_rank, dict(indexes))
-        self._commit.see(attempt.claim, files)
-        options, folder = self._options, attempt.claim.folder
-        beside = options.before_commit(folder)
-        identity = self._run.take_identity(attempt.place, folder)
-        found = {NonFinite(*each) for report in reports for each in report.non_finite}
-        tier = options.tier
-        before, home = self._run.newest or (tier.newest if tier else None), tier.home if tier else str(self._places.dir)
-        outcome = Outcome(
-            identity=identity._replace(run=tier.run) if tier else identity,
-            indexes=tuple(name for name, _ in indexes),
-            files=files,
-            metrics=options.metrics,
-            finiteness=finiteness(found, before, options.is_partial, self._accepted, self._workspace),
-            saved_for=saved_for(home),
-            home=None if attempt.place == self._places.dir and not tier else home,
-            beside=beside,
-        )
+        folder = attempt.claim.folder
+        files = self._see_all_files(attempt.claim, reports)
+        outcome = self._outcome(attempt.place, folder, files, reports)
         data = manifest(outcome)
         self._commit.complete(attempt.claim, data, files)
         self._release()
-        options.after_commit(folder)
-        reused = sum(size for _, size, was_reused in shards if was_reused)
+        self._options.after_commit(folder)
+
+        reused = sum(size for report in reports for _, size, was_reused in report.shards if was_reused)
         written = sum(files.values()) + len(data) - reused
         if turned := outcome.finiteness.turned:
             log.warning("%s is saved with NaN or Inf in %s. %s", folder, some_of(turned, 3), self._last_good())
@@ -192,39 +174,80 @@ class Coordinator:
             self._run.warn_that_nothing_is_pruned(attempt.place)
         else:
             self._run.tidy(attempt.place, folder, len(files), partial(self._warn_of_space, attempt.place, written))
-        return Done(self._places.reference_to(attempt.claim.folder), written, reused)
+        return Done(self._places.reference_to(folder), written, reused)
+
+    def _see_all_files(self, claim: Claim, reports: list[Written]) -> dict[str, int]:
+        """Returns their sizes, once every shard and index shows where it belongs."""
+        shards_by_rank = [{name: size for name, size, _ in report.shards} for report in reports]
+        shards = {name: size for own in shards_by_rank for name, size in own.items()}
+        indexes = dict(index for report in reports for index in report.indexes)
+        files = shards | indexes
+        self._places.complete(claim.folder, shards_by_rank, indexes)
+        self._commit.see(claim, files)
+        return files
+
+    def _outcome(self, place: Location, folder: Location, files: dict[str, int], reports: list[Written]) -> Outcome:
+        options, tier = self._options, self._options.tier
+        beside = options.before_commit(folder)
+        identity = self._run.take_identity(place, folder)
+        before = self._run.newest
+        home = str(self._places.dir)
+        if tier:  # the checkpoint belongs to the run in the durable folder
+            identity = identity._replace(run=tier.run)
+            before = before or tier.newest
+            home = tier.home
+        is_at_home = place == self._places.dir and not tier
+        non_finite = {NonFinite(*each) for report in reports for each in report.non_finite}
+        return Outcome(
+            identity=identity,
+            indexes=tuple(name for report in reports for name, _ in report.indexes),
+            files=files,
+            metrics=options.metrics,
+            finiteness=finiteness(non_finite, before, options.is_partial, self._accepted, self._workspace),
+            saved_for=saved_for(home),
+            home=None if is_at_home else home,
+            beside=beside,
+        )
 
     def _remedy(self, error: OSError) -> _Step:
-        """In this order: make room, drop exports, wait, go on in the fallback, delete the spared step, give up."""
-        attempt, fallback = self._attempts[-1], self._places.fallback
-        has_a_fallback = fallback is not None and len(self._attempts) == 1
-        if error.errno in OUT_OF_SPACE and not self._commit.may_have_happened:
-            if not attempt.has_made_room:
-                return self._make_room
-            if self._run.drop_an_export(attempt.place):
-                return self._next_round
-            if time.monotonic() < attempt.deadline:
-                return self._wait
-            if not has_a_fallback and self._resort_to_the_spared():
-                return self._next_round
-        has_linked = attempt.order is not None and bool(attempt.order.earlier)
-        if isinstance(error, PermissionError) and has_linked and not self._commit.may_have_happened:
+        """In this order: find room, start over without links, go on in the fallback, give up."""
+        attempt = self._attempts[-1]
+        fallback = self._places.fallback if len(self._attempts) == 1 else None
+        may_try_again = not self._commit.may_have_happened
+        if may_try_again and error.errno in OUT_OF_SPACE:
+            if step := self._way_to_room(attempt, has_a_fallback=fallback is not None):
+                return step
+        if may_try_again and isinstance(error, PermissionError) and attempt.order and attempt.order.earlier:
             return self._start_over
-        self._failures.append(failure := self._explained(attempt, error))
-        if self._commit.may_have_happened or not has_a_fallback:
-            self._give_space_back(error)
-            failure.args = (" ".join(map(str, self._failures)),)
-            raise failure from error
-        assert fallback
-        log.warning("%s Going on in %s.", failure, fallback)
-        self._move_to(fallback)
-        return self._next_round
+
+        failure = self._explained(attempt, error)
+        self._failures.append(failure)
+        if may_try_again and fallback is not None:
+            log.warning("%s Going on in %s.", failure, fallback)
+            self._move_to(fallback)
+            return self._next_round
+        self._give_space_back(error)
+        failure.args = (" ".join(map(str, self._failures)),)
+        raise failure from error
+
+    def _way_to_room(self, attempt: _Attempt, has_a_fallback: bool) -> _Step | None:
+        """In this order: prune early, drop exports, wait, and where no fallback is left, delete the spared step."""
+        if not attempt.has_made_room:
+            return self._make_room
+        if self._run.drop_an_export(attempt.place):
+            return self._next_round
+        if time.monotonic() < attempt.deadline:
+            return self._wait
+        if not has_a_fallback and self._resort_to_the_spared():
+            return self._next_round
+        return None
 
     def _start_over(self) -> Write:
         """Without the right to delete, a link to a damaged shard cannot make way. So it takes another folder."""
         attempt = self._attempts[-1]
         self._release()
-        attempt.claim, attempt.order, attempt.stored, attempt.may_link = None, None, None, False
+        attempt.claim = attempt.order = attempt.stored = None
+        attempt.may_link = False
         return self._next_round()
 
     def _make_room(self) -> Write:
@@ -248,11 +271,8 @@ class Coordinator:
     def _wait(self) -> Wait:
         attempt = self._attempts[-1]
         if not attempt.delay:
-            seconds, needed = (
-                self._options.wait_for_space,
-                byte_size(self._places.room(attempt.place, attempt.needed).needed),
-            )
-            log.warning("Waiting up to %g s for %s of room in %s.", seconds, needed, attempt.place)
+            needed = byte_size(self._places.room(attempt.place, attempt.needed).needed)
+            log.warning("Waiting up to %g s for %s of room in %s.", self._options.wait_for_space, needed, attempt.place)
         attempt.delay = min(attempt.delay * 2 or 0.1, 2)
         pause(max(0, min(attempt.delay, attempt.deadline - time.monotonic())))
         return Wait()

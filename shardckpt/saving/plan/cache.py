@@ -1,4 +1,4 @@
-"""The last few plans, which is all that a process remembers of its saves."""
+"""The last few plans, so that a save of the same structure need not plan again."""
 
 from collections import OrderedDict
 from collections.abc import Hashable

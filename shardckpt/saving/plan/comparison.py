@@ -149,9 +149,8 @@ class Comparison:
         for holding in self._holdings.values():
             rows = np.array(holding.rows)
             if not holding.cut_otherwise:
-                theirs, firsts = (
-                    table[np.ix_(ranks, rows)] for ranks in (holding.compared, holding.alike[holding.compared])
-                )
+                theirs = table[np.ix_(holding.compared, rows)]
+                firsts = table[np.ix_(holding.alike[holding.compared], rows)]
                 rows = rows[(theirs != firsts).any(axis=0)]
             found.update(self.merged.rows[row].unit for row in rows.tolist())
         return found

@@ -36,7 +36,8 @@ class Variant:
         skeleton, roles, kinds, kind_of, ties = unpack(zstandard.decompress(structure))
         self.ranks: list[int] = []
         self.roles = _decoded(unpack(roles))
-        self.kinds = list(map([Kind(*kind) for kind in kinds].__getitem__, np.frombuffer(kind_of, np.uint32).tolist()))
+        distinct = [Kind(*kind) for kind in kinds]
+        self.kinds = list(map(distinct.__getitem__, np.frombuffer(kind_of, np.uint32).tolist()))
         self.ties: Sequence[int] = ties or range(len(self.kinds))
         self.root = _parsed(skeleton, 0, 0)
         self.tensor_rows = [0] * len(self.root.tensors)

@@ -55,14 +55,11 @@ class Planning:
     def draft(self, cache: PlanCache, begin: Begin | None) -> tuple[Draft[LiveShard], Order | None]:
         """Where the plan holds, `begin` starts the transaction within the same exchange, and its order is returned."""
         state = self._outline.state
-        key = (
-            self._team.name,
-            self._compress,
-            state.partial,
-            tuple(state.tree) if isinstance(state.tree, dict) else (),
-        )
+        top_keys = tuple(state.tree) if isinstance(state.tree, dict) else ()
+        key = self._team.name, self._compress, state.partial, top_keys
         last = cache.get(key)
-        plan, order = self._plan(last if last and last.structure == self._outline.structure else None, begin)
+        still_fits = last is not None and last.structure == self._outline.structure
+        plan, order = self._plan(last if still_fits else None, begin)
         if plan.unequal and not (last and last.unequal):
             log.warning(
                 "%s: ranks have different values for the same weights, as when replicas have drifted apart or pipeline "
@@ -77,7 +74,8 @@ class Planning:
         evidence = self._evidence(last.duties, last.token, last.size) if last else None
         verdict = team.exchange(evidence, partial(self._judge_again, last, begin))
         if last and verdict:
-            return self._assigned(verdict.assignment, last.duties) if verdict.assignment else last, verdict.order
+            plan = self._assigned(verdict.assignment, last.duties) if verdict.assignment else last
+            return plan, verdict.order
         survey = team.exchange(self._outline.structure.holdings(), self._survey)
         duties = survey.duties[survey.duties_of[team.rank]]
         assignment = team.exchange(self._evidence(duties), self._judge_anew)
@@ -119,7 +117,8 @@ class Planning:
         return assignment
 
     def _use(self, tables: Tables, evidence: list[Evidence]) -> None:
-        self._tables, self._contents = tables, tables.contents([each.shared_values for each in evidence])
+        self._contents = tables.contents([each.shared_values for each in evidence])
+        self._tables = tables
 
     def _assigned(self, assignment: Assignment, duties: Duties) -> SavePlan:
         outline, rank = self._outline, self._team.rank
@@ -127,10 +126,16 @@ class Planning:
         positions = {tensor: at for at, tensor in enumerate(outline.tensors)}
         own = own_pieces(own_part(outline, paths, rank), positions, rank)
         shards = pack(chain(shared_pieces(outline, assignment, rank), own), by_itemsize=self._compress)
-        first_rank_s = self._comparison, self._tables
-        codes = packed_codes(outline.state.tree)
         return SavePlan(
-            assignment.token, outline.structure, duties, paths, shards, assignment.unequal, codes, *first_rank_s
+            token=assignment.token,
+            structure=outline.structure,
+            duties=duties,
+            own_paths=paths,
+            shards=shards,
+            unequal=assignment.unequal,
+            packed_codes=packed_codes(outline.state.tree),
+            comparison=self._comparison,
+            tables=self._tables,
         )
 
     def _bound(self, plan: SavePlan) -> Draft[LiveShard]:
