@@ -34,7 +34,8 @@ def copy_memory(to: int, source: int, length: int) -> None:
 def ask_for_huge_pages(address: int, length: int) -> None:
     """For new memory that is about to be filled. Faulting it in page by page takes longer than the read."""
     if IS_LINUX and length >= 2 * HUGE_PAGE:
-        _madvise(address + (lead := -address % mmap.PAGESIZE), length - lead - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+        lead = -address % mmap.PAGESIZE
+        _madvise(address + lead, length - lead - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
 
 
 def are_small(total: int, copies: int) -> bool:

@@ -20,7 +20,8 @@ def _seconds_waited() -> float:
 
 def fan_out(place: Location, call: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """The results in the order of the items. The calls go to files in or below `place`."""
-    items, began = list(items), _seconds_waited()
+    items = list(items)
+    began = _seconds_waited()
     results: dict[int, R] = {}
 
     def work(at: int) -> None:

@@ -33,8 +33,9 @@ def run_parallel(items: Sequence[T], work: Callable[[T], object], threads: int, 
         work_through()
 
     crew = Crew("shardckpt-worker")
+    count = min(threads, len(items))
     try:
-        if (count := min(threads, len(items))) > 1 or shielded:
+        if count > 1 or shielded:
             with suppress(RuntimeError):  # Python 3.12 starts no threads during exit, when a save may still be pending
                 crew.start(work_beside_others if count > 1 else work_through, count)
         if crew.is_empty:

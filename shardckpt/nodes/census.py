@@ -72,5 +72,7 @@ def _names_by_digest(name: str, found: list[Counted], tenant: Tenant | None, tak
 
 def _unused_name(name: str, taken: set[str]) -> str:
     stem = "-".join(name.split("-")[:2])
-    taken.add(unused := next(each for repeat in count(2) if (each := f"{stem}-{repeat}") not in taken))
+    candidates = (f"{stem}-{repeat}" for repeat in count(2))
+    unused = next(each for each in candidates if each not in taken)
+    taken.add(unused)
     return unused

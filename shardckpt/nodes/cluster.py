@@ -74,7 +74,8 @@ class Cluster:
 
     def _pass_down(self, request: Request) -> Replies:
         below, own = self.machines.ranks_below, partial(self._own_reply, request)
-        replies = [each for some in (self.peers.ask_each(below, request, own) if below else [own()]) for each in some]
+        by_branch = self.peers.ask_each(below, request, own) if below else [own()]
+        replies = [each for branch in by_branch for each in branch]
         if request.method != "entries":
             return replies
         # Joined on the way up, since every machine lists every index.

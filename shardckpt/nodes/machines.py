@@ -84,7 +84,8 @@ def _names_in(root: Location) -> set[str]:
 @contextmanager
 def _probe_in(root: Location, is_needed: bool, is_writing: bool) -> Iterator[str]:
     """A reader that cannot leave one passes for a machine by itself, which does no harm."""
-    probe = root / f"{names.PROBE_PREFIX}{(owner := owners.new_owner())}"
+    owner = owners.new_owner()
+    probe = root / f"{names.PROBE_PREFIX}{owner}"
     try:
         with suppress(*(() if is_writing else (OSError,))):
             if is_needed:
@@ -110,7 +111,9 @@ def _machines_among(tenant: Tenant | None, sightings: list[Sighting]) -> list[Ma
     groups: list[set[int]] = []
     for rank, each in enumerate(sightings):
         seen = {rank, *(rank_of[probe] for probe in each.probes if probe in rank_of)}
-        groups = [*(group for group in groups if not group & seen), seen.union(*filter(seen.intersection, groups))]
+        touching = [group for group in groups if group & seen]
+        groups = [group for group in groups if not group & seen]
+        groups.append(seen.union(*touching))
     by_machine = sorted(map(sorted, groups))
     firsts = [sightings[ranks[0]] for ranks in by_machine]
     renamed = renamings([first.folders or {} for first in firsts], tenant)

@@ -223,10 +223,14 @@ class Peers:
                 self._threads.append(thread)
 
     def _answer_the_bell(self) -> None:
-        answered, since, rank = 0, time.monotonic(), self._team.rank
+        rank = self._team.rank
+        answered = 0
+        since = time.monotonic()
         with suppress(RuntimeError):  # the store has gone, which the next exchange reports
             while not self._is_over.wait(self._team.pause_after(time.monotonic() - since)):
-                for answered in range(answered + 1, self._store.add(f"bell/{rank}", 0) + 1):  # noqa: B020
+                rung = self._store.add(f"bell/{rank}", 0)
+                while answered < rung:
+                    answered += 1
                     self._start(partial(self._serve, f"{rank}/{answered}"))
                     since = time.monotonic()
 

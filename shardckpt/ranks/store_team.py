@@ -24,6 +24,7 @@ from shardckpt.text import log, some_of
 _PATIENCE_SECONDS = 90.0  # by default, an NFS client remembers for up to 60 that a file is missing
 _PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MB
 _COMMITTING = b"committing"
+_NO_OFFER = "-"  # in the place of a meeting's name
 _EAGER_SECONDS, _SLOW_POLL_SECONDS, _THOROUGH_SECONDS = 0.9, 0.27, 2.6
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 60.0, 240.0
 _NAMED_RANKS = 8
@@ -67,7 +68,8 @@ class StoreTeam(Team):
         self._present = 0  # ranks that will read the last answer
         self._over = False
         self._keys: set[str] = set()  # to delete
-        self._has_offers, self._offers_seen = False, {"-"}
+        self._has_offers = False
+        self._offers_seen = {_NO_OFFER}
 
     def exchange(self, report: R, decide: Callable[[list[R]], A]) -> A:
         return self._exchange(Report(self.call, to_wire(report)), decide)
@@ -134,16 +136,15 @@ class StoreTeam(Team):
                 break
         answer = self._get(self._key("answer"))
         self._present = 1
-        if not isinstance(answer, Failure):
-            self._delete_keys_of(self._key(self.rank))
         if isinstance(answer, Failure):
             raise answer.as_error()
+        self._delete_keys_of(self._key(self.rank))
         return answer.content
 
     def _join(self, message: Report | Failure) -> None:
         """Called again and again in the first round, since the meeting on offer may be a dead leader's."""
         self._has_offers = self._has_offers or self._store.check([self.name])
-        offered = self._store.get(self.name).decode() if self._has_offers else "-"
+        offered = self._store.get(self.name).decode() if self._has_offers else _NO_OFFER
         if offered in self._offers_seen:
             return
         self._offers_seen.add(offered)
@@ -162,7 +163,9 @@ class StoreTeam(Team):
 
         Only where it yields True may the caller send more than one message.
         """
-        start, last_thorough, next_notice, is_thorough = time.monotonic(), 0.0, _FIRST_NOTICE_SECONDS, True
+        start = time.monotonic()
+        next_notice = _FIRST_NOTICE_SECONDS
+        is_thorough, last_thorough = True, 0.0
         while True:
             yield is_thorough
             waited = time.monotonic() - start
@@ -216,8 +219,12 @@ class StoreTeam(Team):
     def _give_up(self, reason: str) -> str:
         outcome = self._store.compare_set(self._outcome, "", reason) if self._meeting else reason.encode()
         if not self.rank:  # stay until the others have read why
-            self._present = sum(self._store.check([self._key(at)]) for at in range(1, self.size))
+            self._present = self._count_reports()
         return f"{reason} The commit had begun, and may still finish." if outcome == _COMMITTING else outcome.decode()
+
+    def _count_reports(self) -> int:
+        """Those of the other ranks, in this round."""
+        return sum(self._store.check([self._key(at)]) for at in range(1, self.size))
 
     def commit_or_fail(self) -> None:
         self._keys.add(self._outcome)
@@ -243,9 +250,9 @@ class StoreTeam(Team):
     def _close(self, clean: bool) -> None:
         """Waits until the others have read the last answer: this rank may host the store, and exit next."""
         start = time.monotonic()
-        self._store.set(self.name, "-")
+        self._store.set(self.name, _NO_OFFER)
         if not clean and self._store.check([self._outcome]):
-            self._present = sum(self._store.check([self._key(at)]) for at in range(1, self.size))
+            self._present = self._count_reports()
         while self._store.add(self._left, 0) < self._present:
             if (waited := time.monotonic() - start) > min(self.timeout, 5):
                 return
@@ -255,15 +262,12 @@ class StoreTeam(Team):
                 self._store.delete_key(key)
 
     def _described(self, error: BaseException) -> Failure:
-        ours = isinstance(error, ShardckptError)
-        kind = (
-            next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in vars(errors))
-            if ours
-            else "RankError"
-        )
-        text = str(error) if ours else f"{type(error).__name__}: {error}"
-        named = text if ours and self._over else f"Rank {self._ranks[self.rank]} failed: {text}"
-        return Failure(kind, named, getattr(error, "errno", None))
+        who = f"Rank {self._ranks[self.rank]} failed"
+        number = getattr(error, "errno", None)
+        if not isinstance(error, ShardckptError):
+            return Failure("RankError", f"{who}: {type(error).__name__}: {error}", number)
+        public_kind = next(kind.__name__ for kind in type(error).__mro__ if kind.__name__ in vars(errors))
+        return Failure(public_kind, str(error) if self._over else f"{who}: {error}", number)
 
     def _key(self, slot: int | str) -> str:
         return f"{self.name}/{self._meeting}/{self._round}/{slot}"

@@ -86,7 +86,9 @@ def transformed(weights: Weights, transform: Transform) -> Weights:
     groups: dict[int, Weights] = {}
     for name, stand_in in stand_ins.items():
         groups.setdefault(kinship.family(stand_in), {})[name] = weights[name]
-    workbench, counts, lazy = _Workbench(transform), dict.fromkeys(groups, 0), {}
+    workbench = _Workbench(transform)
+    counts = dict.fromkeys(groups, 0)  # of each family's results so far
+    lazy: Weights = {}
     for name, result in results.items():
         family = kinship.family(result)
         lazy[name] = originals.get(id(result)) or Joint(result, groups[family], counts[family], workbench)

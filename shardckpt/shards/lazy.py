@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Iterator
 from functools import partial
-from itertools import compress, cycle
+from itertools import cycle, filterfalse
 
 import torch
 
@@ -57,10 +57,16 @@ def read_box(tensor: TensorLeaf, box: Box | None = None, dtype: str | None = Non
 
 def is_equal(a: TensorLeaf, b: TensorLeaf) -> bool:
     """Bit for bit. It stops at the first slab that differs."""
-    if a is b or (a.dtype, a.shape) != (b.dtype, b.shape):
-        return a is b
+    if a is b:
+        return True
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
     slabs = cut(whole(a.shape), _COMPARED_ELEMENTS)
-    return all(torch.equal(*(read_box(side, slab).view(-1).view(torch.uint8) for side in (a, b))) for slab in slabs)
+    return all(torch.equal(_read_bytes(a, slab), _read_bytes(b, slab)) for slab in slabs)
+
+
+def _read_bytes(tensor: TensorLeaf, box: Box) -> torch.Tensor:
+    return read_box(tensor, box).view(-1).view(torch.uint8)
 
 
 def in_slabs(tensors: Iterable[TensorLeaf], slots: SlotPool) -> Generator[Request, None, None]:
@@ -84,14 +90,15 @@ def in_slabs(tensors: Iterable[TensorLeaf], slots: SlotPool) -> Generator[Reques
 
 
 def _fill_side_by_side(batch: list[Request]) -> None:
-    """Reading stored tensors takes threads of its own, and small ones would only queue for the GIL."""
-    is_apart = [
-        isinstance(each.tensor, Computed) and each.tensor.is_parallel and each.out.nbytes >= _WORTH_A_THREAD
-        for each in batch
-    ]
-    fill(request for request, apart in zip(batch, is_apart, strict=True) if not apart)
+    fill(filterfalse(_is_worth_a_thread, batch))
     threads = min(machine.threads(), machine.cores(), _MOST_THREADS)
-    run_parallel(list(compress(batch, is_apart)), lambda request: fill([request]), threads)
+    run_parallel(list(filter(_is_worth_a_thread, batch)), lambda request: fill([request]), threads)
+
+
+def _is_worth_a_thread(request: Request) -> bool:
+    """Reading stored tensors takes threads of its own, and small ones would only queue for the GIL."""
+    tensor = request.tensor
+    return isinstance(tensor, Computed) and tensor.is_parallel and request.out.nbytes >= _WORTH_A_THREAD
 
 
 def _batches(tensors: Iterable[TensorLeaf], buffers: Iterator[Buffer]) -> Iterator[list[Request]]:

@@ -33,7 +33,8 @@ class KeptShards:
 
         sizes = {shard: _memory_for(shard, spans) for shard, spans in wanted.items()}
         files = {shard: locator.copies(shard.name)[0] for shard in wanted}
-        needed, room = sum(sizes.values()), machine.memory_budget() if files else 0
+        needed = sum(sizes.values())
+        room = machine.memory_budget() if files else 0
         one_of_each = {file.storage: file for file in files.values()} if needed > HELD_FROM_A_LOCAL_DISK else {}
         local_disks = {storage for storage, file in one_of_each.items() if file.is_on_a_local_disk}
         descriptors = linux.spare_descriptors(len(files))
@@ -132,7 +133,10 @@ class _Copy:
         count = max(0, min(count, len(self._memory.view) - position))
         if count:
             ours, theirs = self._memory.address + position, linux.address_of(view)
-            copy_memory(ours, theirs, count) if self._original else copy_memory(theirs, ours, count)
+            if self._original:
+                copy_memory(ours, theirs, count)
+            else:
+                copy_memory(theirs, ours, count)
         return count
 
     def is_cached(self, position: int, length: int) -> bool:

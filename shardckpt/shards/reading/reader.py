@@ -108,6 +108,15 @@ class ShardReader:
 
     def _read_any(self, copies: list[Location], tasks: list[Task], cached: bool) -> bool:
         """Each chunk comes from the first copy in which it is intact."""
+        if (is_read := self._read_first_intact(copies, tasks, cached)) is not None:
+            return is_read
+        chunks = [part for task in tasks for part in task.in_parts(1)]
+        if len(chunks) > 1:
+            return all(self._read_any(copies, [chunk], cached=False) for chunk in chunks)
+        return self._read(copies[0], chunks, cached=False)  # which notes the damage
+
+    def _read_first_intact(self, copies: list[Location], tasks: list[Task], cached: bool) -> bool | None:
+        """`_read` of the first copy in which all these tasks are intact. None where each copy has some damage."""
         raising = replace(self, damage=None)
         failures: list[Exception] = []
         for file in copies:
@@ -123,9 +132,7 @@ class ShardReader:
                 return is_read
         if storage_failure := next((each for each in failures if isinstance(each, OSError)), None):
             raise storage_failure  # which proves no damage
-        if len(chunks := [part for task in tasks for part in task.in_parts(1)]) > 1:
-            return all(self._read_any(copies, [chunk], cached=False) for chunk in chunks)
-        return self._read(copies[0], chunks, cached=False)
+        return None
 
     def _read_cached(self, tasks: list[Task], file: File) -> bool:
         """Returns False, with nothing read, where the bytes are not in the page cache."""
@@ -170,10 +177,13 @@ class ShardReader:
         noting = replace(self, damage=[], mending=None)
         shard, base = task.shard, task.shard.data_offset(task.chunks.start)
         if not task.chunks:
-            is_intact = digest(_stored(file, task, window)) == shard.header_digest
-            mending.mended.update(() if is_intact else [shard.name])  # no reader needs the header
+            if digest(_stored(file, task, window)) != shard.header_digest:
+                mending.mended.add(shard.name)  # no reader needs the header
             return
-        noting._expand(file, task, window) if shard.compressed else noting._check(task, _stored(file, task, window))
+        if shard.compressed:
+            noting._expand(file, task, window)
+        else:
+            noting._check(task, _stored(file, task, window))
 
         for _, start, stop, message in noting.damage or ():
             if not mending.mend(shard, start, window.view[start - base : stop - base]):

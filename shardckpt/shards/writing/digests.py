@@ -87,9 +87,10 @@ def _on_a_gpu(tensors: list[Held], kept: GpuWorkspace) -> dict[Held, bytes]:
         if room is not None:
             _queue_sums(pieces, kept, room.view(torch.int64))
         kept.gpu.wait(kept.gpu.record())
-        sums = (
-            torch.cat([_sums_by_the_cpu(piece) for piece in pieces]) if room is None else room.view(torch.int64).cpu()
-        )
+        if room is None:
+            sums = torch.cat([_sums_by_the_cpu(piece) for piece in pieces])
+        else:
+            sums = room.view(torch.int64).cpu()
     data = bytes_of(sums)
     return {held: digest(data[8 * span.start : 8 * span.stop]) for held, span in blocks.items()}
 

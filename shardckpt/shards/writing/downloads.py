@@ -25,7 +25,7 @@ class Download:
         self._last: cuda.Event = None
         with self.on_training_stream():
             kept.make_room(round_up(max(layout.data_size for layout in layouts), BLOCK_BYTES))
-            kept.weights  # noqa: B018
+            kept.weights  # noqa: B018 (uploads them now, so that our stream follows that too)
 
     @contextmanager
     def on_training_stream(self) -> Iterator[None]:

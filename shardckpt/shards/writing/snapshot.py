@@ -15,7 +15,9 @@ from shardckpt.shards.writing.sources import EncodedShard, ShardSource, StoredSh
 class CopiedShard(ShardSource):
     def __init__(self, live: LiveShard, buffer: Buffer) -> None:
         super().__init__(live.number, live.size, live.itemsize)
-        self._layout, self._data, self._on_stored = live.layout, buffer.view[: live.size], live.stored_callback()
+        self._layout = live.layout
+        self._data = buffer.view[: live.size]
+        self._on_stored = live.stored_callback()
 
     def encode(self, scratch: Callable[[], Buffer]) -> EncodedShard:
         return self._layout.encoded(self._data)

@@ -57,7 +57,8 @@ class ShardWriter:
     def write(self, to: Destination, progress: ProgressCallback | None = None, only_reuse: bool = False) -> None:
         turn = None if to.folder.is_remote else self._disk
         own = FolderStore(to.folder, to.earlier, self._workspace, self._read_back, turn)
-        own.unseen, self._lacking = self._unseen.setdefault(to.folder, set()), {}
+        own.unseen = self._unseen.setdefault(to.folder, set())
+        self._lacking = {}
         tracker = Progress(progress, sum(source.size for source in self._sources))
 
         def work(source: ShardSource) -> None:
