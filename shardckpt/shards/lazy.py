@@ -79,7 +79,7 @@ def in_slabs(tensors: Iterable[TensorLeaf], slots: SlotPool) -> Generator[Reques
         for batch in _batches(tensors, cycle((first, second))):
             reader = Crew("shardckpt-read")
             try:
-                reader.start(partial(_fill_side_by_side, batch))
+                reader.start(partial(_fill_side_by_side, batch, torch.is_inference_mode_enabled()))
                 yield from ready
                 reader.wait()
             finally:
@@ -89,10 +89,16 @@ def in_slabs(tensors: Iterable[TensorLeaf], slots: SlotPool) -> Generator[Reques
         yield from ready
 
 
-def _fill_side_by_side(batch: list[Request]) -> None:
-    fill(filterfalse(_is_worth_a_thread, batch))
+def _fill_side_by_side(batch: list[Request], is_inference: bool) -> None:
+    """Slabs that were made in inference mode can be written only in it, and each thread has a mode of its own."""
+
+    def fill_some(requests: Iterable[Request]) -> None:
+        with torch.inference_mode(is_inference):
+            fill(requests)
+
+    fill_some(filterfalse(_is_worth_a_thread, batch))
     threads = min(machine.threads(), machine.cores(), _MOST_THREADS)
-    run_parallel(list(filter(_is_worth_a_thread, batch)), lambda request: fill([request]), threads)
+    run_parallel([[request] for request in batch if _is_worth_a_thread(request)], fill_some, threads)
 
 
 def _is_worth_a_thread(request: Request) -> bool:
