@@ -12,8 +12,8 @@ from itertools import accumulate
 from math import prod
 from typing import Any
 
-from shardckpt.format.boxes import Box
-from shardckpt.format.copies import REPLICAS, SHARED, VALUES, WEIGHTS, Copies, Part, parse_boxes
+from shardckpt.format.boxes import Box, parse_boxes
+from shardckpt.format.copies import REPLICAS, SHARED, VALUES, WEIGHTS, Copies, Part
 from shardckpt.format.envelope import typed
 from shardckpt.format.index import Index
 from shardckpt.format.manifest import Layout, Manifest, Role
@@ -112,11 +112,9 @@ def _in_the_whole(local: Tree, boxes: tuple[Box, ...], like: StoredTensor, path:
         if ends[-1] != size:
             raise misfit
         starts.append({start: at for (start, _), at in zip(runs, ends, strict=False)})
-    blocks = [
-        Block(
-            local, Box(tuple(on_axis[at] for on_axis, at in zip(starts, box.offset, strict=True)), box.size), box.offset
-        )
-        for box in boxes
-    ]
+    blocks = []
+    for box in boxes:
+        local_offset = tuple(on_axis[at] for on_axis, at in zip(starts, box.offset, strict=True))
+        blocks.append(Block(local, Box(local_offset, box.size), box.offset))
     rank = local.layout.boxes[0][0]
     return JoinedTensor(local, Layout(like.shape, tuple((rank, box) for box in boxes)), True, lambda _: blocks)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from shardckpt.checkpoint.older import OlderCopies, unrecorded_part
 from shardckpt.errors import DamagedError, MismatchError
 from shardckpt.format import envelope, limits, names
-from shardckpt.format.boxes import Box, checked_shape, intersect, tiles, whole
-from shardckpt.format.copies import Copies, parse_boxes, parse_copies
+from shardckpt.format.boxes import Box, checked_shape, intersect, parse_boxes, tiles, whole
+from shardckpt.format.copies import Copies, parse_copies
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.envelope import natural, parsing, typed
 from shardckpt.format.index import Index, Piece, ShardRecord, index_name

@@ -53,8 +53,8 @@ class Keys:
 
     def may_pick_below(self, path: Path) -> bool:
         name = dotted(path)
-        following = self._texts[(at := bisect_left(self._texts, name)) : at + 1]
-        if following and following[0].startswith(name):
+        at = bisect_left(self._texts, name)
+        if at < len(self._texts) and self._texts[at].startswith(name):
             return True
         return any(name.startswith(_WILDCARD.split(pattern)[0]) for pattern in self._patterns)
 

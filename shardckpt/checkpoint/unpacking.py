@@ -41,7 +41,8 @@ def _bytes_of(checkpoint: OpenCheckpoint, tensor: Tree) -> bytearray:
         raise ValueError("it is no row of bytes")
     pieces = [piece for piece, _ in tensor.pieces(whole(tensor.shape))]
     checkpoint.require({piece.shard.name for piece in pieces})
-    address = address_of(memoryview(data := bytearray(tensor.nbytes)))
+    data = bytearray(tensor.nbytes)
+    address = address_of(memoryview(data))
     wanted: dict[ShardRecord, list[Span]] = {}
     for box, shard, start, length in pieces:
         if box.offset[0] + length > len(data):

@@ -17,6 +17,8 @@ from shardckpt.format.values import Path, TensorLeaf, Tree
 from shardckpt.shards.reading.stored import Block, JoinedTensor, StoredTensor
 from shardckpt.text import log, shown, some_of
 
+_AS_IT_IS = object()  # in the place of a value, where the shared tree has the right one
+
 
 class Reader(NamedTuple):
     """Who is reading. The default is a reader outside any job."""
@@ -95,11 +97,17 @@ class View:
         if not copies.differ and copies.kind != MARKED:
             return _AS_IT_IS
         if copies.kind in INTERCHANGEABLE:
-            self._drifted += [path] * (copies.kind == REPLICAS)
-            return next((value for _, value in self.all_values(path)), ABSENT) if _is_unshared(copies) else _AS_IT_IS
+            return self._first_holders(path, copies)
         like = lookup(self.checkpoint.tree, path)
         self.withheld.append(Withheld(path, self._reason(copies.kind, rank), rank is not None, like))
         return self.withheld[-1]
+
+    def _first_holders(self, path: Path, copies: Copies) -> Tree:
+        if copies.kind == REPLICAS:
+            self._drifted.append(path)
+        if SHARED in copies.sources:
+            return _AS_IT_IS
+        return next((value for _, value in self.all_values(path)), ABSENT)
 
     @cached_property
     def _names_collide(self) -> bool:
@@ -124,10 +132,10 @@ class View:
             cause = (
                 "it differs between ranks that are not known to be replicas, as pipeline stages with the same names do"
             )
-        if now:
-            cause += (
-                ", and is now split otherwise" if now == saved else f", and the world size was {saved} and is now {now}"
-            )
+        if now == saved:
+            cause += ", and is now split otherwise"
+        elif now:
+            cause += f", and the world size was {saved} and is now {now}"
         return f"{cause}. Choose whose copy to take with rank="
 
     def value_of(self, rank: int, path: Path) -> Tree:
@@ -195,13 +203,6 @@ class View:
     @cached_property
     def _above_copies(self) -> set[Path]:
         return {path[:end] for path in self.checkpoint.copies for end in range(len(path) + 1)}
-
-
-_AS_IT_IS = object()
-
-
-def _is_unshared(copies: Copies) -> bool:
-    return SHARED not in copies.sources
 
 
 def _rank_to_read(checkpoint: OpenCheckpoint, reader: Reader) -> int | None:

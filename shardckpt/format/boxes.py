@@ -1,6 +1,6 @@
 """Boxes: rectangular parts of a tensor. One intersection routine reshards everything."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -55,6 +55,11 @@ def checked_shape(numbers: Sequence[int]) -> Shape:
         raise ValueError("a shape is not a list of whole numbers")
     limits.enforce("A tensor's number of elements", prod(filter(None, numbers)), limits.ELEMENTS)
     return tuple(numbers)
+
+
+def parse_boxes(data: Iterable[tuple[Shape, Shape]]) -> tuple[Box, ...]:
+    """From a file's (offset, size) pairs, or ValueError."""
+    return tuple(Box(checked_shape(offset), checked_shape(size)) for offset, size in data)
 
 
 def intersect(a: Box, b: Box) -> Box | None:

@@ -49,7 +49,9 @@ def with_bulk_packed(tree: Tree, hold: Callable[[bytearray, Path], TensorLeaf], 
             return node
         inner = ((key, item) for key, item in branches(node) if not isinstance(item, TensorLeaf))
         changed = {key: new for key, item in inner if (new := visit(item, (*path, key))) is not item}
-        return with_branches(node, [(key, changed.get(key, item)) for key, item in branches(node)]) if changed else node
+        if not changed:
+            return node
+        return with_branches(node, [(key, changed.get(key, item)) for key, item in branches(node)])
 
     return visit(tree, ())
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from shardckpt.format.boxes import Box, checked_shape
+from shardckpt.format.boxes import Box, parse_boxes
 from shardckpt.format.envelope import natural, typed
 from shardckpt.format.values import Path, decode, encode
 
@@ -98,7 +98,3 @@ def _parse_parts(data: Any, ranks: int) -> tuple[Part, ...] | None:
     if len(data) != ranks:
         raise ValueError("copies do not have a part for each rank")
     return tuple(Part(natural(copy), parse_boxes(boxes)) for copy, boxes in data)
-
-
-def parse_boxes(data: Any) -> tuple[Box, ...]:
-    return tuple(Box(checked_shape(offset), checked_shape(size)) for offset, size in data)

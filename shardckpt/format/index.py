@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from shardckpt.format import envelope, limits, names
-from shardckpt.format.boxes import Box, checked_shape
+from shardckpt.format.boxes import Box, parse_boxes
 from shardckpt.format.digests import DIGEST_BYTES, digest
 from shardckpt.format.envelope import natural, typed
 from shardckpt.format.shard import ALIGNMENT
@@ -79,19 +79,24 @@ class ShardRecord:
         chunks = -(-data_size // chunk_size)
         if len(typed(fields["digests"], bytes)) != chunks * DIGEST_BYTES:
             raise ValueError("a shard does not have one digest per chunk")
-        compressed = None if fields["compressed"] is None else Compressed(*fields["compressed"])
-        if compressed:
-            width = typed(compressed.width, int)
-            if width not in (1, 2, 4, 8, 16) or data_size % width or len(compressed.sizes) != chunks:
-                raise ValueError("a shard's planes do not fit its chunks")
-            for chunk, sizes in enumerate(compressed.sizes):
-                plane = min(chunk_size, data_size - chunk * chunk_size) // width
-                if len(sizes) != width or not all(0 < typed(size, int) <= plane for size in sizes):
-                    raise ValueError("a plane's size is out of range")
-            typed(compressed.original, str)
-        return cls(
-            header_size, typed(fields["header_digest"], bytes), data_size, chunk_size, fields["digests"], compressed
-        )
+        compressed = None
+        if fields["compressed"] is not None:
+            compressed = _parse_compressed(fields["compressed"], data_size, chunk_size)
+        header_digest = typed(fields["header_digest"], bytes)
+        return cls(header_size, header_digest, data_size, chunk_size, fields["digests"], compressed)
+
+
+def _parse_compressed(fields: tuple[Any, ...], data_size: int, chunk_size: int) -> Compressed:
+    compressed = Compressed(*fields)
+    width, chunks = typed(compressed.width, int), -(-data_size // chunk_size)
+    if width not in (1, 2, 4, 8, 16) or data_size % width or len(compressed.sizes) != chunks:
+        raise ValueError("a shard's planes do not fit its chunks")
+    for chunk, sizes in enumerate(compressed.sizes):
+        plane = min(chunk_size, data_size - chunk * chunk_size) // width
+        if len(sizes) != width or not all(0 < typed(size, int) <= plane for size in sizes):
+            raise ValueError("a plane's size is out of range")
+    typed(compressed.original, str)
+    return compressed
 
 
 class Piece(NamedTuple):
@@ -115,7 +120,7 @@ class Index:
         with envelope.parsing(file):
             shards = []
             pieces: dict[int, list[Piece]] = {}
-            boxes = [Box(checked_shape(offset), checked_shape(size)) for offset, size in fields["boxes"]]
+            boxes = parse_boxes(fields["boxes"])
             for entry in fields["shards"]:
                 shard = ShardRecord.parse(entry)
                 start = 0

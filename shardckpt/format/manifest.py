@@ -54,10 +54,10 @@ class Manifest:
     nan: bool = False  # a tensor has turned: it holds NaN, or Inf that it has not had from the start
     home: str | None = None  # the run folder that it was meant for, where it went to the fallback
     unequal: tuple[str, ...] = ()  # a few of the weights whose copies differed between ranks
-    own_copies: bool = False  # only 1.1 wrote this
+    own_copies: bool = False  # only in older checkpoints: see checkpoint/older.py
     turned: Mapping[str, int] = field(default_factory=dict)  # those tensors, the highest Use first
     infinite: tuple[str, ...] = ()  # the tensors that have had Inf from the start
-    saved_for: bytes = b""  # the digest of its run folder's path; 1.0 and 1.1 recorded none of these four
+    saved_for: bytes = b""  # the digest of its run folder's path, or empty where it is not recorded
     beside: Beside = field(default_factory=dict)
 
     @property
@@ -87,15 +87,8 @@ class Manifest:
     @classmethod
     def of(cls, fields: dict[str, Any], file: object) -> "Manifest":
         with envelope.parsing(file):
-            requires = tuple(typed(feature, str) for feature in typed(fields["requires"], tuple))
-            if unknown := {*requires, typed(fields["digest"], str)} - FEATURES - {ALGORITHM}:
-                raise UnsupportedError(f"It needs {some_of(sorted(unknown))}, which this shardckpt lacks. Upgrade it.")
-            files = {name: natural(size) for name, size in typed(fields["files"], dict).items()}
-            indexes = typed(fields["indexes"], tuple)
-            if not all(map(names.is_content, files)):
-                raise ValueError("it names a file that is neither a shard nor an index")
-            if not indexes or not all(name in files and name.endswith(names.INDEX_SUFFIX) for name in indexes):
-                raise ValueError("an index is not among its files")
+            requires = _parse_requires(fields)
+            files, indexes = _parse_files(fields)
             if not 0 <= typed(fields["created"], float) < 1 << 36 or natural(fields["sequence"]) not in limits.STEPS:
                 raise ValueError("its time or sequence is out of range")
             return cls(
@@ -119,6 +112,24 @@ class Manifest:
                 saved_for=typed(fields.get("saved_for", b""), bytes),
                 beside=parse_beside(fields.get("beside", {})),
             )
+
+
+def _parse_requires(fields: dict[str, Any]) -> tuple[str, ...]:
+    requires = tuple(typed(feature, str) for feature in typed(fields["requires"], tuple))
+    if unknown := {*requires, typed(fields["digest"], str)} - FEATURES - {ALGORITHM}:
+        raise UnsupportedError(f"It needs {some_of(sorted(unknown))}, which this shardckpt lacks. Upgrade it.")
+    return requires
+
+
+def _parse_files(fields: dict[str, Any]) -> tuple[dict[str, int], tuple[str, ...]]:
+    """The size of each file, and which of them are the ranks' indexes."""
+    files = {name: natural(size) for name, size in typed(fields["files"], dict).items()}
+    indexes = typed(fields["indexes"], tuple)
+    if not all(map(names.is_content, files)):
+        raise ValueError("it names a file that is neither a shard nor an index")
+    if not indexes or not all(name in files and name.endswith(names.INDEX_SUFFIX) for name in indexes):
+        raise ValueError("an index is not among its files")
+    return files, indexes
 
 
 def saved_for(run_folder: str) -> bytes:
@@ -194,7 +205,8 @@ def summarize(data: bytes, file: object) -> tuple[Summary, dict[str, int]]:
         run, sequence, step, home = map(fields.get, ("run", "sequence", "step", "home"))
         if type(run) is not str or type(sequence) is not int or sequence not in limits.STEPS:
             raise
-        step, home = step if type(step) is int else None, home if type(home) is str else None
+        step = step if type(step) is int else None
+        home = home if type(home) is str else None
         return Summary(digest(data), run, sequence, step, home, needs_upgrade=str(error)), {}
     summary = Summary(
         digest=digest(data),

@@ -57,9 +57,12 @@ def fields_of(node: Tree) -> dict[Any, Tree] | None:
         return None
     if node.kind == "namespace":
         return node.value
-    if node.kind != "object":
-        return None
-    args, state, items = map(node.value.get, ("args", "state", "items"))
+    return _fields_of_object(node.value) if node.kind == "object" else None
+
+
+def _fields_of_object(described: dict[str, Tree]) -> dict[Any, Tree] | None:
+    """A dict subclass has its entries in `items`, a named tuple in `args`, and a dataclass in `state`."""
+    args, state, items = described.get("args"), described.get("state"), described.get("items")
     if type(args) is not tuple or type(items) is not list:
         return None
     if state is None:
@@ -68,9 +71,9 @@ def fields_of(node: Tree) -> dict[Any, Tree] | None:
         return None
     if state.keys() == {"_fields"}:
         names = state["_fields"]
-        return (
-            _by_key(list(zip(names, args, strict=True))) if type(names) is tuple and len(names) == len(args) else None
-        )
+        if type(names) is not tuple or len(names) != len(args):
+            return None
+        return _by_key(list(zip(names, args, strict=True)))
     is_enum_member = "_name_" in state
     return None if args or is_enum_member else state
 

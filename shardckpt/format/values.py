@@ -1,7 +1,7 @@
 """The closed, tagged codec for a checkpoint's tree."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from math import prod
@@ -16,6 +16,7 @@ from shardckpt.text import shown
 
 Path = tuple[Any, ...]  # the keys that lead to a node
 Tree = Any  # containers and plain values that the codec takes, with TensorLeaf and Tagged leaves
+NumberOf = Callable[[Any, Path], int]  # a tensor's number in the checkpoint
 
 
 class TensorLeaf:
@@ -50,10 +51,10 @@ SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", set: "set", frozense
 _FACTORIES: dict[str | None, Any] = {None: None, **{kind.__name__: kind for kind in (dict, list, set, int, float)}}
 _BY_TAG = {tag: kind for kind, tag in (MAPPINGS | SEQUENCES).items()}
 SCALARS = frozenset((type(None), bool, float, bytes, str, int))
-_FEW = 16
+_FEW = 16  # entries, up to which it does not pay to ask whether a mapping is all scalars
 
 
-def encode(value: Any, number_of: Callable[[Any, Path], int], path: Path = (), depth: int = 0) -> Any:
+def encode(value: Any, number_of: NumberOf, path: Path = (), depth: int = 0) -> Any:
     """Turns a tree into what msgpack can hold. `number_of` gives each tensor its number."""
     kind = type(value)
     if kind in SCALARS:
@@ -64,35 +65,49 @@ def encode(value: Any, number_of: Callable[[Any, Path], int], path: Path = (), d
         return value
     if isinstance(value, TensorLeaf):
         return ("tensor", number_of(value, path))
-    check_depth(depth, path)
-    depth += 1
-    if (
-        kind in MAPPINGS
-        and len(value) > _FEW
-        and _stand_for_themselves(value.values())
-        and _stand_for_themselves(value)
-    ):
-        return (MAPPINGS[kind], *chain.from_iterable(value.items()))
-    if kind in MAPPINGS or (kind is defaultdict and value.default_factory in _FACTORIES.values()):
-        items: list[Any] = [MAPPINGS.get(kind, "dict")]
-        for key, item in value.items():
-            # A name with a tensor is the usual entry, and is worth two calls less.
-            items.append(key if type(key) is str and key.isascii() else encode(key, _no_tensor_keys, path, depth))
-            if isinstance(item, TensorLeaf):
-                items.append(("tensor", number_of(item, path + (key,))))
-            else:
-                items.append(encode(item, number_of, path + (key,), depth))
-        if kind is defaultdict:
-            return ("defaultdict", getattr(value.default_factory, "__name__", None), *items[1:])
-        return items
-    if kind is list or kind is tuple or kind is deque:
-        encoded = value
-        if not _stand_for_themselves(value):
-            encoded = [
-                item if type(item) is str and item.isascii() else encode(item, number_of, (*path, at), depth)
-                for at, item in enumerate(value)
-            ]
-        return ("deque", value.maxlen, *encoded) if kind is deque else (SEQUENCES[kind], *encoded)
+    if depth >= limits.NESTING:  # asked here, to save a call for each container
+        raise _too_deep(path)
+    if kind in MAPPINGS:
+        return _encode_mapping(value, number_of, path, depth + 1, MAPPINGS[kind])
+    if kind is list or kind is tuple:
+        if _stand_for_themselves(value):
+            return (SEQUENCES[kind], *value)
+        return (SEQUENCES[kind], *_encode_items(value, number_of, path, depth + 1))
+    return _encode_other(value, number_of, path, depth + 1)
+
+
+def _encode_mapping(mapping: dict[Any, Any], number_of: NumberOf, path: Path, depth: int, tag: str) -> Sequence[Any]:
+    """The tag, and then keys and values in turn."""
+    if len(mapping) > _FEW and _stand_for_themselves(mapping.values()) and _stand_for_themselves(mapping):
+        return (tag, *chain.from_iterable(mapping.items()))
+    items: list[Any] = [tag]
+    for key, item in mapping.items():
+        # A name with a tensor is the usual entry, and is worth two calls less.
+        items.append(key if type(key) is str and key.isascii() else encode(key, _no_tensor_keys, path, depth))
+        if isinstance(item, TensorLeaf):
+            items.append(("tensor", number_of(item, path + (key,))))
+        else:
+            items.append(encode(item, number_of, path + (key,), depth))
+    return items
+
+
+def _encode_items(sequence: Iterable[Any], number_of: NumberOf, path: Path, depth: int) -> list[Any]:
+    items = []
+    for at, item in enumerate(sequence):
+        items.append(item if type(item) is str and item.isascii() else encode(item, number_of, path + (at,), depth))
+    return items
+
+
+def _encode_other(value: Any, number_of: NumberOf, path: Path, depth: int) -> tuple[Any, ...]:
+    kind = type(value)
+    if kind is Tagged:
+        return (value.kind, encode(value.value, number_of, path, depth))
+    if kind is deque:
+        items = value if _stand_for_themselves(value) else _encode_items(value, number_of, path, depth)
+        return ("deque", value.maxlen, *items)
+    if kind is defaultdict and value.default_factory in _FACTORIES.values():
+        tag, *entries = _encode_mapping(value, number_of, path, depth, "defaultdict")
+        return (tag, getattr(value.default_factory, "__name__", None), *entries)
     if kind is set or kind is frozenset:
         # Sorted, so that equal sets encode alike in every process.
         return (SEQUENCES[kind], *sorted((encode(item, _no_tensor_keys, path, depth) for item in value), key=repr))
@@ -102,8 +117,6 @@ def encode(value: Any, number_of: Callable[[Any, Path], int], path: Path = (), d
         return ("bytearray", bytes(value))
     if kind is range:
         return ("range", *(encode(bound, number_of) for bound in (value.start, value.stop, value.step)))
-    if kind is Tagged:
-        return (value.kind, encode(value.value, number_of, path, depth))
     raise UnsupportedError(
         f"Cannot save {shown(path)}: {kind.__module__}.{kind.__qualname__} is not a supported type. "
         "Turn it into plain values, or give it state_dict() and load_state_dict()."
@@ -124,7 +137,11 @@ def _stand_for_themselves(items: Any) -> bool:
 
 def check_depth(depth: int, path: Path) -> None:
     if depth >= limits.NESTING:
-        raise UnsupportedError(f"{shown(path[:8])} is nested more than {limits.NESTING} deep, or contains itself.")
+        raise _too_deep(path)
+
+
+def _too_deep(path: Path) -> UnsupportedError:
+    return UnsupportedError(f"{shown(path[:8])} is nested more than {limits.NESTING} deep, or contains itself.")
 
 
 def _no_tensor_keys(_: Any, path: Path) -> int:
