@@ -12,11 +12,14 @@ CHECKPOINT = "shardckpt checkpoint"
 
 
 def read_checkpoint(checkpoint: OpenCheckpoint, wanted: WantedCopies) -> Source:
-    manifest, view = checkpoint.manifest, View(checkpoint, Reader(chosen=wanted.rank))
-    for remark in view.remarks if REPLICAS not in wanted.side_by_side else ():
-        log.warning("%s", remark)
+    manifest = checkpoint.manifest
+    view = View(checkpoint, Reader(chosen=wanted.rank))
+    if REPLICAS not in wanted.side_by_side:
+        for remark in view.remarks:
+            log.warning("%s", remark)
     side_by_side = {VALUES, MARKED, *wanted.side_by_side}
-    tree, by_rank = whole_tree(view, side_by_side, keep_parts=wanted.is_for_a_run), unresolved(view, side_by_side)
+    tree = whole_tree(view, side_by_side, keep_parts=wanted.is_for_a_run)
+    by_rank = unresolved(view, side_by_side)
     # Where the format has no place for several copies, it is refused once it turns out to need one.
     unwanted = [each for each in view.withheld if checkpoint.copies[each.path].kind not in wanted.side_by_side]
     tree = replaced(tree, {each.path: each for each in unwanted if any(tensors_in(lookup(tree, each.path)))})

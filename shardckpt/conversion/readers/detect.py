@@ -83,15 +83,8 @@ def _read_lone_file(file: Location) -> Source:
 def _read_folder(folder: Location, names: list[str], weights: str | None = None) -> Source:
     tags = [name for name in names if name.startswith("global_step")]
     weights = weights or huggingface.weights_among(folder, names)
-    exported = weights or peft_adapter.CONFIG in names
-    # People often delete the large DeepSpeed files from a Trainer folder, and leave `latest` behind.
-    if "latest" in names and (tags or not exported):
-        tag = named_file(
-            folder, read_small(folder / "latest").decode("utf-8-sig", "replace").strip(), folder / "latest"
-        )
-        if not tag.stat():
-            raise DamagedError(f"{folder / 'latest'} names {tag.name}, which is missing. Pass one tag's folder.")
-        source = zero.read_zero(tag)
+    if _follows_latest(names, tags, weights):
+        source = zero.read_zero(_latest_tag(folder))
     elif zero.is_tag_folder(names):
         return companions.list_unread(zero.read_zero(folder), folder, names)
     elif len(tags) == 1:
@@ -106,14 +99,30 @@ def _read_folder(folder: Location, names: list[str], weights: str | None = None)
         return rank_files.read_rank_files(folder, names)
     elif accelerate.is_saved_state(names):
         source = accelerate.read_models_of_hooks(folder, names)
-    elif any(name.endswith(".distcp") for name in names):
-        raise DamagedError(f"{folder / dcp.METADATA} is missing: the save that made this folder never finished.")
     else:
-        raise NotFoundError(
-            f"{folder} is no run, and no DeepSpeed, DCP, verl, Hugging Face or PEFT folder. "
-            + (f"It holds {some_of(sorted(names), 5)}: pass the checkpoint among these." if names else "It is empty.")
-        )
+        raise _no_checkpoint(folder, names)
     if accelerate.is_saved_state(names):
         accelerate.add_saved_state(source, folder, names)
     companions.add_trainer_files(source, folder, names)
     return source
+
+
+def _follows_latest(names: list[str], tags: list[str], weights: str | None) -> bool:
+    """People often delete the large DeepSpeed files from a Trainer folder, and leave `latest` behind."""
+    has_an_export = weights or peft_adapter.CONFIG in names
+    return "latest" in names and bool(tags or not has_an_export)
+
+
+def _latest_tag(folder: Location) -> Location:
+    latest = folder / "latest"
+    tag = named_file(folder, read_small(latest).decode("utf-8-sig", "replace").strip(), latest)
+    if not tag.stat():
+        raise DamagedError(f"{latest} names {tag.name}, which is missing. Pass one tag's folder.")
+    return tag
+
+
+def _no_checkpoint(folder: Location, names: list[str]) -> DamagedError | NotFoundError:
+    if any(name.endswith(".distcp") for name in names):
+        return DamagedError(f"{folder / dcp.METADATA} is missing: the save that made this folder never finished.")
+    holds = f"It holds {some_of(sorted(names), 5)}: pass the checkpoint among these." if names else "It is empty."
+    return NotFoundError(f"{folder} is no run, and no DeepSpeed, DCP, verl, Hugging Face or PEFT folder. {holds}")

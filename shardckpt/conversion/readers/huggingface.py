@@ -95,7 +95,7 @@ def read_model(folder: Location, name: str) -> Source:
     return source
 
 
-def read_configs(folder: Location, names: Any, details: dict[str, Any]) -> list[str]:
+def read_configs(folder: Location, names: Collection[str], details: dict[str, Any]) -> list[str]:
     """Returns the names of the files that it read."""
     present = {key: name for key, name in CONFIG_FILES.items() if name in names}
     details.update((key, json.dumps(read_json(folder / name))) for key, name in present.items())

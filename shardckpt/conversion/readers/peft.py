@@ -30,7 +30,8 @@ def adapter_folders(folder: Location) -> dict[str, Location]:
     inner = {
         name: folder / name for name, entry in sorted(entries.items()) if entry.is_folder and "checkpoint-" not in name
     }
-    return ({DEFAULT: folder} if CONFIG in entries else {}) | {n: f for n, f in inner.items() if (f / CONFIG).stat()}
+    default = {DEFAULT: folder} if CONFIG in entries else {}
+    return default | {name: each for name, each in inner.items() if (each / CONFIG).stat()}
 
 
 def read_adapters(folders: dict[str, Location]) -> Source:

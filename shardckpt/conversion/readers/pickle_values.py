@@ -14,7 +14,7 @@ from shardckpt.conversion.tensors import FileTensor, InMemory
 from shardckpt.format import limits
 from shardckpt.format.envelope import typed
 from shardckpt.format.manifest import parse_dtype
-from shardckpt.format.values import SCALARS, Tagged, check_depth
+from shardckpt.format.values import SCALARS, Tagged, Tree, check_depth
 from shardckpt.state.values import leaves
 
 # Every reference counts anew, since that is how they are stored. A small file must not stand for a huge tree.
@@ -28,6 +28,16 @@ _PATHS = {
 _ALL_STORAGES = {**STORAGE_DTYPES, "QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "Untyped": "uint8"}
 _MAPPINGS = {"builtins.dict": dict, "collections.OrderedDict": OrderedDict, "collections.Counter": Counter}
 _FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (dict, list, set, int, float)}
+# Only with arguments of these types, since bytes(10**12) would allocate whatever a file asks for.
+_BUILTINS: dict[tuple[str, tuple[type, ...]], type] = {
+    ("builtins.bytes", ()): bytes,
+    ("builtins.bytes", (bytes,)): bytes,
+    ("builtins.bytearray", ()): bytearray,
+    ("builtins.bytearray", (bytes,)): bytearray,
+    ("builtins.complex", (float, float)): complex,
+    ("builtins.range", (int, int, int)): range,
+    ("builtins.xrange", (int, int, int)): range,
+}
 _BACK_REFERENCE = "<a reference to an enclosing object>"
 
 
@@ -99,11 +109,7 @@ class Unpickling:
         return self._call(typed(node, Call))
 
     def _call(self, node: Call) -> Any:
-        function, args = node.function, typed(node.args, tuple)
-        if type(function) is not Global:
-            function, args = Global("<the result of another call>"), (function, *args)
-        elif function.name in ("copyreg._reconstructor", "copy_reg._reconstructor") and type(args[0]) is Global:
-            function, args = args[0], () if args[2] is None else args[2:]
+        function, args = _function_and_arguments(node)
         name = function.name.replace("numpy._core.", "numpy.core.").replace("pathlib._local.", "pathlib.")
         if name == "torch._tensor._rebuild_from_type_v2" and _is_global(args[1], "torch.Tensor"):
             return self.tree(Call(args[0], args[2]))
@@ -112,18 +118,24 @@ class Unpickling:
         entries = list(zip(pairs[::2], pairs[1::2], strict=True))
         if name in _MAPPINGS or (name == "collections.defaultdict" and _factory(args) is not NotImplemented):
             return self._mapping(name, args, state, entries)
-        if name in ("builtins.set", "builtins.frozenset"):
-            given = typed(args[0], list) if args else []
-            members = map(self._key, [*given, *items])
-            return set(members) if name == "builtins.set" else frozenset(members)
-        if name == "collections.deque":
-            given = args[0] if args and type(args[0]) is list else []
-            return deque([*given, *items], *args[1:])
+        if name in ("builtins.set", "builtins.frozenset", "collections.deque"):
+            return self._collection(name, args, items)
         if name.startswith("torch._utils._rebuild_"):
             value = self._tensor(name.removeprefix("torch._utils._rebuild_"), args)
+        elif name.startswith("numpy."):
+            value = _numpy_value(name, args, state)
         else:
-            value = _plain_value(name, args, state)
+            value = _plain_value(name, args)
         return described(function.name, args, state, items + entries) if value is None else value
+
+    def _collection(self, name: str, args: tuple[Tree, ...], added: list[Tree]) -> Tree:
+        """Its members may be an argument of the call, or have been added afterwards."""
+        if name == "collections.deque":
+            given = args[0] if args and type(args[0]) is list else []
+            return deque([*given, *added], *args[1:])
+        given = typed(args[0], list) if args else []
+        members = map(self._key, [*given, *added])
+        return set(members) if name == "builtins.set" else frozenset(members)
 
     def _mapping(self, name: str, args: Any, state: Any, entries: list[Any]) -> Any:
         mapping = _MAPPINGS[name]() if name in _MAPPINGS else defaultdict(_factory(args))
@@ -145,7 +157,7 @@ class Unpickling:
         return name
 
     def _tensor(self, how: str, args: tuple[Any, ...]) -> Any:
-        if how in ("parameter", "parameter_with_state") or how == "device_tensor_from_cpu_tensor":
+        if how in ("parameter", "parameter_with_state", "device_tensor_from_cpu_tensor"):
             return args[0]
         if how == "sparse_tensor":
             layout, data = args[0].value["args"][0].removeprefix("torch."), args[1]
@@ -163,6 +175,16 @@ class Unpickling:
         return Tagged("quantized", (view, *args[4][1:], None)[:4]) if how == "qtensor" else view
 
 
+def _function_and_arguments(call: Call) -> tuple[Global, tuple[Any, ...]]:
+    function, args = call.function, typed(call.args, tuple)
+    if type(function) is not Global:
+        return Global("<the result of another call>"), (function, *args)
+    if function.name in ("copyreg._reconstructor", "copy_reg._reconstructor") and type(args[0]) is Global:
+        # Protocols 0 and 1 build an object from its class, its base and the base's value.
+        return args[0], () if args[2] is None else args[2:]
+    return function, args
+
+
 def _is_global(node: Any, name: str) -> bool:
     return type(node) is Global and node.name == name
 
@@ -172,14 +194,13 @@ def plain_shape(shape: Any) -> tuple[int, ...]:
 
 
 def _factory(args: tuple[Any, ...]) -> Any:
+    """A defaultdict's. NotImplemented where the codec has no name for it."""
     if not args or args[0] is None:
         return None
     is_class = isinstance(args[0], Tagged) and args[0].kind == "object" and args[0].value["args"] is None
-    return (
-        _FACTORIES.get(args[0].value["type_name"].replace(".long", ".int"), NotImplemented)
-        if is_class
-        else NotImplemented
-    )
+    if not is_class:
+        return NotImplemented
+    return _FACTORIES.get(args[0].value["type_name"].replace(".long", ".int"), NotImplemented)
 
 
 def _is_plain(key: Any) -> bool:
@@ -188,23 +209,23 @@ def _is_plain(key: Any) -> bool:
     return all(map(_is_plain, key)) if isinstance(key, tuple | frozenset) else type(key) in (*SCALARS, complex, range)
 
 
-def _plain_value(name: str, args: tuple[Any, ...], state: Any) -> Any:
+def _plain_value(name: str, args: tuple[Any, ...]) -> Tree:
     """None where the call is not one that builds a known kind of data."""
     kinds = tuple(map(type, args))
     if name == "_codecs.encode" and kinds == (str, str) and args[1] in ("latin1", "latin-1"):
         return args[0].encode("latin-1")
-    if name in ("builtins.bytes", "builtins.bytearray") and kinds in ((), (bytes,)):
-        return (bytes if name == "builtins.bytes" else bytearray)(*args)
-    if name == "builtins.complex" and kinds == (float, float):
-        return complex(*args)
-    if name in ("builtins.range", "builtins.xrange") and kinds == (int, int, int):
-        return range(*args)
+    if (name, kinds) in _BUILTINS:
+        return _BUILTINS[name, kinds](*args)
     if name == "torch.Size" and kinds in ((tuple,), (list,)):
         return Tagged("size", tuple(args[0]))
     if name == "torch.device" and kinds in ((str,), (str, int)):
         return Tagged("device", ":".join(map(str, args)))
     if name in _PATHS and set(kinds) <= {str}:
         return Tagged("path", _PATHS[name](*args).as_posix())
+    return None
+
+
+def _numpy_value(name: str, args: tuple[Any, ...], state: Tree) -> Tagged | None:
     if name == "numpy.core.multiarray.scalar":
         return _numpy(args[0], None, args[1], False)
     if name == "numpy.core.multiarray._reconstruct" and args[0] == described("numpy.ndarray"):
@@ -214,7 +235,7 @@ def _plain_value(name: str, args: tuple[Any, ...], state: Any) -> Any:
     return None
 
 
-def _numpy(dtype: Any, shape: Any, data: Any, fortran: bool) -> Any:
+def _numpy(dtype: Any, shape: Any, data: Any, fortran: bool) -> Tagged | None:
     code, state = dtype.value["args"][0], fields_of(dtype)
     if code[0] not in "biufcSU" or not isinstance(data, bytes | bytearray | str):
         return None

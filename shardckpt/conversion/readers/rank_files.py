@@ -45,14 +45,7 @@ def warn_of_parts(tree: Any, file: Location) -> None:
 
 
 def read_rank_files(folder: Location, names: list[str]) -> Source:
-    sizes = {int(match[1]) for match in map(MODEL_FILE.fullmatch, names) if match}
-    if len(sizes) > 1:
-        raise DamagedError(
-            f"{folder} has files of {some_of(sorted(sizes))} ranks, so it mixes saves. Remove the older."
-        )
-    files = [f"model_world_size_{size}_rank_{rank}.pt" for size in sizes for rank in range(size)]
-    if missing := sorted(set(files) - set(names)):
-        raise DamagedError(f"{folder} lacks {some_of(missing, 3)}. Copy each machine's files into this folder.")
+    files = _model_files(folder, names)
     states = [read_whole_file(Region.whole(folder / name)).tree for name in files]
     with parsing(folder):
         if odd := sorted({key for state in states for key in state.keys() ^ states[0].keys()}):
@@ -65,11 +58,28 @@ def read_rank_files(folder: Location, names: list[str]) -> Source:
         source.left_out += [f"the other ranks' copies of {name}" for name in drifted]
     list_unread(source, folder, names, [*files, _CONFIGS])
     if _CONFIGS in names:
-        inner = sorted((folder / _CONFIGS).list())
-        read = huggingface.read_configs(folder / _CONFIGS, inner, source.details(("model",)))
-        source.small_files = model_extras(folder / _CONFIGS, inner)
-        source.left_out += [f"{_CONFIGS}/{name}" for name in inner if name not in (*read, *source.small_files)]
+        _add_configs(source, folder / _CONFIGS)
     return source
+
+
+def _model_files(folder: Location, names: list[str]) -> list[str]:
+    """One for each rank, in their order."""
+    sizes = {int(match[1]) for match in map(MODEL_FILE.fullmatch, names) if match}
+    if len(sizes) > 1:
+        raise DamagedError(
+            f"{folder} has files of {some_of(sorted(sizes))} ranks, so it mixes saves. Remove the older."
+        )
+    files = [f"model_world_size_{size}_rank_{rank}.pt" for size in sizes for rank in range(size)]
+    if missing := sorted(set(files) - set(names)):
+        raise DamagedError(f"{folder} lacks {some_of(missing, 3)}. Copy each machine's files into this folder.")
+    return files
+
+
+def _add_configs(source: Source, folder: Location) -> None:
+    names = sorted(folder.list())
+    read = huggingface.read_configs(folder, names, source.details(("model",)))
+    source.small_files = model_extras(folder, names)
+    source.left_out += [f"{_CONFIGS}/{name}" for name in names if name not in (*read, *source.small_files)]
 
 
 def _differ(copies: list[Any]) -> bool:

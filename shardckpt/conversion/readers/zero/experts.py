@@ -1,6 +1,7 @@
 """The experts of MoE and AutoEP layers, which each expert-parallel rank numbers from 0."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,11 @@ _Fields = dict[str, dict[str, Any]]
 
 def stacked_layers(saved: dict[str, Any]) -> list[dict[str, Any]]:
     return saved.get("ds_autoep_layers") or saved.get("autoep_layers") or []
+
+
+def stacked_prefixes(saved: dict[str, Any]) -> tuple[str, ...]:
+    """How the names of the parameters start that stack several experts."""
+    return tuple(f"{layer['expert_key_prefix']}." for layer in stacked_layers(saved))
 
 
 def add_experts(part: Part, tag: Tag, is_stage3: bool) -> None:
@@ -87,18 +93,28 @@ def expert_group(
     layers = stacked_layers(part.saved)
     maps = {name: mapping for layer in layers for name, mapping in _maps_of(layer).items() if name in shapes}
     size = len(next(iter(maps.values()))["ranks"]) if maps else expert_parallel_size(settings)
-    is_unmapped = any(name.startswith(f"{layer['expert_key_prefix']}.") for layer in layers for name in shapes)
-    if ((maps or settings.get("moe")) and size * (partitions or ranks // size) != ranks) or (is_unmapped and not maps):
+    if (maps or settings.get("moe")) and size * (partitions or ranks // size) != ranks:
         raise NotByParameterError
+    stacks = stacked_prefixes(part.saved)
+    if not maps and any(name.startswith(stacks) for name in shapes):  # nothing says which rank has which expert
+        raise NotByParameterError
+    counts = _expert_counts(part.model) if size > 1 else {}
+    return ExpertGroup(_data_parallel_ranks(part, size, ranks), shapes, counts, maps)
+
+
+def _data_parallel_ranks(part: Part, size: int, ranks: int) -> list[list[int]]:
+    """Those of each of `size` expert-parallel ranks."""
     width = ranks // size
-    counts: dict[str, int] = {}
     if part.setting("use_data_before_expert_parallelism"):
-        members = [list(range(at * width, (at + 1) * width)) for at in range(size)]
-    else:
-        members = [list(range(at, ranks, size)) for at in range(size)]
-    for match in filter(None, map(EXPERT.fullmatch, part.model if size > 1 else ())):
+        return [list(range(at * width, (at + 1) * width)) for at in range(size)]
+    return [list(range(at, ranks, size)) for at in range(size)]
+
+
+def _expert_counts(names: Iterable[str]) -> dict[str, int]:
+    counts: dict[str, int] = {}
+    for match in filter(None, map(EXPERT.fullmatch, names)):
         counts[match[1]] = max(counts.get(match[1], 0), int(match[2]) + 1)
-    return ExpertGroup(members, shapes, counts, maps)
+    return counts
 
 
 def _maps_of(layer: dict[str, Any]) -> dict[str, Any]:

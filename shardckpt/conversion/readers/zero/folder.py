@@ -1,5 +1,6 @@
 """Reads each part of a tag, and puts the tree together."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from shardckpt.conversion.readers.pickle_values import fields_of, plain_shape
@@ -37,8 +38,9 @@ def read_zero(folder: Location) -> Source:
                 optimizers.keep_by_rank(part)
         slices = _slices(tag, parts)
         experts.require_experts(parts, tag, slices)
-        for number in range(slices) if parts[0].saved["module"] is None else ():
-            add_layers(parts[number::slices], tag, number)
+        if parts[0].saved["module"] is None:  # a pipeline, whose layers have files of their own
+            for number in range(slices):
+                add_layers(parts[number::slices], tag, number)
         for part in parts:
             _tie(part, dict(parts[0].saved.get("shared_params") or {}))
         empty = [name for part in parts for name in _take_placeholders(part)]
@@ -70,7 +72,7 @@ def _part(tag: Tag, file: Source, place: Place, model_ranks: list[int] | None) -
     wrappers = [tag.optimizers.tree(0, place.number)["optimizer_state_dict"]]
     is_stage3, ranks = optimizers.is_stage3(wrappers[0]), natural(saved["dp_world_size"])
 
-    def keys() -> Any:
+    def keys() -> Iterator[tuple[int, int]]:
         return ((rank, model_ranks[rank] if model_ranks else place.number) for rank in range(1, ranks))
 
     tag.optimizers.require(keys(), "optim_states.pt")
@@ -140,16 +142,26 @@ def _source(parts: list[Part], merging: Merging) -> Source:
         source.tree["optimizer"] = optimizer
     if first.state:
         source.roles[("optimizer",)] = Role(OPTIMIZER, {"masters": True})
-    entries = _other_entries(first)
+    _add_other_entries(source, parts)
+    if _excludes_frozen_parameters(first):
+        source.partial = TRAINABLE_ONLY
+    return source
+
+
+def _excludes_frozen_parameters(part: Part) -> bool:
+    stage = part.wrapper.get("zero_stage", 1)
+    if hasattr(stage, "value"):  # a member of DeepSpeed's enum, as its pickle describes it
+        stage = stage.value["args"][0]
+    return stage > 1 and part.saved.get("frozen_param_shapes", {}) is None
+
+
+def _add_other_entries(source: Source, parts: list[Part]) -> None:
+    """The first part's, and under its own name each one in which another part differs."""
+    entries = _other_entries(parts[0])
     source.tree.update(entries)
     for part in parts[1:]:
         differing = {key: x for key, x in _other_entries(part).items() if not is_same(x, entries.get(key))}
         source.tree.update((str(PartName(key, COPY, part.place)), value) for key, value in differing.items())
-    stage = first.wrapper.get("zero_stage", 1)
-    stage = stage.value["args"][0] if hasattr(stage, "value") else stage
-    if stage > 1 and first.saved.get("frozen_param_shapes", {}) is None:
-        source.partial = TRAINABLE_ONLY  # exclude_frozen_parameters
-    return source
 
 
 def _other_entries(part: Part) -> dict[str, Any]:

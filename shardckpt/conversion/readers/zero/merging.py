@@ -3,10 +3,10 @@
 from collections import OrderedDict
 from typing import Any
 
-from shardckpt.conversion.readers.zero.experts import EXPERT, stacked_layers
+from shardckpt.conversion.readers.zero.experts import EXPERT, stacked_prefixes
 from shardckpt.conversion.readers.zero.part import Part, is_same
 from shardckpt.conversion.readers.zero.slices import Joined, Joining, Rules, joined_fields
-from shardckpt.format.values import TensorLeaf
+from shardckpt.format.values import TensorLeaf, Tree
 from shardckpt.frameworks.deepspeed.model_part import Place
 from shardckpt.frameworks.deepspeed.part_names import COPY, SLICE, PartName
 from shardckpt.state.optimizers.flat import PARTITIONS
@@ -17,7 +17,7 @@ class Merging:
 
     def __init__(self, parts: list[Part], slices: int) -> None:
         self._parts, self._slices, self._rules = parts, slices, Rules(parts[0].saved)
-        self._stacks = tuple(f"{layer['expert_key_prefix']}." for layer in stacked_layers(parts[0].saved))
+        self._stacks = stacked_prefixes(parts[0].saved)
         self.model: dict[str, Any] = OrderedDict()
         self.joined: dict[str, tuple[int, int]] = {}  # the axis and the number of slices, by name
         self._state: dict[str, dict[str, Any]] = {}
@@ -38,28 +38,37 @@ class Merging:
         stage = holders[0].place.number // self._slices
         first = [part for part in holders if part.place.number // self._slices == stage]
         joining = self._joining(names, first)
-        models = {self._slice_of(part).number: part for part in first}
-        if joining is not None and not joining.splits:
-            models = dict.fromkeys(range(self._slices), first[0])
-        followers: dict[int, list[Part]] = {id(part): [part] for part in models.values()}
-        for part in holders:
-            model = models.get(self._slice_of(part).number)
-            if model and model is not part and is_same(_entry(model, name), _entry(part, name)):
-                followers[id(model)].append(part)
-            elif model is not part:
-                self._add([str(PartName(each, COPY, part.place)) for each in names], name, [part], *_entry(part, name))
+        followers = self._add_unequal_copies(names, name, holders, self._originals(first, joining))
         if joining is None:
             for part in first:
                 keys = [str(PartName(each, SLICE, self._slice_of(part))) for each in names]
                 self._add(keys, name, followers[id(part)], *_entry(part, name))
             return
-        weight, fields = _entry(first[0], name)
-        if joining.splits:
-            fields = fields and joined_fields([part.state[name] for part in first], joining.splits, weight.shape)
-            weight = Joined([part.model[name] for part in first], joining.splits)
+        weight, fields = _joined_entry(first, name, joining)
         if joining.axis is not None:
             self.joined.update(dict.fromkeys(names, (joining.axis, self._slices)))
         self._add(names, name, [part for each in followers.values() for part in each], weight, fields)
+
+    def _originals(self, stage: list[Part], joining: Joining | None) -> dict[int, Part]:
+        """For each slice, the part whose value the others should have too."""
+        if joining is not None and not joining.splits:
+            return dict.fromkeys(range(self._slices), stage[0])
+        return {self._slice_of(part).number: part for part in stage}
+
+    def _add_unequal_copies(
+        self, names: list[str], name: str, holders: list[Part], originals: dict[int, Part]
+    ) -> dict[int, list[Part]]:
+        """Returns the other holders, by the id of the original whose value they have."""
+        followers = {id(part): [part] for part in originals.values()}
+        for part in holders:
+            original = originals.get(self._slice_of(part).number)
+            if original is part:
+                continue
+            if original and is_same(_entry(original, name), _entry(part, name)):
+                followers[id(original)].append(part)
+            else:
+                self._add([str(PartName(each, COPY, part.place)) for each in names], name, [part], *_entry(part, name))
+        return followers
 
     def _slice_of(self, part: Part) -> Place:
         return Place(part.place.number % self._slices, self._slices)
@@ -97,7 +106,16 @@ class Merging:
 
 
 def _entry(part: Part, name: str) -> tuple[Any, Any]:
+    """The weight, and its optimizer state if it has any."""
     return part.model[name], part.state.get(name)
+
+
+def _joined_entry(stage: list[Part], name: str, joining: Joining) -> tuple[Tree, dict[str, Tree] | None]:
+    weight, fields = _entry(stage[0], name)
+    if not joining.splits:
+        return weight, fields
+    fields = fields and joined_fields([part.state[name] for part in stage], joining.splits, weight.shape)
+    return Joined([part.model[name] for part in stage], joining.splits), fields
 
 
 def _plain(name: str) -> str:

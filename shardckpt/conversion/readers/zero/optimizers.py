@@ -112,8 +112,9 @@ def _groups(part: Part, wrappers: list[dict[str, Any]]) -> _Groups:
         state |= experts.joined([{name: {MASTER: master} for name, master in cut.items()} for cut in cuts])
         groups.append((experts, flats))
     part.state = state
-    for name, fields in state.items() if is_stage3(first) else ():
-        part.model[name] = cast(fields[MASTER], part.model.get(name, _any_weight(part)).dtype)
+    if is_stage3(first):
+        for name, fields in state.items():
+            part.model[name] = cast(fields[MASTER], part.model.get(name, _any_weight(part)).dtype)
     return groups
 
 

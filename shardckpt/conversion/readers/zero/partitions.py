@@ -58,6 +58,11 @@ class FlatGroup:
             if not all(map(self._is_like_master, values, self._masters)):
                 raise NotByParameterError
             return self.cut(values)
+        return self._for_each_parameter(field, values)
+
+    def _for_each_parameter(self, field: str, values: list[Any]) -> dict[str, Any]:
+        """A value of the master as a whole, such as its step."""
+        first = values[0]
         if first is ABSENT or (not isinstance(first, TensorLeaf) and any(tensors_in(first))):
             raise NotByParameterError
         if field != "step" and not all(is_same(first, value) for value in values[1:]):

@@ -84,11 +84,10 @@ class Rules:
         if name in self._buffers:
             return Joining([]) if self._maps or self._has_patterns else None
         if mapping := self._maps.get(f"^{re.escape(name)}$"):
-            if affine.is_replicated(mapping):
-                return Joining([])
-            splits = [affine.split_in(mapping, rank, shape) for rank, shape in enumerate(shapes)]
-            is_known = None not in splits and len(mapping["ranks"]) == len(shapes)
-            return Joining(list(filter(None, splits))) if is_known else None
+            return _by_map(mapping, shapes)
+        return self._by_patterns(name, shapes)
+
+    def _by_patterns(self, name: str, shapes: list[Shape]) -> Joining | None:
         if not self._has_patterns or len(name) > _LONGEST_NAME or _matches(self._not_plain, name):
             return None
         if _matches(self._replicated, name):
@@ -97,6 +96,14 @@ class Rules:
         if len(set(shapes)) > 1 or axis >= len(shapes[0]):
             return None
         return Joining([Split.even(axis, shapes[0], Place(at, len(shapes))) for at in range(len(shapes))], axis)
+
+
+def _by_map(mapping: dict[str, Any], shapes: list[Shape]) -> Joining | None:
+    if affine.is_replicated(mapping):
+        return Joining([])
+    splits = [affine.split_in(mapping, rank, shape) for rank, shape in enumerate(shapes)]
+    is_known = None not in splits and len(mapping["ranks"]) == len(shapes)
+    return Joining(list(filter(None, splits))) if is_known else None
 
 
 def _is_safe(pattern: str) -> bool:
