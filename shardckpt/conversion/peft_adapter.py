@@ -1,7 +1,7 @@
 """PEFT's names for files and tensors. A live model has the adapter's name in its keys, and the files do not."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardckpt.conversion.source import json_object
 from shardckpt.errors import NotFoundError, UnsupportedError, UsageError
@@ -17,10 +17,17 @@ _IN_MODEL = re.compile(rf"(?:(.*)\.)?{SLOT}\.([^.]+)(\..*)?")
 MAGNITUDE = "lora_magnitude_vector"
 
 
-def adapter_part(key: str) -> tuple[str, str, str, str] | None:
-    """For a live model's key: the wrapped module, the kind of part, the adapter's name, and the rest."""
+class AdapterPart(NamedTuple):
+    module: str  # the one that the adapter wraps
+    slot: str  # the kind of part, such as lora_A
+    adapter: str
+    rest: str  # of the key, with its dot
+
+
+def adapter_part(key: str) -> AdapterPart | None:
+    """For a live model's key. None where it is no adapter's."""
     match = _IN_MODEL.fullmatch(key)
-    return (match[1] or "", match[2], match[3], match[4] or "") if match else None
+    return AdapterPart(match[1] or "", match[2], match[3], match[4] or "") if match else None
 
 
 def adapters_of(details: dict[str, Any], wanted: str | None) -> dict[str, dict[str, Any]]:

@@ -62,9 +62,8 @@ def cast_weights(
     def cast(tensor: TensorLeaf, path: Path) -> TensorLeaf:
         wanted = dtype if isinstance(dtype, str) else dtype(str(path[-1]))
         if id(tensor) not in done:
-            done[id(tensor)] = (
-                tensor if tensor.dtype == wanted or id(tensor) in kept else _Cast(tensor, wanted, shown(path))
-            )
+            stays = tensor.dtype == wanted or id(tensor) in kept
+            done[id(tensor)] = tensor if stays else _Cast(tensor, wanted, shown(path))
         return done[id(tensor)]
 
     return _map_weights(tree, cast, modules)

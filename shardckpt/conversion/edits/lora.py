@@ -65,23 +65,23 @@ def keep_adapted_model(source: Source) -> None:
 
 
 def merge_adapters(source: Source, adapter: str | None, base_source: Source | None, dtype: str | None) -> None:
-    """Narrow dtypes are left to the cast that follows, so that the sum is rounded once."""
+    """`dtype` is the one that the result will be cast to."""
     if base_source is None and source.partial == TRAINABLE_ONLY:
         raise UsageError(
             "The source holds the adapter without its base model. Pass its folder or Hub name with --base."
         )
     keep_adapted_model(source)
-    details, is_wide = source.details(()), dtype in ("float32", "float64")
-    weights = cast_weights(source.tree, dtype) if dtype and is_wide else source.tree
+    details = source.details(())
+    weights = _widened(source.tree, dtype)
     adapters = _chosen(details, adapter, source.partial)
     for config in adapters.values():
         require_mergeable(config, base_source is not None)
-    own = {plain_name(key): leaf for key, leaf in weights.items() if not adapter_part(key)}
-    kept = {key: details[key] for key in _DETAILS_OF_THE_MODEL if key in details}
+    own = _without_adapters(weights)
+    kept = _of_the_model(details)
     base = None
     if base_source is not None:
         base = _base(source, base_source, own, kept, adapters)
-        own = {**(cast_weights(base.weights, dtype) if dtype and is_wide else base.weights), **own}
+        own = {**_widened(base.weights, dtype), **own}
         kept = base.details
         source.small_files = _with_the_files_of(base_source, source.small_files)
     elif quantized_names(own):
@@ -91,9 +91,32 @@ def merge_adapters(source: Source, adapter: str | None, base_source: Source | No
     if base and "config" in kept and "config" not in details:
         kept["config"], kept[CONFIG_IS_GIVEN] = base.config_for(own), True
     source.left_out += [f"the adapter {name}" for name in details["adapters"] if name not in adapters]
-    source.tree, source.roles = {MODEL: own}, {(MODEL,): Role(MODULE, kept)}
-    source.partial = source.partial if source.partial == SALVAGED else None
-    source.base_digests, source.generators, source.own_to_ranks = {}, None, []
+    _keep_only(source, own, kept)
+
+
+def _widened(weights: Weights, dtype: str | None) -> Weights:
+    """Narrow dtypes are left to the cast that follows, so that the sum is rounded once."""
+    return cast_weights(weights, dtype) if dtype in ("float32", "float64") else weights
+
+
+def _without_adapters(weights: Weights) -> Weights:
+    """Under the names that they have in the merged model."""
+    return {plain_name(key): leaf for key, leaf in weights.items() if not adapter_part(key)}
+
+
+def _of_the_model(details: dict[str, Any]) -> dict[str, Any]:
+    return {key: details[key] for key in _DETAILS_OF_THE_MODEL if key in details}
+
+
+def _keep_only(source: Source, model: Weights, details: dict[str, Any]) -> None:
+    """The merged model is whole, unless it was salvaged, and no training resumes from it."""
+    source.tree = {MODEL: model}
+    source.roles = {(MODEL,): Role(MODULE, details)}
+    if source.partial != SALVAGED:
+        source.partial = None
+    source.base_digests = {}
+    source.generators = None
+    source.own_to_ranks = []
 
 
 def _with_the_files_of(base: Source, own: dict[str, Location]) -> dict[str, Location]:

@@ -43,11 +43,7 @@ def joined_factors(sources: Sequence[Weights], details: Sequence[dict[str, Any]]
     The factors of n adapters side by side add up their changes, and n times the rank divides that by n.
     """
     configs = [adapters_of(each, None) if each.get("adapters") else {} for each in details]
-    for name, config in configs[-1].items():
-        if config.get("peft_type") not in _LINEAR_KINDS or config.get("use_dora"):
-            raise UnsupportedError(f"The adapter {name} is of a kind whose changes have no mean here. {_WAY_ON}")
-        if any(each[name].get(key) != config.get(key) for each in configs if name in each for key in _SCALING):
-            raise MismatchError(f"The adapters {name} are scaled differently. {_WAY_ON}")
+    _require_a_mean(configs)
     if _is_linear(sources):
         return {}
 
@@ -59,8 +55,22 @@ def joined_factors(sources: Sequence[Weights], details: Sequence[dict[str, Any]]
     if odd := [setting for config in configs[-1].values() for setting in unusual_settings(config)]:
         raise UnsupportedError(f"Cannot average adapters with {some_of(odd)}. {_WAY_ON}")
     details[-1]["adapters"] = {name: json.dumps(_grown(each, len(sources))) for name, each in configs[-1].items()}
+    return _side_by_side(sources)
+
+
+def _require_a_mean(configs: list[dict[str, dict[str, Any]]]) -> None:
+    """Takes the configs of each source's adapters, by name."""
+    for name, config in configs[-1].items():
+        if config.get("peft_type") not in _LINEAR_KINDS or config.get("use_dora"):
+            raise UnsupportedError(f"The adapter {name} is of a kind whose changes have no mean here. {_WAY_ON}")
+        if any(each[name].get(key) != config.get(key) for each in configs if name in each for key in _SCALING):
+            raise MismatchError(f"The adapters {name} are scaled differently. {_WAY_ON}")
+
+
+def _side_by_side(sources: Sequence[Weights]) -> Weights:
+    """Each factor is joined along the axis of its rank."""
     axes = {**dict.fromkeys(PAIRS, 0), **dict.fromkeys(PAIRS.values(), 1)}
-    slots = {name: part[1] for name in sources[-1] if (part := adapter_part(name)) and part[1] in axes}
+    slots = {name: part.slot for name in sources[-1] if (part := adapter_part(name)) and part.slot in axes}
     return {name: _SideBySide([each[name] for each in sources], axes[slot]) for name, slot in slots.items()}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardckpt.conversion.peft_adapter import PREFIX, adapter_part
+from shardckpt.conversion.peft_adapter import PREFIX, AdapterPart, adapter_part
 from shardckpt.conversion.source import json_object
 from shardckpt.conversion.tensors import Derived
 from shardckpt.errors import MismatchError, UnsupportedError
@@ -72,9 +72,7 @@ def merge_into(
     """
     uses, is_untied = Counter(map(id, model.values())), False
     for name, config in adapters.items():
-        parts = {part: tensor for key, tensor in weights.items() if (part := adapter_part(key)) and part[2] == name}
-        if not parts:
-            raise MismatchError(f"The source holds no weights of the adapter {name}.")
+        parts = _parts_of(name, weights)
         for (module, slot, _, rest), tensor in parts.items():
             module_name = module.removeprefix(PREFIX)
             key = f"{module_name}.weight"
@@ -92,9 +90,16 @@ def merge_into(
                 if uses[id(model[key])] > 1 or may_be_tied:
                     raise UnsupportedError(f"{key} is tied to another weight, which merging would change too.")
                 with parsing(f"The adapter of {module_name}"):
-                    up = parts[module, PAIRS[slot], name, rest]
+                    up = parts[AdapterPart(module, PAIRS[slot], name, rest)]
                     model[key] = _merge_layer(model[key], tensor, up, key, slot, config)
     return is_untied
+
+
+def _parts_of(adapter: str, weights: Weights) -> dict[AdapterPart, TensorLeaf]:
+    parts = {part: tensor for key, tensor in weights.items() if (part := adapter_part(key)) and part.adapter == adapter}
+    if not parts:
+        raise MismatchError(f"The source holds no weights of the adapter {adapter}.")
+    return parts
 
 
 def _may_be_tied(embedding: str, weights: dict[str, TensorLeaf], details: dict[str, Any]) -> bool:

@@ -122,11 +122,18 @@ class Search:
         whole = sorted((each for each in found if not each.fit.faults), key=lambda each: each.rank)
         if not usual.fit.faults:  # the same weights, with as little around them as can be
             return next(each for each in whole if self._taken(each) == self._taken(usual))
+        return self._only_one_of(whole) if whole else min(found, key=lambda each: each.rank)
+
+    def _only_one_of(self, whole: list[Found]) -> Found:
+        """Takes the places that have all weights, the best first. Those inside the usual place go before others."""
         whole = [each for each in whole if each.prefix.startswith(self._usual)] or whole
-        if not whole:
-            return min(found, key=lambda each: each.rank)
-        first = whole[0].prefix
-        if rivals := [x.prefix for x in whole if not x.prefix.startswith(first) and not first.startswith(x.prefix)]:
-            outermost = [prefix for prefix in rivals if not any(prefix.startswith(x) for x in rivals if x != prefix)]
-            raise several_models([first, *outermost])
+        _refuse_rivals([each.prefix for each in whole])
         return whole[0]
+
+
+def _refuse_rivals(prefixes: list[str]) -> None:
+    """A whole model that lies neither inside the first one nor around it is another model."""
+    first = prefixes[0]
+    if rivals := [prefix for prefix in prefixes if not prefix.startswith(first) and not first.startswith(prefix)]:
+        outermost = [prefix for prefix in rivals if not any(prefix.startswith(x) for x in rivals if x != prefix)]
+        raise several_models([first, *outermost])

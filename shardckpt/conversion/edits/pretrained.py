@@ -1,7 +1,6 @@
 """Leaves in a source only its model, with the names, forms and dtypes that save_pretrained would write."""
 
 import json
-from typing import Any
 
 from shardckpt.conversion.edits import model_config
 from shardckpt.conversion.edits.casting import cast_weights
@@ -16,7 +15,7 @@ from shardckpt.format.manifest import MODULE, Role
 from shardckpt.format.trees import leaves, tensors_in
 from shardckpt.format.values import Tagged
 from shardckpt.frameworks.huggingface.details import recorded_code
-from shardckpt.frameworks.huggingface.pretrained import NoAnswer
+from shardckpt.frameworks.huggingface.pretrained import Blueprint, NoAnswer
 from shardckpt.frameworks.huggingface.weights import AS_IN_FILES
 from shardckpt.shards.joint import Joint, Weights
 from shardckpt.state.quantized import quantized_names
@@ -60,9 +59,8 @@ class _Export:
             )
         self._refuse_other_tensors()
         try:
-            weights = self._checked(
-                Search(inventory, self._scope, self._is_as_in_files).best(self._config, self._dtype)
-            )
+            search = Search(inventory, self._scope, self._is_as_in_files)
+            weights = self._checked(search.best(self._config, self._dtype))
         except NoAnswer as why:
             if not self._is_from_diffusers():
                 log.warning("The weights' names were not checked, and are written as the source has them: %s.", why)
@@ -121,35 +119,53 @@ class _Export:
             if "auto_map" in config:
                 raise NoAnswer("the config names code of its own, which is never run here") from None
             raise
-        self._prefix = found.prefix
-        given = self._inventory.under(found.prefix)
-        self._note_strays([name for name in fit.extra if name in given], set(blueprint.shapes))
-        self._strays |= given.keys() & blueprint.unsaved
-        for prefix, details in recorded_models(self._source):
-            if prefix == found.prefix:
-                self._details = {**details, **self._details}
-        weights = {name: leaf for name, leaf in fit.weights.items() if name not in self._strays}
+        weights = self._take(found)
         model_config.warn_of_extras(fit, weights, config)
         if named_class(config) != blueprint.name and "auto_map" not in config:
             model_config.set_class(config, blueprint.name)
-        weights, differing = with_ties(weights, blueprint)
-        is_given = self._scope is None and config.get("tie_word_embeddings", True)
-        if differing and (is_given or "untied" in self._details):  # which a merge sets
-            weights = untied(weights, blueprint, config)
-        weights = cast_weights(weights, blueprint.dtype_of) if self._dtype else weights
+        weights = self._cast(self._tied(weights, blueprint), blueprint)
         first = next((weights[name] for name in blueprint.parameters if name in weights), None)
         model_config.set_dtype(config, self._dtype, first)
-        if not config.get("quantization_config"):
-            return blueprint.to_files(weights, self._conversions(fit.conversions))
-        # Only its quantizer knows how a quantized weight's scales are fused and split.
+        if config.get("quantization_config"):
+            return self._quantized_files(weights, blueprint)
+        return blueprint.to_files(weights, self._conversions(fit.conversions))
+
+    def _take(self, found: Found) -> Weights:
+        """Settles on that place as the model's, and returns its weights without the strays."""
+        self._prefix = found.prefix
+        fit = found.fit
+        given = self._inventory.under(found.prefix)
+        self._note_strays([name for name in fit.extra if name in given], set(fit.blueprint.shapes))
+        self._strays |= given.keys() & fit.blueprint.unsaved
+        for prefix, details in recorded_models(self._source):
+            if prefix == found.prefix:
+                self._details = {**details, **self._details}
+        return {name: leaf for name, leaf in fit.weights.items() if name not in self._strays}
+
+    def _tied(self, weights: Weights, blueprint: Blueprint) -> Weights:
+        """Where weights that should be tied differ, a config that was not saved with them gives way."""
+        weights, differing = with_ties(weights, blueprint)
+        is_given = self._scope is None and self._config.get("tie_word_embeddings", True)
+        if differing and (is_given or "untied" in self._details):  # which a merge sets
+            return untied(weights, blueprint, self._config)
+        return weights
+
+    def _cast(self, weights: Weights, blueprint: Blueprint) -> Weights:
+        return cast_weights(weights, blueprint.dtype_of) if self._dtype else weights
+
+    def _quantized_files(self, weights: Weights, blueprint: Blueprint) -> Weights:
+        """Only its quantizer knows how a quantized weight's scales are fused and split."""
         if self._is_as_in_files:
-            return cast_weights(given, blueprint.dtype_of) if self._dtype else given
-        files, quantized = blueprint.to_files(weights, self._conversions(None)), quantized_names(weights)
+            return self._cast(self._inventory.under(self._prefix), blueprint)
+        files = blueprint.to_files(weights, self._conversions(None))
+        quantized = quantized_names(weights)
         if any(isinstance(leaf, Joint) and not quantized.isdisjoint(leaf.group) for leaf in files.values()):
             log.warning("The quantized weights stay fused, so only this version of transformers may load them.")
             return blueprint.to_files(weights, [])
         return files
 
-    def _conversions(self, taken: list[str] | None) -> Any:
+    def _conversions(self, taken: list[str] | None) -> list[str] | None:
+        if self._is_as_in_files:
+            return taken
         recorded = self._details.get("conversions")
-        return taken if self._is_as_in_files else recorded if isinstance(recorded, list) else None
+        return recorded if isinstance(recorded, list) else None

@@ -1,12 +1,13 @@
 """Which transformers or PEFT model a source records, and where among its names that model is."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from shardckpt.conversion.edits.weights import model_path
 from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source
 from shardckpt.errors import UsageError
 from shardckpt.format.trees import tensors_in
+from shardckpt.format.values import Tree
 from shardckpt.frameworks.huggingface.details import INNER_MODELS
 from shardckpt.text import dotted, some_of
 
@@ -32,16 +33,23 @@ def recorded_model(source: Source, detail: str) -> Recorded | None:
     for details in models.values():
         if detail == "config" and details.get(CONFIG_IS_GIVEN):
             return Recorded(None, details)
-    names = [dotted(path) for path, _ in tensors_in(source.tree)]
-    present = [prefix for prefix in models if any(name.startswith(prefix) for name in names)]
-    usual = dotted((*model_path(source.tree), ""))
-    choices = [usual] if usual in present else [prefix for prefix in present if prefix.startswith(usual)] or present
+    choices = _likeliest(models, source.tree)
     if len(choices) > 1:
         raise several_models(choices)
     if choices:
         return Recorded(choices[0], models[choices[0]])
     others = list(models.values())
     return Recorded(None, others[0]) if others and all(x[detail] == others[0][detail] for x in others) else None
+
+
+def _likeliest(prefixes: Iterable[str], tree: Tree) -> list[str]:
+    """Of those with tensors in the tree: the usual place of a model, or else those inside it, or else all."""
+    names = [dotted(path) for path, _ in tensors_in(tree)]
+    present = [prefix for prefix in prefixes if any(name.startswith(prefix) for name in names)]
+    usual = dotted((*model_path(tree), ""))
+    if usual in present:
+        return [usual]
+    return [prefix for prefix in present if prefix.startswith(usual)] or present
 
 
 def several_models(prefixes: list[str]) -> UsageError:

@@ -16,7 +16,9 @@ from shardckpt.text import dotted, some_of
 def model_path(tree: Any, picked: bool = False) -> Path:
     """With `picked`, everything in the tree is wanted, and only a key that stands alone is passed."""
     lone = [(key,) for key, child in children(tree) if isinstance(child, dict) and len(tree) == 1]
-    return lone[0] if lone else () if picked else weights_path(tree)
+    if lone:
+        return lone[0]
+    return () if picked else weights_path(tree)
 
 
 def named_weights(source: Source, picked: bool) -> tuple[Path, Weights, list[str]]:

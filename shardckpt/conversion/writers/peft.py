@@ -44,7 +44,7 @@ def not_exported(weights: dict[str, TensorLeaf], details: dict[str, Any], wanted
     own = (_adapter_weights(weights, name, config, details.get("resized")) for name, config in adapters.items())
     kept = {id(tensor) for each in own for tensor in each.values()}
     parts = (adapter_part(key) for key, tensor in weights.items() if id(tensor) not in kept)
-    return [f"the adapter {part[2]}" if part else "the base model's weights" for part in parts]
+    return [f"the adapter {part.adapter}" if part else "the base model's weights" for part in parts]
 
 
 def _adapter_weights(
@@ -52,7 +52,7 @@ def _adapter_weights(
 ) -> dict[str, TensorLeaf]:
     own, wrapped = {}, set()
     for key, tensor in weights.items():
-        if (part := adapter_part(key)) and part[2] == adapter:
+        if (part := adapter_part(key)) and part.adapter == adapter:
             module, slot, _, rest = part
             wrapped.add(module)
             own[_name_in_file(module, slot, rest)] = tensor
