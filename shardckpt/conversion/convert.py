@@ -110,8 +110,11 @@ def convert(
 
 
 def _pick(source: Source, keys: Keys, origin: Location) -> None:
-    source.tree, source.generators, source.own_to_ranks = select(source.tree, keys, origin), None, []
+    """A selection cannot be resumed from, so what only a resume needs goes too."""
+    source.tree = select(source.tree, keys, origin)
+    source.generators = None
     source.generators_by_rank = list
+    source.own_to_ranks = []
 
 
 def _wanted_copies(destination: Destination, rank: int | None, merge_lora: bool) -> WantedCopies:
@@ -123,16 +126,12 @@ def _wanted_copies(destination: Destination, rank: int | None, merge_lora: bool)
 
 
 def _check_options(to: str, merge_lora: bool, base: object, adapter: object) -> None:
-    for wrong, message in (
-        (merge_lora and to == "peft", "--merge-lora leaves no adapter to export. Use --to hf."),
-        (base is not None and not merge_lora, "--base applies only with --merge-lora."),
-        (
-            adapter is not None and not merge_lora and to != "peft",
-            "--adapter applies only with --to peft or --merge-lora.",
-        ),
-    ):
-        if wrong:
-            raise UsageError(message)
+    if merge_lora and to == "peft":
+        raise UsageError("--merge-lora leaves no adapter to export. Use --to hf.")
+    if base is not None and not merge_lora:
+        raise UsageError("--base applies only with --merge-lora.")
+    if adapter is not None and not merge_lora and to != "peft":
+        raise UsageError("--adapter applies only with --to peft or --merge-lora.")
 
 
 def add_config(source: Source, file: Location) -> None:

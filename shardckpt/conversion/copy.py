@@ -67,7 +67,8 @@ def copy_all(
             own = audience & audience_of([folder.location.parent])
             results.append(_copy_once(folder.location, destination, None, check_space, progress, before, own))
         except (DamagedError, NotFoundError, UnsupportedError) as error:
-            problems += [str(error)] if folder.is_still_there() else []  # or it has been pruned meanwhile
+            if folder.is_still_there():  # or it has been pruned meanwhile
+                problems.append(str(error))
     return results, problems
 
 
@@ -83,12 +84,14 @@ def _copy_once(
     session = session_after_saves_to(origin, destination)
 
     def copy_one(picked: list[Committed]) -> SaveResult:
-        picked.append(source := one_checkpoint(run_at(origin, closely=False), step))
+        source = one_checkpoint(run_at(origin, closely=False), step)
+        picked.append(source)
         if destination in (source.location, source.location.parent, source.place, _output_of(source)):
             raise UsageError(f"{source.location} is already in {destination}. Copy it to another folder.")
         job = CopyJob(source, destination, audience & audience_of_sources([origin], picked), session.workspace)
         if not (result := job.find_made(progress)):
-            draft = copy_of(checkpoint := source.open(session.workspace), range(checkpoint.ranks), job.manifest())
+            checkpoint = source.open(session.workspace)
+            draft = copy_of(checkpoint, range(checkpoint.ranks), job.manifest())
             options = job.options(Places(job.home, reuse_from=link_from), check_space, progress)
             with session.transaction_aside(source.step, options) as transaction:
                 result = transaction.run(draft)

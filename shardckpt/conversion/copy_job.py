@@ -30,7 +30,8 @@ class CopyJob:
     def __init__(self, source: Committed, destination: Location, audience: Audience, workspace: Workspace) -> None:
         source.require_all_parts()
         self._source, self._destination, self._workspace = source, destination, workspace
-        self.audience, manifest = audience, source.manifest()
+        self.audience = audience
+        manifest = source.manifest()
         self._beside = beside.files_of(source)
         inside = (*beside.files_below(source.location), *filter(names.is_metrics, source.entries))
         self._inside = {name: source.location / name for name in inside}

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path as FilePath
-from typing import Any
 
 from shardckpt.checkpoint.view import Withheld
 from shardckpt.conversion.edits.casting import cast_weights
@@ -26,7 +25,7 @@ from shardckpt.conversion.writers.trainer import trainer_files
 from shardckpt.errors import DamagedError, UsageError
 from shardckpt.format.manifest import SALVAGED
 from shardckpt.format.trees import distinct_tensors, leaves, lookup, tensors_in, without
-from shardckpt.format.values import Tagged
+from shardckpt.format.values import Tagged, Tree
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.listing import Run
 from shardckpt.saving.options import WriteOptions
@@ -36,6 +35,7 @@ from shardckpt.storage.location import Location, PathLike, locate
 from shardckpt.text import dotted, log, some_of
 
 FORMATS = ("run", "pt", "state-dict", "safetensors", "hf", "peft", "dcp", "trainer")
+_FOLDER_FORMATS = ("run", "hf", "peft", "dcp", "trainer")
 _BY_SUFFIX = {**dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".tar"), "pt"), ".safetensors": "safetensors"}
 
 
@@ -86,16 +86,19 @@ class Destination:
         return self.format in ("run", "pt", "dcp")
 
     def check_is_free(self, *origins: Location) -> None:
-        destination, to, force = self.location, self.format, self.force
-        entry = destination.stat()
-        if entry and to in ("run", "hf", "peft", "dcp", "trainer") and not entry.is_folder:
-            raise UsageError(f"{destination} is a file, and the output is a folder. Choose another name.")
-        if entry and not entry.is_folder and not force:
-            raise UsageError(f"{destination} exists. Pass --force to replace it.")
-        if entry and to == "run" and not force and ((run := Run(destination)).committed or run.without_manifest):
+        destination, entry = self.location, self.location.stat()
+        if not entry:
+            return
+        if not entry.is_folder:
+            if self.format in _FOLDER_FORMATS:
+                raise UsageError(f"{destination} is a file, and the output is a folder. Choose another name.")
+            if not self.force:
+                raise UsageError(f"{destination} exists. Pass --force to replace it.")
+        elif self.format != "run":
+            if destination in origins:
+                raise UsageError(f"{destination} is the source itself. Choose another folder.")
+        elif not self.force and _holds_a_run(destination):
             raise UsageError(f"{destination} already holds a run. Pass --force to add to it as its newest checkpoint.")
-        if destination in origins and to != "run" and entry and entry.is_folder:
-            raise UsageError(f"{destination} is the source itself. Choose another folder.")
 
     def write(
         self,
@@ -125,14 +128,22 @@ class Destination:
             path, written, reused = result.path, result.bytes_written, result.bytes_reused
         else:
             folder, files = _files(source, self.location, to, adapter)
-            path, written, reused = self.location.public, publish(folder, files, self.force, progress, audience), 0
-        objects = [f"{dotted(at)}: {lookup(x.value, ('type_name',))}" for at, x in leaves(source.tree) if _is_object(x)]
+            written = publish(folder, files, self.force, progress, audience)
+            path, reused = self.location.public, 0
+        objects = _inert_objects(source.tree)
         left_out = tuple(dict.fromkeys((*source.left_out, *omitted)))
-        return ConvertResult(path, source.kind, to, source.step, written, reused, tuple(objects), tuple(lost), left_out)
+        return ConvertResult(path, source.kind, to, source.step, written, reused, objects, tuple(lost), left_out)
 
 
-def _is_object(leaf: Any) -> bool:
-    return type(leaf) is Tagged and leaf.kind == "object"
+def _holds_a_run(folder: Location) -> bool:
+    run = Run(folder)
+    return bool(run.committed or run.without_manifest)
+
+
+def _inert_objects(tree: Tree) -> tuple[str, ...]:
+    """Each by its path and the name of its type."""
+    objects = ((path, leaf) for path, leaf in leaves(tree) if type(leaf) is Tagged and leaf.kind == "object")
+    return tuple(f"{dotted(path)}: {lookup(leaf.value, ('type_name',))}" for path, leaf in objects)
 
 
 def _fit_to_format(source: Source, to: str, is_selection: bool, adapter: str | None, dtype: str | None) -> None:
@@ -147,7 +158,8 @@ def _fit_to_format(source: Source, to: str, is_selection: bool, adapter: str | N
         keep_adapted_model(source)
         source.left_out += not_exported(source.tree, source.details(()), adapter)
     elif to in ("safetensors", "state-dict"):
-        path, source.tree, left_out = (named_weights if to == "safetensors" else state_dict_of)(source, is_selection)
+        find_weights = named_weights if to == "safetensors" else state_dict_of
+        path, source.tree, left_out = find_weights(source, is_selection)
         source.roles = {(): source.roles[path]} if path in source.roles else {}
         source.left_out += left_out
 

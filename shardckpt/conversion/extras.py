@@ -38,9 +38,9 @@ def model_extras(folder: Location, names: Collection[str]) -> dict[str, Location
     inner = (path for name in names if is_an_extra(f"{name}/file") for path in _files_in(folder, name))
     files = {path: folder / path for path in (*names, *inner)}
     extras = extras_among(files)
-    return (
-        {**extras, _CONFIG: files[_CONFIG]} if _CONFIG in files and any(x.endswith(".py") for x in extras) else extras
-    )
+    if _CONFIG in files and any(name.endswith(".py") for name in extras):
+        extras[_CONFIG] = files[_CONFIG]
+    return extras
 
 
 def _files_in(folder: Location, name: str) -> Iterator[str]:

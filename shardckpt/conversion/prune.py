@@ -12,12 +12,14 @@ from shardckpt.errors import ShardckptError, UsageError
 from shardckpt.format import names
 from shardckpt.format.manifest import Use
 from shardckpt.run import claims
+from shardckpt.run.folders import Folder
+from shardckpt.run.listing import Run
 from shardckpt.run.pruning import Pruning
 from shardckpt.run.retention import KeepBest, Retention
 from shardckpt.run.trainer.output import TrainerOutput, outer_of, run_at
 from shardckpt.run.trainer.stock import STATE_FILE
 from shardckpt.storage.explain import explaining
-from shardckpt.storage.location import PathLike, StorageOptions, locate
+from shardckpt.storage.location import Location, PathLike, StorageOptions, locate
 
 
 @checking
@@ -41,26 +43,35 @@ def prune(
     workspace = session_after_saves_to(location, spare).workspace
     with explaining(f"prune {location}"):
         run = run_at(location, spare, check_stock)
-        if run.is_one_checkpoint:
-            raise UsageError(f"{location} is one checkpoint. Prune the run folder that holds it.")
-        if not run.folders:
-            raise run.not_found()
-        for best, _ in retention.keep_best:
-            if not best.ranked(run.committed, below=Use.WEIGHT):  # a misspelt name would cost the best ones
-                raise best.not_found(run)
+        _require_prunable(run, location, retention)
         if isinstance(run, TrainerOutput):
             retention = replace(retention, favourite=_best_step(run))
-        pruning = Pruning(run, retention, workspace)
-        broken = pruning.confirm_damage(everywhere=damaged)
-        debris, surplus = list(filter(claims.is_abandoned, pruning.debris())), pruning.surplus(prove=True)
-        broken = [folder for folder in broken if damaged and not folder.pins]
-        if dry_run:
-            surplus = [folder for folder in surplus if not claims.is_being_read(folder)]
-            return [folder.location.public for folder in (*debris, *surplus, *broken)]
-        gone = pruning.delete_debris(debris) + pruning.delete_surplus(surplus) + pruning.delete(broken, "it is damaged")
-        if pruning.failures:
-            raise pruning.failures[0]
+        gone = _prune(Pruning(run, retention, workspace), damaged, dry_run)
         return [folder.location.public for folder in gone]
+
+
+def _require_prunable(run: Run, location: Location, retention: Retention) -> None:
+    if run.is_one_checkpoint:
+        raise UsageError(f"{location} is one checkpoint. Prune the run folder that holds it.")
+    if not run.folders:
+        raise run.not_found()
+    for best, _ in retention.keep_best:
+        if not best.ranked(run.committed, below=Use.WEIGHT):  # a misspelt name would cost the best ones
+            raise best.not_found(run)
+
+
+def _prune(pruning: Pruning, damaged: bool, dry_run: bool) -> list[Folder]:
+    """Returns the folders that have gone, or that would."""
+    broken = pruning.confirm_damage(everywhere=damaged)
+    debris = list(filter(claims.is_abandoned, pruning.debris()))
+    surplus = pruning.surplus(prove=True)
+    broken = [folder for folder in broken if damaged and not folder.pins]
+    if dry_run:
+        return [*debris, *(folder for folder in surplus if not claims.is_being_read(folder)), *broken]
+    gone = pruning.delete_debris(debris) + pruning.delete_surplus(surplus) + pruning.delete(broken, "it is damaged")
+    if pruning.failures:
+        raise pruning.failures[0]
+    return gone
 
 
 def _best_step(output: TrainerOutput) -> int | None:

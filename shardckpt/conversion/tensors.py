@@ -39,12 +39,8 @@ class FileTensor(Computed):
         in_order = all(
             size == 1 or a == b for size, a, b in zip(box.size, self.strides, row_major(box.size), strict=True)
         )
-        if (
-            in_order
-            and out.is_contiguous()
-            and DTYPE_NAMES[out.dtype] == self.dtype
-            and not (self.conjugate or self.negate)
-        ):
+        is_unchanged = DTYPE_NAMES[out.dtype] == self.dtype and not (self.conjugate or self.negate)
+        if in_order and is_unchanged and out.is_contiguous():
             self.region.read_into(bytes_of(out), first * itemsize)
         elif count * itemsize <= SCRATCH_BYTES:
             flat = allocate(self.dtype, (count,))
@@ -53,9 +49,8 @@ class FileTensor(Computed):
             view = view.conj() if self.conjugate else view
             torch.Tensor.copy_(*as_bits(out, view.neg() if self.negate else view))
         else:
-            for half in _halves(
-                box, max(range(len(box.size)), key=lambda axis: (box.size[axis] - 1) * self.strides[axis])
-            ):
+            widest = max(range(len(box.size)), key=lambda axis: (box.size[axis] - 1) * self.strides[axis])
+            for half in _halves(box, widest):
                 self.read_into(half, out[half.slices_in(box)])
 
 
@@ -94,9 +89,8 @@ class Assembled(Computed):
                 raise ValueError("a partition is smaller than its parameters")
             for box in flat_boxes(outer, done, done + count):
                 strides = [stride * flat.strides[0] for stride in row_major(box.size)]
-                parts.append(
-                    (box, FileTensor(flat.region, flat.dtype, box.size, flat.offset + start * flat.strides[0], strides))
-                )
+                offset = flat.offset + start * flat.strides[0]
+                parts.append((box, FileTensor(flat.region, flat.dtype, box.size, offset, strides)))
                 start += box.volume
             done += max(count, 0)
         return cls(flats[0][0].dtype, shape, parts)

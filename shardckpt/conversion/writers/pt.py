@@ -5,7 +5,6 @@ import io
 import pickle
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -15,6 +14,7 @@ from shardckpt.api.session import current_session
 from shardckpt.conversion.dtype_names import STORAGE_DTYPES
 from shardckpt.conversion.source import Source
 from shardckpt.conversion.tensors import InMemory
+from shardckpt.conversion.writers.output import Append
 from shardckpt.errors import UnsupportedError
 from shardckpt.format.boxes import row_major, whole
 from shardckpt.format.manifest import MODULE, OPTIMIZER
@@ -60,12 +60,10 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if type(value) is _Storage:
             tensor = value.tensor
-            classic = _STORAGE_CLASSES.get(tensor.dtype)
-            kind, count = (
-                (getattr(torch, classic), whole(tensor.shape).volume)
-                if classic
-                else (torch.UntypedStorage, tensor.nbytes)
-            )
+            if classic := _STORAGE_CLASSES.get(tensor.dtype):
+                kind, count = getattr(torch, classic), whole(tensor.shape).volume
+            else:
+                kind, count = torch.UntypedStorage, tensor.nbytes
         elif isinstance(value, torch.TypedStorage):  # of a sparse or quantized tensor
             kind, count, data = pytorch.storage_contents(value)
             tensor = InMemory(data)
@@ -76,7 +74,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _Appending(io.RawIOBase):
-    def __init__(self, append: Callable[[bytes | memoryview], None]) -> None:
+    def __init__(self, append: Append) -> None:
         self._append, self.written = append, 0
 
     def write(self, data: Any) -> int:
@@ -103,7 +101,7 @@ def refuse_lost_hyperparameters(source: Source) -> None:
         )
 
 
-def write_pt(source: Source, append: Callable[[bytes | memoryview], None], progress: Progress) -> None:
+def write_pt(source: Source, append: Append, progress: Progress) -> None:
     pickled = io.BytesIO()
     pickler = _Pickler(pickled)
     pickler.dump(_picklable(source))
@@ -123,7 +121,6 @@ def write_pt(source: Source, append: Callable[[bytes | memoryview], None], progr
                     remaining -= record.write(bytes_of(slab))
                     progress.advance(slab.nbytes)
         archive.writestr(zipfile.ZipInfo("archive/version"), "3\n")
-    slabs.close()
 
 
 def _picklable(source: Source) -> Any:

@@ -1,13 +1,10 @@
 """Writes a single safetensors file, a slab at a time."""
 
-from collections.abc import Callable
 from functools import partial
 
 from shardckpt.api.session import current_session
 from shardckpt.conversion.dtype_names import PAIRED, SAFETENSORS_CODES
-from shardckpt.conversion.writers.output import (
-    Output,
-)
+from shardckpt.conversion.writers.output import Append, Output
 from shardckpt.errors import UnsupportedError
 from shardckpt.format.dtypes import ITEMSIZE
 from shardckpt.format.shard import METADATA_KEY, HeaderStyle, header_bytes
@@ -20,10 +17,7 @@ _LIBRARY_STYLE = HeaderStyle(SAFETENSORS_CODES, 8, (",", ":"))
 
 
 def write_safetensors(
-    tensors: dict[str, TensorLeaf],
-    metadata: dict[str, str],
-    append: Callable[[bytes | memoryview], None],
-    progress: Progress,
+    tensors: dict[str, TensorLeaf], metadata: dict[str, str], append: Append, progress: Progress
 ) -> None:
     ordered = sorted(tensors.items(), key=lambda item: -ITEMSIZE[item[1].dtype])
     for name, tensor in ordered:
