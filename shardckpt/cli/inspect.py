@@ -92,11 +92,9 @@ def _short(value: Any) -> str:
         return f"<{byte_size(value.value.nbytes)} of plain data>"
     if value.kind == "object":
         return f"<{lookup(value.value, ('type_name',))}, kept as data>"
-    return (
-        f"<{value.kind} {_short(value.value)}>"
-        if value.kind in ("dtype", "device", "size", "path")
-        else f"<{value.kind}>"
-    )
+    if value.kind in ("dtype", "device", "size", "path"):
+        return f"<{value.kind} {_short(value.value)}>"
+    return f"<{value.kind}>"
 
 
 def show(description: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The commands. Each is one call of the public API."""
+"""The commands. Each is one call of the library."""
 
 import gc
 import logging
@@ -205,9 +205,10 @@ def cp(
             "progress": progress,
             "storage_options": storage_options,
         }
-        results, problems = (
-            copy_all(src, dst, **options) if whole_run else ([shardckpt.copy(src, dst, step=step, **options)], [])
-        )
+        if whole_run:
+            results, problems = copy_all(src, dst, **options)
+        else:
+            results, problems = [shardckpt.copy(src, dst, step=step, **options)], []
     if json:
         as_json({"copied": results, "problems": problems} if whole_run else results[0])
     else:

@@ -57,7 +57,8 @@ class Following:
 
     def prepare(self, order: Prepare) -> Prepared | Unlike:
         seen = self._view_of(order)
-        checkpoint, entries, self.remarks = seen.checkpoint, stored_entries(seen), seen.remarks
+        checkpoint, entries = seen.checkpoint, stored_entries(seen)
+        self.remarks = seen.remarks
         if not order.split_otherwise and (outline := outline_of(entries)) != self._outline:
             names = (name for name in self._outline | outline if outline.get(name, 0) != self._outline.get(name, 0))
             return Unlike(f"{checkpoint.folder} cannot stand in: it has other keys or shapes ({some_of(names, 3)}).")

@@ -82,12 +82,12 @@ class Reader(StorageReader):
         return self.result.step if self.result else None
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        if checkpoint_id and locate(with_options(checkpoint_id, self._storage_options)) != self._dir:
-            self._dir, self._loaded, self.result = (
-                locate(with_options(checkpoint_id, self._storage_options)),
-                None,
-                None,
-            )
+        if not checkpoint_id:
+            return
+        location = locate(with_options(checkpoint_id, self._storage_options))
+        if location != self._dir:
+            self._dir = location
+            self._loaded = self.result = None
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -119,9 +119,8 @@ class Reader(StorageReader):
         while True:
             folder = choice.current()
             try:
-                return folder.location, stored_entries(
-                    view.View(folder.open(current_session().workspace), self._reader)
-                )
+                checkpoint = folder.open(current_session().workspace)
+                return folder.location, stored_entries(view.View(checkpoint, self._reader))
             except DamagedError as error:
                 choice.reject(folder, str(error))
 

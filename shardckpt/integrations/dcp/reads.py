@@ -49,7 +49,7 @@ class Reads:
                 self._plan_tensor(item, content, path)
         self._note_reads(view)
         self._tree = view.tree
-        self.main, *self._tied = list(without_overlap(self._requests)) or [[]]
+        self.main, *self._tied = without_overlap(self._requests) or [[]]
 
     def locate(self, own: list[Request]) -> None:
         """`own` are those of `main` that this rank reads by itself."""
@@ -125,10 +125,8 @@ class Reads:
 
     def give_values(self) -> None:
         """Call it once all ranks have filled their tensors."""
-        reviver, present = (
-            Reviver(current_session().frameworks, refuse, refuse),
-            getattr(self._planner, "state_dict", {}),
-        )
+        reviver = Reviver(current_session().frameworks, refuse, refuse)
+        present = getattr(self._planner, "state_dict", {})
         for item, content in self._values:
             name = item.dest_index.fqn
             if isinstance(content, OpaqueBytes):

@@ -137,8 +137,12 @@ class StockFiles:
             if now is None or now.pins:
                 return
             for path, changed_at in self._changed_at.items():
-                if path.exists() and _last_change(path) == changed_at:
-                    remove_tree(locate(path)) if path.is_dir() else path.unlink()
+                if not path.exists() or _last_change(path) != changed_at:
+                    continue
+                if path.is_dir():
+                    remove_tree(locate(path))
+                else:
+                    path.unlink()
 
 
 def _last_change(path: Path) -> int:

@@ -91,7 +91,8 @@ class TrainerMixin(_Base):
             has_frozen_weights=not all(parameter.requires_grad for parameter in self.model.parameters()),
             reads_exports=self._has_own("_load_from_checkpoint"),
         )
-        (resume := Resume(wanted, job, self.is_world_process_zero())).choose()
+        resume = Resume(wanted, job, self.is_world_process_zero())
+        resume.choose()
         self._resume = resume
         return resume.start.folder
 
@@ -139,7 +140,10 @@ class TrainerMixin(_Base):
         stock_load = transformers.trainer.deepspeed_load_checkpoint
 
         def load_engine(engine: Any, folder: str, **options: Any) -> None:
-            resume.load(self._training_state()) if resume.is_ours(folder) else stock_load(engine, folder, **options)
+            if resume.is_ours(folder):
+                resume.load(self._training_state())
+            else:
+                stock_load(engine, folder, **options)
 
         while True:
             while resume.damage:

@@ -96,7 +96,7 @@ class Resume:
 
     @contextmanager
     def forgiving(self, entry: str) -> Iterator[None]:
-        """For a subclass's hook that looks for a file which was never written: by 1.0.0, or in place of `entry`."""
+        """For a subclass's hook that misses a file: `entry` took its place, or the folder has no small files."""
         try:
             yield
         except (OSError, ValueError) as error:

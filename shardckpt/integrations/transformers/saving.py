@@ -24,8 +24,8 @@ from shardckpt.integrations.transformers.digests import SmallFileDigests
 from shardckpt.integrations.transformers.export import export
 from shardckpt.integrations.transformers.files import StockFiles
 from shardckpt.integrations.transformers.stand_ins import Layout
-from shardckpt.run.claims import QUIET_SECONDS
 from shardckpt.run.listing import Run
+from shardckpt.run.owners import QUIET_SECONDS
 from shardckpt.run.retention import soundest
 from shardckpt.run.scanning import Scanner
 from shardckpt.run.trainer.output import OutputDir, TrainerOutput, number_of
@@ -152,7 +152,9 @@ class Save:
             "reuse_from": saver.reuse_from,
             **saver.options,
         }
-        saver.reuse_from, saver.has_saved, saver.last = None, True, self
+        saver.reuse_from = None
+        saver.has_saved = True
+        saver.last = self
         if not saver.is_async:
             return self._finish(shardckpt.save(target, output, **options))
         future = shardckpt.save_async(target, output, **options)

@@ -59,11 +59,15 @@ def save_without_weights(trainer: Any, save: StockSave, folder: Path) -> Layout 
             return None
         if is_renamed_only:
             return _layout_of({file.relative_to(folder).as_posix(): load_file(file) for file in dummies}, list(keys))
-        is_usual = type(model).save_pretrained is transformers.PreTrainedModel.save_pretrained
-        return partial(_pretrained_files, model) if is_usual and not getattr(model, "hf_quantizer", None) else None
+        return partial(_pretrained_files, model) if _saves_as_usual(model) else None
     finally:
         for file in dummies:
             file.unlink()
+
+
+def _saves_as_usual(model: transformers.PreTrainedModel) -> bool:
+    is_inherited = type(model).save_pretrained is transformers.PreTrainedModel.save_pretrained
+    return is_inherited and not getattr(model, "hf_quantizer", None)
 
 
 def _save_configs(model: Any, folder: str) -> None:
