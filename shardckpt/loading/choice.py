@@ -82,41 +82,54 @@ class Choice(Search[Committed]):
 
     def remarks_on(self, chosen: Committed) -> list[str]:
         """What the caller should know of the checkpoint that it is getting."""
-        remarks, step = [], chosen.step
-        passed = [f.step for f in self.run.committed if f.location in self.rejected and f.step is not None]
-        if passed and step is not None and step > passed[0]:
-            remarks.append(
-                f"Falling back has gone up from step {passed[0]} to step {step}: {chosen.location} was saved earlier, "
-                "probably before the job was started again from a lower step."
-            )
-        if chosen.summary.partial == SALVAGED:
-            remarks.append(f"{chosen.location} was salvaged from a damaged file, so part of its state is missing.")
-        if self._diverged:
-            remarks.append(going_back(self._diverged[0], chosen))
-        elif chosen.summary.nan:
-            remarks.append(self._remark_on_nan(chosen))
-        ahead = (f for f in self.run.foreign if f.summary.run == chosen.summary.run and f.sequence > chosen.sequence)
-        if (other := next((f for f in ahead if f.summary.home), None)) and not self._is_exact:
-            remarks.append(f"{other.location} is not used, since it was saved for the run in {other.summary.home}.")
-        return remarks
+        remarks = (
+            self._remark_on_a_higher_step(chosen),
+            _remark_on_salvage(chosen),
+            self._remark_on_nan(chosen),
+            self._remark_on_a_foreign_one(chosen),
+        )
+        return [remark for remark in remarks if remark]
 
-    def _remark_on_nan(self, chosen: Committed) -> str:
+    def _remark_on_a_higher_step(self, chosen: Committed) -> str | None:
+        passed = [folder.step for folder in self._rejected_folders() if folder.step is not None]
+        if not passed or chosen.step is None or chosen.step <= passed[0]:
+            return None
+        return (
+            f"Falling back has gone up from step {passed[0]} to step {chosen.step}: {chosen.location} was saved "
+            "earlier, probably before the job was started again from a lower step."
+        )
+
+    def _remark_on_nan(self, chosen: Committed) -> str | None:
+        if self._diverged:
+            return going_back(self._diverged[0], chosen)
+        if not chosen.summary.nan:
+            return None
         older = (f for f in self.run.committed if f.sequence < chosen.sequence and not (f.problem or f.summary.nan))
         good = next(older, None)
         advice = f" The last good one is of step {good.step}: {good.location}." if good else ""
         return f"{chosen.location} was saved with NaN or Inf in {turned_in(chosen)}.{advice}"
 
+    def _remark_on_a_foreign_one(self, chosen: Committed) -> str | None:
+        if self._is_exact:
+            return None
+        for other in self.run.foreign:
+            is_ahead = other.summary.run == chosen.summary.run and other.sequence > chosen.sequence
+            if is_ahead and other.summary.home:
+                return f"{other.location} is not used, since it was saved for the run in {other.summary.home}."
+        return None
+
+    def _rejected_folders(self) -> list[Committed]:
+        return [folder for folder in self.run.committed if folder.location in self.rejected]
+
     def nothing_left(self) -> ShardckptError:
         if not self.damage:
             return self.run.not_found()
+        damage = " ".join(self.damage[:8])
+        if self.rejected and all(folder.parts.lacking for folder in self._rejected_folders()):
+            return DamagedError(f"No checkpoint is complete here. {damage} {PARTS_ADVICE}")
         which = "The checkpoint is damaged" if self._is_exact else f"No checkpoint in {self.run.location} is intact"
-        if (
-            all(folder.parts.lacking for folder in self.run.committed if folder.location in self.rejected)
-            and self.rejected
-        ):
-            return DamagedError(f"No checkpoint is complete here. {' '.join(self.damage[:8])} {PARTS_ADVICE}")
         return DamagedError(
-            f"{which}: {' '.join(self.damage[:8])} `shardckpt verify` lists the damage, and "
+            f"{which}: {damage} `shardckpt verify` lists the damage, and "
             "read(..., skip_damaged=True) returns what is left."
         )
 
@@ -137,3 +150,9 @@ class Choice(Search[Committed]):
             raise deleted_meanwhile(checkpoint)
         self.run = self._list()
         self.newest_first = self.run.committed
+
+
+def _remark_on_salvage(chosen: Committed) -> str | None:
+    if chosen.summary.partial != SALVAGED:
+        return None
+    return f"{chosen.location} was salvaged from a damaged file, so part of its state is missing."

@@ -74,9 +74,8 @@ def viewed(
     folder = place / order.name if order.name else place
     folder.learn_holders(order.holders or {})
     checkpoint = OpenCheckpoint(folder, Manifest.parse(order.manifest, folder / names.MANIFEST), workspace)
-    return View(
-        checkpoint, reader._replace(chosen=options.rank, split_otherwise=frozenset(order.split_otherwise)), wants=wants
-    )
+    reader = reader._replace(chosen=options.rank, split_otherwise=frozenset(order.split_otherwise))
+    return View(checkpoint, reader, wants=wants)
 
 
 def _unless_damaged(step: Callable[[], T]) -> T | Damaged:

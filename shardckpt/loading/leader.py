@@ -4,9 +4,8 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
-from shardckpt.errors import DamagedError, MismatchError, StorageError, UsageError
+from shardckpt.errors import DamagedError, StorageError, UsageError
 from shardckpt.format import names
 from shardckpt.loading.choice import Choice
 from shardckpt.loading.messages import (
@@ -23,20 +22,16 @@ from shardckpt.loading.messages import (
     Share,
     Unlike,
 )
+from shardckpt.loading.mismatches import TOUCHED, require_fit
 from shardckpt.loading.options import ReadOptions
 from shardckpt.loading.plan.collectives import agreed_on
-from shardckpt.loading.plan.findings import LISTED_PROBLEMS
 from shardckpt.loading.sharing.needs import circles_among
 from shardckpt.ranks.team import Team
 from shardckpt.run.folders import Committed, entries_of, path_below
 from shardckpt.run.fresh import is_fresh
-from shardckpt.state.tensors import sums
 from shardckpt.storage.cancellation import pause
 from shardckpt.storage.location import Location
-from shardckpt.text import log, shown
-
-TOUCHED = "Part of the target has been overwritten, so do not train on it."
-UNTOUCHED = "Nothing was changed."
+from shardckpt.text import log
 
 
 class Leader:
@@ -81,13 +76,15 @@ class Leader:
         if unlike := [report for report in reports if isinstance(report, Unlike)]:
             self._choice.pass_over(self._folder, unlike[0].problem)
             return self._offer()
-        prepared = [report for report in reports if isinstance(report, Prepared)]
+        return self._after_planning([report for report in reports if isinstance(report, Prepared)])
+
+    def _after_planning(self, prepared: list[Prepared]) -> Share | Check | Read | Prepare:
         if found := {position for report in prepared for position in report.split_otherwise}:
             # All ranks have to take another layout's answer, or own values would set the new replicas apart.
             known = sorted(found.union(self._order.split_otherwise))
             self._order = replace(self._order, split_otherwise=known)
             return self._order
-        _judge(self._folder.location, prepared, self._options.strict, self._touched)
+        require_fit(self._folder.location, prepared, self._options.strict, self._touched)
         if any(report.needs is not None for report in prepared):
             circles = circles_among([report.needs or {} for report in prepared])
             self._is_shared = bool(circles)
@@ -120,7 +117,7 @@ class Leader:
 
     def conclude(self, reports: list[Prepared]) -> Loaded:
         """Judges again, since a module that adapts names says only as it loads which it has taken."""
-        skipped = _judge(self._folder.location, reports, self._options.strict, touched=True)
+        skipped = require_fit(self._folder.location, reports, self._options.strict, touched=True)
         return Loaded(skipped, agreed_on(offer for report in reports for offer in report.collectives))
 
     def _offer(self) -> Prepare:
@@ -169,37 +166,3 @@ def _is_all_there(folder: Committed) -> bool:
     with suppress(DamagedError):
         return all(name in entries and entries[name].size == size for name, size in folder.manifest().files.items())
     return False
-
-
-def _judge(folder: Location, reports: list[Prepared], strict: bool, touched: bool) -> list[str]:
-    """Raises with every mismatch of every rank, or returns those that are let pass."""
-    problems = [problem for report in reports for problem in report.problems]
-    unfit = [problem for report in reports for problem in report.unfit]
-    # Pipeline stages each take a part, so a name is unexpected only where no rank has a place for it.
-    unclaimed: dict[str, dict[str, None]] = {}
-    shares: dict[tuple[str, int], list[Any]] = {}
-    for report in reports:
-        for entry, found in report.unexpected.items():
-            unclaimed[entry] = {name: None for name in found if entry not in unclaimed or name in unclaimed[entry]}
-        for name, (digest, part_sums) in report.base_sums.items():
-            shares.setdefault((name, digest), []).extend(part_sums)
-    unfit += [f"{name}: not in the target" for found in unclaimed.values() for name in found]
-    unfit += [
-        f"{name}: wrong base model: its values are not those that the checkpoint was trained on"
-        for (name, digest), part_sums in shares.items()
-        if sums.combined(part_sums) != digest
-    ]
-    # On several ranks, a name may be of something that only one of them has.
-    unused = set.intersection(*(set(report.unused_skips) for report in reports))
-    problems += [f"{shown([name])}: named in skip=, and not in the target or the checkpoint" for name in sorted(unused)]
-    if all(report.unmatched for report in reports):
-        problems.append(f"nothing matches. {reports[0].unmatched}")
-    if not problems and not (strict and unfit):
-        return list(dict.fromkeys(unfit))
-    listed = list(dict.fromkeys(problems + unfit if strict else problems))
-    lines = [f"  {problem}" for problem in listed[:LISTED_PROBLEMS]] + ["  and more"] * (len(listed) > LISTED_PROBLEMS)
-    advice = (
-        "Change the target, or leave entries out with skip=." if problems else "Pass strict=False to load the rest."
-    )
-    state = TOUCHED if touched else UNTOUCHED
-    raise MismatchError("\n".join((f"{folder} does not fit the target:", *lines, f"{state} {advice}")))

@@ -18,7 +18,7 @@ from shardckpt.host.tensors import Request, tell_autograd
 from shardckpt.host.workspace import Workspace
 from shardckpt.loading.fill.target import plan_load
 from shardckpt.loading.following import follow, viewed
-from shardckpt.loading.leader import TOUCHED, UNTOUCHED, Leader
+from shardckpt.loading.leader import Leader
 from shardckpt.loading.messages import (
     Check,
     Loaded,
@@ -29,6 +29,7 @@ from shardckpt.loading.messages import (
     ReadTheRest,
     Share,
 )
+from shardckpt.loading.mismatches import TOUCHED, UNTOUCHED
 from shardckpt.loading.options import ReadOptions
 from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.loading.plan.undo import Risk, Undo
@@ -137,7 +138,8 @@ class Loader:
 
     def read(self, order: Read) -> None:
         plan = self._plan
-        self._undos.append(self._way_back(Risk(order.risk)) if order.risk and self._options.check_first else None)
+        needs_a_way_back = order.risk and self._options.check_first
+        self._undos.append(self._way_back(Risk(order.risk)) if needs_a_way_back else None)
         self._overwritten |= plan.tensors.overwritten
         plan.reads.fill(self._options.progress)
 
@@ -148,7 +150,8 @@ class Loader:
         Scatter(self._plan.view.checkpoint, self._relay.others).run()
 
     def _way_back(self, risk: Risk) -> Callable[[], None] | None:
-        undo, replacements = Undo(self._target, self._plan.exposure), self._plan.tensors.replacements
+        undo = Undo(self._target, self._plan.exposure)
+        replacements = self._plan.tensors.replacements
 
         def go_back() -> None:
             replacements.undo()
@@ -181,10 +184,8 @@ class Loader:
             ) from error
 
     def _result(self, loaded: Loaded, damage: Sequence[str]) -> LoadResult:
-        checkpoint, skipped = (
-            self._plan.view.checkpoint,
-            tuple(dict.fromkeys((*self._plan.findings.skipped, *loaded.skipped))),
-        )
+        checkpoint = self._plan.view.checkpoint
+        skipped = tuple(dict.fromkeys((*self._plan.findings.skipped, *loaded.skipped)))
         warn_of_fallback(checkpoint.folder, damage)
         for warning in self._plan.findings.warnings:
             log.warning("%s", warning)
@@ -205,8 +206,11 @@ class Loader:
 def _generators_for(team: Team, checkpoint: OpenCheckpoint) -> dict[str, Any] | str:
     """This rank's saved generators, or why it gets none. Two ranks must never get the same."""
     has_same_size = checkpoint.ranks == team.size
-    saved = checkpoint.generators(team.rank if has_same_size else 0) if has_same_size or checkpoint.ranks == 1 else None
-    here, there = generators.place_in_job(), saved.get("job") if saved else None
+    saved = None
+    if has_same_size or checkpoint.ranks == 1:
+        saved = checkpoint.generators(team.rank if has_same_size else 0)
+    here = generators.place_in_job()
+    there = saved.get("job") if saved else None
     if saved and checkpoint.ranks == 1 and there == here:  # it was this rank that saved alone
         return saved
     if not has_same_size:

@@ -10,7 +10,7 @@ from shardckpt.checkpoint.opened import OpenCheckpoint
 from shardckpt.errors import UsageError
 from shardckpt.format.boxes import whole
 from shardckpt.format.trees import ABSENT, leaves_through_records, map_leaves, tensors_in, without
-from shardckpt.format.values import Path, Tagged
+from shardckpt.format.values import Path, Tagged, Tree
 from shardckpt.host.tensors import Request, allocate, float_name
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.loading.match.reviving import Reviver
@@ -62,13 +62,7 @@ def materialize(
 ) -> Any:
     named = list(tensors_in(tree))
     stored = {id(tensor): tensor for _, tensor in named if not (skip_damaged and reasons_lost(tensor, []))}
-    # Those inside a sparse tensor or an array are its parts, and stay as they are.
-    is_placed = placing.dtype or placing.device.type != "cpu"
-    places = {id(leaf): path for path, leaf in leaves_through_records(tree)} if is_placed else {}
-    requests = {}
-    for key, tensor in stored.items():
-        out = placing.new_tensor(tensor, places[key]) if key in places else allocate(tensor.dtype, tensor.shape)
-        requests[key] = Request(tensor, whole(tensor.shape), out)
+    requests = _requests_for(stored, tree, placing)
     scatter = Scatter(checkpoint, list(requests.values()))
     CastGuard(tree).watch(scatter, requests.values())
     damage: list[Damage] = []
@@ -84,6 +78,18 @@ def materialize(
     tree = revived(tree, ABSENT, (), reviver)
     attach_module_versions(tree, checkpoint.roles)
     return tree
+
+
+def _requests_for(stored: dict[int, StoredTensor], tree: Tree, placing: Placing) -> dict[int, Request]:
+    """By the id of each stored tensor, a read of all of it into a new one."""
+    is_placed = placing.dtype or placing.device.type != "cpu"
+    # This leaves out those inside a sparse tensor or an array, which are its parts and stay as they are.
+    paths = {id(leaf): path for path, leaf in leaves_through_records(tree)} if is_placed else {}
+    requests = {}
+    for key, tensor in stored.items():
+        out = placing.new_tensor(tensor, paths[key]) if key in paths else allocate(tensor.dtype, tensor.shape)
+        requests[key] = Request(tensor, whole(tensor.shape), out)
+    return requests
 
 
 def _on_device(device: torch.device, leaf: Any, path: Path) -> Any:

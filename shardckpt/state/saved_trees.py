@@ -33,6 +33,11 @@ def is_optimizer_state(saved: Any) -> bool:
     return all(isinstance(state.get(key, {}), dict | Withheld) for keys in names for key in keys)
 
 
+def is_by_position(optimizer: dict[str, Any]) -> bool:
+    """Whether a saved optimizer numbers its parameters, as torch's state_dict() does, and does not name them."""
+    return all(type(key) is int for group in optimizer["param_groups"] for key in group["params"])
+
+
 def unowned_state(saved: dict[str, Any]) -> dict[Any, Any]:
     """The entries of an optimizer's state that belong to no parameter."""
     owners = {key for group in saved["param_groups"] for key in group["params"]}

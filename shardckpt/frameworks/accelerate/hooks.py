@@ -15,8 +15,8 @@ from shardckpt.format.beside import stays_inside
 from shardckpt.format.trees import ABSENT, lookup, replaced
 from shardckpt.format.values import Path, Tree
 from shardckpt.host.tensors import CPU
-from shardckpt.loading.leader import TOUCHED
 from shardckpt.loading.match.walk import Planned
+from shardckpt.loading.mismatches import TOUCHED
 from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.loading.plan.undo import Risk
 from shardckpt.shards.reading.stored import StoredTensor

@@ -179,6 +179,14 @@ def _updated(old: Any, new: Any) -> Any:
         return new
     if isinstance(old, tuple):
         return old if len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True)) else new
+    if not (_take_contents(old, new) or _is_mutable_record(old)):
+        return new
+    is_only_contents = objects.is_container(old) or isinstance(old, set | np.ndarray)
+    return old if is_only_contents else with_attributes(old, objects.attributes(new))
+
+
+def _take_contents(old: Any, new: Any) -> bool:
+    """Gives a container or an array the contents of a new one of its type. False where it cannot hold them."""
     if isinstance(old, set):
         old.clear()
         old.update(new)
@@ -186,10 +194,9 @@ def _updated(old: Any, new: Any) -> Any:
         with_items(old, new)
     elif type(old) is np.ndarray and (old.shape, old.dtype) == (new.shape, new.dtype) and old.flags.writeable:
         old[...] = new
-    elif not _is_mutable_record(old):
-        return new
-    is_only_contents = objects.is_container(old) or isinstance(old, set | np.ndarray)
-    return old if is_only_contents else with_attributes(old, objects.attributes(new))
+    else:
+        return False
+    return True
 
 
 def _is_mutable_record(value: Any) -> bool:

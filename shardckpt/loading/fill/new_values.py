@@ -23,7 +23,7 @@ from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state import pytorch
 from shardckpt.state.framework import Engine
 from shardckpt.state.generators import Stateful, as_stateful, present_state
-from shardckpt.state.saved_trees import is_optimizer_state
+from shardckpt.state.saved_trees import is_by_position, is_optimizer_state
 from shardckpt.state.tensors import marks, subclasses
 from shardckpt.state.values.leaves import flattened, is_object, is_saved_subclass, torch_name, type_name
 from shardckpt.text import shown
@@ -52,7 +52,7 @@ class NewValues(Destination):
         if is_saved_subclass(saved):
             return self._subclass(live, saved, path)
         if self._present and is_optimizer_state(saved):
-            own = self.plan.without_others(saved, path) if _is_by_position(saved) else saved
+            own = self.plan.without_others(saved, path) if is_by_position(saved) else saved
             return descend(live, self._present.adapt(live, own, path), path, self)
         return None
 
@@ -128,7 +128,8 @@ class NewValues(Destination):
         plan, kinds = self.plan, self.plan.kinds
         needs_parts = not kinds.is_dense(template) and hasattr(template, "__tensor_flatten__")
         if needs_parts or is_saved_by_parts(template, saved):
-            plan.tensors.fill(new := subclasses.copy_of(template.detach()), saved, path)
+            new = subclasses.copy_of(template.detach())
+            plan.tensors.fill(new, saved, path)
             return new
         new = torch.empty_like(template, device=usual_device(template, kinds) if template.is_meta else None)
         plan.reads.note_new(kinds.local(new))
@@ -211,12 +212,8 @@ def _is_of_the_type(saved: Tree, live: Any) -> bool:
     return is_object(saved) and lookup(saved.value, ("type_name",)) == type_name(live)
 
 
-def _is_by_position(optimizer: Tree) -> bool:
-    return all(type(key) is int for group in optimizer["param_groups"] for key in group["params"])
-
-
 def holds_state_by_position(saved: Tree) -> bool:
     """Whether an optimizer's state in it means something only to the ranks that saved it."""
     if is_optimizer_state(saved):
-        return _is_by_position(saved)
+        return is_by_position(saved)
     return any(holds_state_by_position(item) for _, item in branches(saved))

@@ -12,10 +12,10 @@ from shardckpt.errors import UnsupportedError, UsageError
 from shardckpt.format.trees import ABSENT, branches, is_branch, is_plain, is_sequence, lookup
 from shardckpt.format.values import SCALARS, Path, Tree
 from shardckpt.loading.fill.data import PlainData, with_changes
-from shardckpt.loading.fill.modules import plan_module
+from shardckpt.loading.fill.modules.entries import plan_module
 from shardckpt.loading.fill.new_values import NewValues, holds_state_by_position, state_for
 from shardckpt.loading.fill.optimizers.choice import plan_masters, plan_optimizer_of_any_kind
-from shardckpt.loading.fill.optimizers.pairing import in_group_order
+from shardckpt.loading.fill.optimizers.schedulers import in_group_order
 from shardckpt.loading.fill.scales import check_scales
 from shardckpt.loading.fill.state_dicts import check_state_dict
 from shardckpt.loading.hooks import hooks_of
@@ -55,8 +55,11 @@ def plan_load(plan: LoadPlan, is_one_of_several: bool) -> None:
 
 def _find_other_skips(plan: LoadPlan, node: Any, path: Path, entries: Callable[[Any, Path], Entries | None]) -> None:
     """A name in skip= may be of something that only one side has, or that lies in something else that is skipped."""
-    for key, item in (entries(node, path) or {}).items() if plan.findings.unused_skips else ():
-        plan.findings.is_skipped(at := (*path, key))
+    if not plan.findings.unused_skips:
+        return
+    for key, item in (entries(node, path) or {}).items():
+        at = (*path, key)
+        plan.findings.is_skipped(at)  # which strikes the name off the unused ones
         if plan.findings.skips_inside(at):
             _find_other_skips(plan, item, at, entries)
 
@@ -81,14 +84,15 @@ def _plan_entries(plan: LoadPlan, saved: Tree, changes: Changes) -> None:
 
 
 def _as_the_target_names_it(plan: LoadPlan, saved: dict[Any, Tree]) -> Tree:
-    target, pairs, origins = plan.target, dict(plan.options.rename), {}
-    if (
-        isinstance(target.given, torch.nn.Module)
-        and not isinstance(saved.get(MODEL), dict)
-        and MODEL not in pairs.values()
-    ):
+    target = plan.target
+    pairs = dict(plan.options.rename)
+    origins: dict[Path, Path] = {}
+    has_a_model = isinstance(saved.get(MODEL), dict) or MODEL in pairs.values()
+    if isinstance(target.given, torch.nn.Module) and not has_a_model:
+        # A converted file has its weights under another customary key, or at its root.
         at = origins[(MODEL,)] = weights_path(saved)
-        saved, prefix = {MODEL: lookup(saved, at)}, dotted((*at, ""))
+        saved = {MODEL: lookup(saved, at)}
+        prefix = dotted((*at, ""))
         pairs = {f"{MODEL}.{old.removeprefix(f'{MODEL}.').removeprefix(prefix)}": new for old, new in pairs.items()}
     plan.renaming = renaming = Renaming(weights_of_engines(saved, target.bundle_places) | pairs)
     renaming.origins.update(origins)

@@ -73,16 +73,21 @@ class Reviver:
         """For each object that a sequence has gained, a live one of its type to rebuild it from."""
         if not isinstance(live, list | deque) or not live or len(saved) <= len(live):
             return {}
-        names = {at: _type_of(item) for at, item in saved.items() if _type_of(item)}
+        names = {at: name for at, item in saved.items() if (name := _type_of(item))}
+        examples = self._examples_in(live, names)
+        shared = {name for name, example in examples.items() if not self._is_loaded_in_place(example)}
+        return {
+            at: examples[name] if name in shared else copy.deepcopy(examples[name])
+            for at, name in names.items()
+            if at >= len(live) and name in examples
+        }
+
+    def _examples_in(self, live: list[Any] | deque[Any], names: dict[int, str]) -> dict[str, Any]:
+        """By the name of a saved type: a live item of that type, or else one in the place of a saved one."""
         by_type = {name: live[at] for at, name in names.items() if at < len(live)}
         by_type.update((type_name(item), item) for item in live)
-        usable = {name for name in by_type.keys() & names.values() if objects.described(by_type[name], self.frameworks)}
-        shared = {name for name in usable if not self._is_loaded_in_place(by_type[name])}
-        return {
-            at: by_type[name] if name in shared else copy.deepcopy(by_type[name])
-            for at, name in names.items()
-            if at >= len(live) and name in usable
-        }
+        wanted = by_type.keys() & names.values()
+        return {name: by_type[name] for name in wanted if objects.described(by_type[name], self.frameworks)}
 
     def _is_loaded_in_place(self, live: Any) -> bool:
         """Whether it holds something that rebuilding changes, and that two objects therefore cannot share."""
@@ -150,17 +155,12 @@ class Reviver:
             return lambda: with_attributes(SimpleNamespace(), state)
 
         kind = objects.imported_class(name) if self._refused and saved.args is not None else None
-        if isinstance(state, dict) and state.keys() == {"_fields"}:
-            if kind and issubclass(kind, tuple) and getattr(kind, "_fields", None) == state["_fields"]:
-                return lambda: tuple.__new__(kind, saved.args)
+        if kind and (recipe := _as_imported_named_tuple(kind, saved)):
+            return recipe
+        if _names_its_fields(state):
             return lambda: _named_tuple(name.rpartition(".")[2], state["_fields"], saved.args)
-        if kind and issubclass(kind, tuple) and not state and len(getattr(kind, "_fields", ())) == len(saved.args) > 0:
-            return lambda: tuple.__new__(kind, saved.args)  # a pickle has no names for the fields
-        if kind and issubclass(kind, enum.Enum):
-            return _constant(_member(kind, saved))
-        if kind and objects.is_only_attributes(kind) and not (saved.args or saved.items) and _are_attributes(state):
-            defaults = _defaults_of_new_fields(kind, state)
-            return lambda: with_attributes(object.__new__(kind), {**{key: new() for key, new in defaults}, **state})
+        if kind and (recipe := _as_imported_class(kind, saved)):
+            return recipe
 
         raise _Unfit(
             f"{shown([name])} in the checkpoint, which is no plain class that the program has imported. Put an object "
@@ -168,13 +168,12 @@ class Reviver:
         )
 
     def _as_the_type_of(self, live: Any, saved: ForeignObject) -> Recipe | None:
-        kind: Any = type(live)
         name, state = saved.type_name, saved.state or {}
         if saved.args is None:  # a class or a function
             is_the_same = name == f"{getattr(live, '__module__', '')}.{getattr(live, '__qualname__', '')}"
             return _constant(live) if is_the_same else None
         if isinstance(live, enum.Enum):
-            return _constant(_member(kind, saved))
+            return _constant(_member(type(live), saved))
         if objects.is_named_tuple(live):
             fields = state["_fields"] if state else live._fields
             return _with_fields(live, dict(zip(fields, saved.args, strict=True)))
@@ -183,14 +182,17 @@ class Reviver:
         if config := self.frameworks.config(live):
             (contents,) = saved.args
             return partial(config.rebuilt, live, contents)
-        if not _are_attributes(state):
-            return None
+        return self._with_saved_attributes(live, saved, state) if _are_attributes(state) else None
+
+    def _with_saved_attributes(self, live: Any, saved: ForeignObject, state: dict[str, Any]) -> Recipe | None:
+        """For an object that is its attributes, beside the scalar, the dict or the list that it may derive from."""
+        kind: Any = type(live)
         if (plain := objects.plain_scalar(live)) is not None:
             (value,) = saved.args
             return lambda: with_attributes(type(plain).__new__(kind, value), state)
 
         is_described = objects.described(live, self.frameworks) is not None
-        if saved.args != () or (name != type_name(live) and not is_described):
+        if saved.args != () or (saved.type_name != type_name(live) and not is_described):
             return None  # only its own code could rebuild it
         if isinstance(live, dict | list):
             items = dict if isinstance(live, dict) else list
@@ -211,6 +213,33 @@ class Reviver:
         if _are_attributes(saved) and (isinstance(live, SimpleNamespace) or dataclasses.is_dataclass(live)):
             return lambda: with_attributes(copy.copy(live), saved)
         return None
+
+
+def _names_its_fields(state: Any) -> bool:
+    """Whether it is the state of a saved named tuple."""
+    return isinstance(state, dict) and state.keys() == {"_fields"}
+
+
+def _as_imported_named_tuple(kind: type, saved: ForeignObject) -> Recipe | None:
+    """None unless the class is a named tuple that still has the saved fields."""
+    if not issubclass(kind, tuple):
+        return None
+    if _names_its_fields(saved.state):
+        fits = getattr(kind, "_fields", None) == saved.state["_fields"]
+    else:  # a pickle has no names for the fields
+        fits = not saved.state and len(getattr(kind, "_fields", ())) == len(saved.args) > 0
+    return (lambda: tuple.__new__(kind, saved.args)) if fits else None
+
+
+def _as_imported_class(kind: type, saved: ForeignObject) -> Recipe | None:
+    """For an enum, or a class whose objects are only their attributes. No constructor of such a class is run."""
+    if issubclass(kind, enum.Enum):
+        return _constant(_member(kind, saved))
+    state = saved.state or {}
+    if not objects.is_only_attributes(kind) or saved.args or saved.items or not _are_attributes(state):
+        return None
+    defaults = _defaults_of_new_fields(kind, state)
+    return lambda: with_attributes(object.__new__(kind), {**{key: new() for key, new in defaults}, **state})
 
 
 def _defaults_of_new_fields(kind: type, state: dict[str, Any]) -> list[tuple[str, Recipe]]:
@@ -280,7 +309,10 @@ def _type_of(saved: Tree) -> str | None:
 
 
 def _named_tuple(name: str, fields: Any, values: Any) -> Any:
-    """Of a new type. Pickle could not find that by its name, so it is told to make another."""
+    """Of a new type. Pickle could not find that by its name, so it is told to make another.
+
+    A program's own pickles therefore name this function, which has to stay where it is.
+    """
     kind: Any = namedtuple(name if name.isidentifier() else "Fields", fields, rename=True)  # type: ignore[misc]
     recipe = {"__slots__": (), "__reduce__": lambda self: (_named_tuple, (name, fields, tuple(self)))}
     return type(kind.__name__, (kind,), recipe)(*values)

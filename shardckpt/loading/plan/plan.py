@@ -31,7 +31,7 @@ class LoadPlan:
         self.tensors = LiveTensors(target, view, self.findings, self.reads, self.steps)
         self.renaming = Renaming({})
         self.reviver = Reviver(target.frameworks, self.findings.unfit.append, self.findings.problems.append)
-        self.group_order: dict[int, tuple[list[int], int]] = {}  # see pairing.group_key
+        self.group_order: dict[int, tuple[list[int], int]] = {}  # see fill.optimizers.schedulers
 
     def discard(self) -> None:
         """Frees its tensors now. Its steps refer back to it, and training stacks turn the garbage collector off."""

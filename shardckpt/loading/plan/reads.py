@@ -61,7 +61,8 @@ class Reads:
         """Where the shapes differ, it reads the overlap. The rest keeps its values or, with `clear`, becomes zero."""
         if saved.shape == held.shape:
             self.requests += map(Request, repeat(saved), held.form.boxes, held.data)
-            self._frozen.update([saved] if held.form.pace is Pace.FROZEN else ())
+            if held.form.pace is Pace.FROZEN:
+                self._frozen.add(saved)
             self._view.note_read(saved, held.form.boxes)
             return
         self._view.note_read(saved, held.form.boxes if held.form.is_split else [whole(saved.shape)])
@@ -106,7 +107,8 @@ class Reads:
         if check_first:
             self._first = scatter = self._first_pass(early, self._second)
         frozen = [each for each in late if each.tensor in self._frozen and not self._is_new(each.out)]
-        self._second.mending = scatter.mending = self._mending = Mending(Scatter(checkpoint, frozen).wanted)
+        self._mending = Mending(Scatter(checkpoint, frozen).wanted)
+        self._second.mending = scatter.mending = self._mending
         CastGuard(self._view.tree, report).watch(scatter, casts)
         checkpoint.require(shard.name for shard in scatter.wanted)
 

@@ -48,7 +48,8 @@ class Renaming:
         """`above` is the node's dotted path. A subtree comes into `moved` before anything from inside it."""
         items = []
         for key, child in branches(node):
-            at, name = (*path, key), f"{above}.{key}" if path else str(key)
+            at = (*path, key)
+            name = f"{above}.{key}" if path else str(key)
             inner: list[_Moved] = []
             if is_branch(child) and self._old.reach_into(name):
                 child = self._without_moved(child, at, name, inner)
@@ -79,9 +80,17 @@ class Renaming:
                 key = keys.get(name, name)
                 if saved.get(key, ABSENT) is not ABSENT:
                     self.displaced.append(dotted((*path, key)))
-                saved[key], self.origins[(*path, key)] = child, origin
+                saved[key] = child
+                self.origins[(*path, key)] = origin
         for key, inner in below.items():
             saved[key] = self._with_moved(saved.get(key, {}), ours[key], (*path, key), inner, entries)
-        if is_sequence(live):
-            return [saved.get(at, ABSENT) for at in range(max(at for at in (0, *saved) if type(at) is int) + 1)]
-        return with_branches(node, list(saved.items())) if is_branch(node) and not is_sequence(node) else saved
+        return _branch_of(saved, node, live)
+
+
+def _branch_of(items: dict[Any, Tree], saved: Tree, live: Any) -> Tree:
+    """A list where the target has a sequence, and otherwise of the saved branch's type if that has keys."""
+    if is_sequence(live):
+        last = max(at for at in (0, *items) if type(at) is int)
+        return [items.get(at, ABSENT) for at in range(last + 1)]
+    has_keys = is_branch(saved) and not is_sequence(saved)
+    return with_branches(saved, list(items.items())) if has_keys else items

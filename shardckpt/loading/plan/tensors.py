@@ -98,7 +98,8 @@ class LiveTensors:
             return self.fill(self._stand_in(tensor, path), saved, path)
         if not self._kinds.is_dense(tensor) or is_saved_by_parts(tensor, saved):
             return self._fill_subclass(tensor, saved, path)
-        may_resize, was_meta, tensor = self.may_resize(tensor), tensor.is_meta, self.real(tensor)
+        may_resize, was_meta = self.may_resize(tensor), tensor.is_meta
+        tensor = self.real(tensor)
         held = self._kinds.hold(tensor, path)
         if not self.fits(saved, held.shape, path, may_resize):
             return
@@ -107,11 +108,7 @@ class LiveTensors:
         if was_meta:
             self._findings.problems += unset_growth(saved, held.shape, path)
         if saved.dtype != held.dtype:
-            saved = self.master_of(saved)
-            if torch_dtype(saved.dtype).is_complex and not tensor.is_complex():
-                self._findings.problems.append(
-                    f"{shown(path)}: {saved.dtype} in the checkpoint, and {held.dtype} in the target"
-                )
+            saved = self._to_cast_from(saved, held.dtype, path)
         if any(map(overlaps_itself, held.data)):
             self._findings.problems.append(
                 f"{shown(path)}: the target is an expanded view, which cannot be written; clone it"
@@ -120,7 +117,21 @@ class LiveTensors:
         if identity not in self._sources:
             self._sources[identity] = saved
             self.read_into(held, saved, path, may_resize)
-        elif self._sources[identity] is not saved and not _equal(self._sources[identity], saved, held):
+        else:
+            self._check_tie(self._sources[identity], saved, held, path)
+
+    def _to_cast_from(self, saved: StoredTensor, dtype: str, path: Path) -> StoredTensor:
+        """Its master where it has one, which has more bits. No cast may drop an imaginary part."""
+        source = self.master_of(saved)
+        if torch_dtype(source.dtype).is_complex and not torch_dtype(dtype).is_complex:
+            self._findings.problems.append(
+                f"{shown(path)}: {source.dtype} in the checkpoint, and {dtype} in the target"
+            )
+        return source
+
+    def _check_tie(self, planned: StoredTensor, saved: StoredTensor, held: Held, path: Path) -> None:
+        """For memory that already gets `planned`, under another name."""
+        if planned is not saved and not _equal(planned, saved, held):
             self._findings.problems.append(
                 f"{shown(path)}: tied to another tensor in the target, but saved with other values"
             )
@@ -170,12 +181,8 @@ class LiveTensors:
             return is_same_part(tensor, kind, saved)
         context = flattened(tensor, self._kinds)[1]
         left_alone: list[str] = []
-        found = revived(
-            lookup(fields, ("context",)),
-            context,
-            (),
-            Reviver(self._target.frameworks, left_alone.append, left_alone.append),
-        )
+        reviver = Reviver(self._target.frameworks, left_alone.append, left_alone.append)
+        found = revived(lookup(fields, ("context",)), context, (), reviver)
         return found == context and not left_alone
 
     def fits_by_parts(self, tensor: torch.Tensor, saved: Tree, path: Path) -> bool:

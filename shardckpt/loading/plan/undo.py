@@ -66,8 +66,10 @@ class Undo:
         for tensor in overwritten:
             self._note_values(tensor)
         for path, view in self._target.modules.items():
-            self._note_module(view.given, with_values := path in self._exposure.modules)
-            self._note(list(view.tensors.values()) if with_values else None)  # which may be stand-ins
+            is_exposed = path in self._exposure.modules
+            self._note_module(view.given, with_values=is_exposed)
+            if is_exposed:
+                self._note(list(view.tensors.values()))  # which may be stand-ins
         for owner, stateful, state in self._exposure.objects:
             self._note_object(owner, stateful, state)
         for optimizer in self._target.optimizers.values():
@@ -98,7 +100,8 @@ class Undo:
         if isinstance(node, torch.Tensor):
             self._note_tensor(node, with_values=True)
         elif isinstance(node, np.ndarray):
-            self._steps += [partial(np.copyto, node, node.copy())] if node.flags.writeable else []
+            if node.flags.writeable:
+                self._steps.append(partial(np.copyto, node, node.copy()))
         elif isinstance(node, torch.optim.Optimizer):
             self._note(vars(node))
         else:
@@ -144,7 +147,8 @@ class Undo:
         elif is_opaque(tensor):
             self._note(tensors_inside(tensor))
         elif with_values:
-            self._steps.append(partial(_rebind, tensor, data := tensor.data, type(tensor)))
+            data = tensor.data
+            self._steps.append(partial(_rebind, tensor, data, type(tensor)))
             self._note_values(data.as_subclass(torch.Tensor))
 
     def _note_values(self, tensor: torch.Tensor) -> None:
@@ -161,7 +165,8 @@ class Undo:
             return False
         offset = 0
         for tensor, size in zip(self._memory.values(), sizes, strict=True):
-            copy_bits(copy := tensor_in(room, offset, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)), tensor)
+            copy = tensor_in(room, offset, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))
+            copy_bits(copy, tensor)
             self._steps.append(partial(copy_bits, tensor, copy))
             offset += size
         return True
@@ -185,8 +190,10 @@ def _restorer_of(container: Any) -> Callable[[], None]:
         if isinstance(container, dict):
             for key, item in contents:
                 container[key] = item
+        elif isinstance(container, set):
+            container.update(contents)
         else:
-            container.update(contents) if isinstance(container, set) else container.extend(contents)
+            container.extend(contents)
 
     return restore
 

@@ -20,6 +20,8 @@ from shardckpt.state.optimizers.flat_state import MASTER
 from shardckpt.state.optimizers.masters import Master, Stretch
 from shardckpt.text import shown, some_of
 
+_States = dict[int, dict[str, Any]]  # the saved fields of each parameter, by its id
+
 
 def plan_masters(plan: LoadPlan, optimizer: FlatOptimizer) -> None:
     """Every loaded weight sets its master, or the next step would undo the load. Call it after the modules."""
@@ -55,7 +57,7 @@ def plan_flat_optimizer(plan: LoadPlan, optimizer: FlatOptimizer, saved: dict[st
     plan.tensors.overwritten.add(path)
 
 
-def _read_scalars(optimizer: FlatOptimizer, states: dict[int, dict[str, Any]]) -> None:
+def _read_scalars(optimizer: FlatOptimizer, states: _States) -> None:
     """Now, because parameters that share a master must be seen to agree on them before anything changes."""
     requests = []
     for master in optimizer.masters:
@@ -71,12 +73,7 @@ def _read_scalars(optimizer: FlatOptimizer, states: dict[int, dict[str, Any]]) -
 
 
 def _plan_state(
-    plan: LoadPlan,
-    master: Master,
-    group: dict[str, Any],
-    states: dict[int, dict[str, Any]],
-    pairing: Pairing,
-    path: Path,
+    plan: LoadPlan, master: Master, group: dict[str, Any], states: _States, pairing: Pairing, path: Path
 ) -> None:
     saved = [states[id(stretch.parameter)] for stretch in master.stretches]
     state: dict[str, Any] = {}
@@ -84,32 +81,48 @@ def _plan_state(
         values = [fields[name] for fields in saved if name in fields]
         if values and not isinstance(values[0], StoredTensor):
             state[name] = max(values, key=float) if name == "step" else values[0]
-            odd = [
-                _key_of(pairing, stretch)
-                for stretch, fields in zip(master.stretches, saved, strict=True)
-                if fields.get(name) != state[name] and id(stretch.parameter) not in pairing.skipped
-            ]
-            if odd:
-                plan.findings.unfit.append(
-                    f"{shown(path)}: ZeRO keeps one {name!r} for a whole group, and that of {some_of(odd, 3)} differs"
-                )
-            continue
-        state[name] = flat = master.room_for(name)
-        for stretch in master.layout_of(name).stretches:
-            held, fields = stretch.held_in(flat, master.sharded), states[id(stretch.parameter)]
-            if name in fields:
-                at = (*path, "state", _key_of(pairing, stretch), name)
-                plan.tensors.read_into(held, fields[name], at, plan.tensors.may_resize(stretch.parameter), clear=True)
-            else:
-                plan.reads.to_clear += held.data
+            _check_agreement(plan, master, name, state[name], states, pairing, path)
+        else:
+            state[name] = _plan_flat_tensor(plan, master, name, states, pairing, path)
 
     def install() -> None:
         if "step" in state:
-            step, current = step_for(master.stepped_by, group, master.tensor, state["step"]), master.state().get("step")
+            step = step_for(master.stepped_by, group, master.tensor, state["step"])
+            current = master.state().get("step")
             state["step"] = in_place_of(current, step.clone()) if isinstance(step, torch.Tensor) else step
         master.set_state(state)
 
     plan.steps.append(install)
+
+
+def _check_agreement(
+    plan: LoadPlan, master: Master, name: str, value: Any, states: _States, pairing: Pairing, path: Path
+) -> None:
+    odd = [
+        _key_of(pairing, stretch)
+        for stretch in master.stretches
+        if states[id(stretch.parameter)].get(name) != value and id(stretch.parameter) not in pairing.skipped
+    ]
+    if odd:
+        plan.findings.unfit.append(
+            f"{shown(path)}: ZeRO keeps one {name!r} for a whole group, and that of {some_of(odd, 3)} differs"
+        )
+
+
+def _plan_flat_tensor(
+    plan: LoadPlan, master: Master, name: str, states: _States, pairing: Pairing, path: Path
+) -> torch.Tensor:
+    """Each parameter's field of that name is read into its stretch. A parameter that has none gets zeros."""
+    flat = master.room_for(name)
+    for stretch in master.layout_of(name).stretches:
+        held = stretch.held_in(flat, master.sharded)
+        fields = states[id(stretch.parameter)]
+        if name in fields:
+            at = (*path, "state", _key_of(pairing, stretch), name)
+            plan.tensors.read_into(held, fields[name], at, plan.tensors.may_resize(stretch.parameter), clear=True)
+        else:
+            plan.reads.to_clear += held.data
+    return flat
 
 
 def _key_of(pairing: Pairing, stretch: Stretch) -> str | int:

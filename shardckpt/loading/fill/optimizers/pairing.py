@@ -11,6 +11,7 @@ from shardckpt.format.boxes import Shape
 from shardckpt.format.trees import leaves_through_records, lookup, map_leaves
 from shardckpt.format.values import Path, TensorLeaf, Tree
 from shardckpt.loading.fill.new_values import new_value
+from shardckpt.loading.fill.optimizers.schedulers import note_group_order
 from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.shards.lazy import read_box
 from shardckpt.state import pytorch
@@ -18,71 +19,69 @@ from shardckpt.state.optimizers.flat_state import MASTER
 from shardckpt.state.optimizers.kinds import Key
 from shardckpt.state.optimizers.places import PLACES
 from shardckpt.state.optimizers.usual import UNNAMED
-from shardckpt.state.saved_trees import names_by_path
+from shardckpt.state.saved_trees import is_by_position, names_by_path
 from shardckpt.text import dotted, shown, some_of
 
 # These say how a step is computed on this machine, not what it computes.
 KEPT_FROM_TARGET = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
-def group_key(groups: list[dict[str, Any]]) -> int:
-    """Tells an optimizer by its first parameter, which every wrapper shows and no load replaces."""
-    return id(next((parameter for group in groups for parameter in group.get("params", ())), None))
-
-
 class Pairing:
     """Which saved entry each live parameter has, and which saved group each live group."""
 
-    def __init__(
-        self,
-        plan: LoadPlan,
-        groups: list[list[Any]],
-        saved: dict[str, Any],
-        path: Path,
-    ) -> None:
+    def __init__(self, plan: LoadPlan, groups: list[list[Any]], saved: dict[str, Any], path: Path) -> None:
         self._plan, self._saved, self._path = plan, saved, path
         role = plan.role_at(path)
         self.details = role.details if role else {}
         self.key_of: dict[int, Key] = {}
         self.skipped: set[int] = set()
         self.group_numbers: list[int | None] = []
+        self._is_by_position = is_by_position(saved)
+
         by_number = {number: group["params"] for number, group in enumerate(saved["param_groups"])}
-        positional = all(type(key) is int for keys in by_number.values() for key in keys)
         of_others = plan.keys_of_others((*path, "param_groups"))
-        # The same position is another parameter on another pipeline stage.
-        by_number = {number: keys for number, keys in by_number.items() if not (positional and number in of_others)}
-        self._own_keys = {key for number, keys in by_number.items() if number not in of_others for key in keys}
+        own = {number: keys for number, keys in by_number.items() if number not in of_others}
+        if self._is_by_position:  # the same position is another parameter on another pipeline stage
+            by_number = own
+        self._own_keys = {key for keys in own.values() for key in keys}
         self._group_of = {key: number for number, keys in reversed(by_number.items()) for key in keys}
-        number_of = {tuple(keys): number for number, keys in reversed(by_number.items())}
-        saved_groups = list(by_number.values())
-        is_congruent = list(map(len, groups)) == list(map(len, saved_groups))
-        if positional and not is_congruent:
+
+        sizes, saved_sizes = list(map(len, groups)), list(map(len, by_number.values()))
+        if self._is_by_position and sizes != saved_sizes:
             plan.findings.problems.append(
-                f"{shown(path)}: saved by position in groups of {list(map(len, saved_groups))} parameters, "
-                f"and the target's groups have {list(map(len, groups))}"
+                f"{shown(path)}: saved by position in groups of {saved_sizes} parameters, "
+                f"and the target's groups have {sizes}"
             )
             return
-        live_keys = plan.target.parameter_keys(groups)
+        self._pair_groups(groups, by_number, is_congruent=sizes == saved_sizes)
+        plan.findings.matched |= bool(self.key_of.keys() - self.skipped)
+        self._note_unclaimed()
+
+    def _pair_groups(self, groups: list[list[Any]], by_number: dict[int, list[Key]], is_congruent: bool) -> None:
+        """A live group gets the saved one with the same parameters, or else one of those that they come from."""
+        number_of = {tuple(keys): number for number, keys in reversed(by_number.items())}
+        saved_groups = list(by_number.values())
+        live_keys = self._plan.target.parameter_keys(groups)
         for number, parameters in enumerate(groups):
             for at, parameter in enumerate(parameters):
                 by_position = saved_groups[number][at] if is_congruent else None
-                self._pair(parameter, live_keys[number][at], by_position, positional)
-            keys = [self.key_of.get(id(parameter)) for parameter in parameters]
-            if tuple(keys) in number_of:
-                self.group_numbers.append(number_of[tuple(keys)])
+                self._pair(parameter, live_keys[number][at], by_position)
+            keys: tuple[Any, ...] = tuple(map(self.key_of.get, map(id, parameters)))
+            if keys in number_of:
+                self.group_numbers.append(number_of[keys])
             else:
                 numbers = sorted({self._group_of[key] for key in keys if key is not None})
                 self.group_numbers.append(self._one_of(numbers, live_keys[number]))
-        plan.findings.matched |= bool(self.key_of.keys() - self.skipped)
-        claimed = set(self.key_of.values())
-        unclaimed = (key for key in saved["state"] if key in self._group_of and key not in claimed)
-        plan.findings.note_unexpected(
-            (*path, "state"), [key for key in unclaimed if not plan.findings.is_skipped((key,))]
-        )
 
-    def _pair(self, parameter: Any, own: Key, by_position: Key | None, positional: bool) -> None:
+    def _note_unclaimed(self) -> None:
+        findings = self._plan.findings
+        claimed = set(self.key_of.values())
+        unclaimed = (key for key in self._saved["state"] if key in self._group_of and key not in claimed)
+        findings.note_unexpected((*self._path, "state"), [key for key in unclaimed if not findings.is_skipped((key,))])
+
+    def _pair(self, parameter: Any, own: Key, by_position: Key | None) -> None:
         plan = self._plan
-        key = by_position if positional else self._by_name(parameter, own)
+        key = by_position if self._is_by_position else self._by_name(parameter, own)
         if key is None and id(parameter) in plan.tensors.adapted:  # its module has renamed it, as only that knows how
             key = by_position
         if key is not None:
@@ -104,9 +103,8 @@ class Pairing:
     def _by_name(self, parameter: Any, own: Key) -> Key | None:
         if own in self._group_of and not self._plan.renaming.pairs:
             return own
-        return next(
-            (self._by_live_name[n] for n in self._names.get(id(parameter), [own]) if n in self._by_live_name), None
-        )
+        names = self._names.get(id(parameter), [own])
+        return next((self._by_live_name[name] for name in names if name in self._by_live_name), None)
 
     @cached_property
     def _names(self) -> dict[int, list[Key]]:
@@ -124,7 +122,13 @@ class Pairing:
 
     @cached_property
     def _by_live_name(self) -> dict[Key, Key]:
-        """Each saved key under every name that its parameter was saved under, renamed and free of wrappers."""
+        """Each saved key under every name that its parameter has in the checkpoint, after rename=."""
+        found, to_live = self._by_saved_name(), self._plan.renaming.to_live
+        moved: dict[Key, Key] = {to_live(n): key for n, key in found.items() if isinstance(n, str) and to_live(n) != n}
+        return {n: key for n, key in found.items() if not isinstance(n, str) or to_live(n) == n} | moved
+
+    def _by_saved_name(self) -> dict[Key, Key]:
+        """Each saved key under itself, under its name without wrappers, and under the names of its weight's ties."""
         key_of_leaf = {id(self._weights[key]): key for key in self._group_of if key in self._weights}
         found: dict[Key, Key] = {key: key for key in self._group_of}
         for key in self._group_of:
@@ -133,9 +137,7 @@ class Pairing:
         if self._group_of and not key_of_leaf:  # as from DCP, which names a parameter within its model
             found = names_by_path(self._plan.view.tree, self._group_of.keys()) | found
         found.update((name, key_of_leaf[id(leaf)]) for name, leaf in self._weights.items() if id(leaf) in key_of_leaf)
-        to_live = self._plan.renaming.to_live
-        moved: dict[Key, Key] = {to_live(n): key for n, key in found.items() if isinstance(n, str) and to_live(n) != n}
-        return {n: key for n, key in found.items() if not isinstance(n, str) or to_live(n) == n} | moved
+        return found
 
     def stepped(self, parameter: Any) -> tuple[str, Shape] | None:
         """The dtype and shape of the tensor that the saved state went with, where the checkpoint shows them."""
@@ -144,11 +146,9 @@ class Pairing:
         if isinstance(recorded, tuple) and len(recorded) == 2:
             return recorded
         master = lookup(self._saved["state"], (key, MASTER)) if self.details.get("masters") else None
-        weight = (
-            master
-            if isinstance(master, TensorLeaf)
-            else self._weights.get(key) or self._plan.tensors.source_of(parameter)
-        )
+        if isinstance(master, TensorLeaf):
+            return master.dtype, master.shape
+        weight = self._weights.get(key) or self._plan.tensors.source_of(parameter)
         return (weight.dtype, weight.shape) if weight else None
 
     def _one_of(self, numbers: list[int], names: list[Any]) -> int | None:
@@ -186,18 +186,13 @@ class Pairing:
         """Returns the step that sets the groups' hyperparameters."""
         plan, numbers = self._plan, self.group_numbers
         staged = [
-            (
-                group,
-                new_value(plan, self._settings(number), (*self._path, "param_groups", number), group),
-            )
+            (group, new_value(plan, self._settings(number), (*self._path, "param_groups", number), group))
             for group, number in zip(groups, numbers, strict=False)
             if number is not None
         ]
         if len(staged) == len(groups):
-            plan.group_order[group_key(groups)] = (
-                [n for n in numbers if n is not None],
-                len(self._saved["param_groups"]),
-            )
+            order = [number for number in numbers if number is not None]
+            note_group_order(plan, groups, order, len(self._saved["param_groups"]))
 
         def apply() -> None:
             written: set[int] = set()  # groups share a tensor that was given as the default
@@ -225,16 +220,3 @@ def in_place_of(old: Any, new: Any) -> Any:
 
 def _comparable(leaf: Any, _: Path) -> Any:
     return read_box(leaf).tolist() if isinstance(leaf, TensorLeaf) and type(leaf) is not Withheld else leaf
-
-
-def in_group_order(plan: LoadPlan, scheduler: Any, state: Any) -> Any:
-    """A scheduler's state, with its lists in the order that its optimizer's groups have now."""
-    groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", [])
-    order, count = plan.group_order.get(group_key(groups), ([], -1))
-    if isinstance(state, dict) and order:
-        for key in pytorch.SCHEDULER_KEYS_BY_GROUP:
-            if isinstance(state.get(key), list) and len(state[key]) == count:
-                state[key] = [state[key][number] for number in order]
-        for inner in state.get(pytorch.INNER_SCHEDULERS_KEY, ()):
-            in_group_order(plan, scheduler, inner)
-    return state

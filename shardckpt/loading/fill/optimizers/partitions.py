@@ -30,13 +30,9 @@ _RANK = re.compile(r"(rank|mp)[0-9]+of[0-9]+(-[de]p[0-9]+of[0-9]+)?")
 def plan_partition(plan: LoadPlan, optimizer: OptimizerKind, saved: dict[str, Any], path: Path) -> bool:
     """False where this rank's state was saved by parameter instead."""
     partitions = saved[PARTITIONS]
-    if not isinstance(partitions, dict) or not all(
-        isinstance(lookup(each, _GROUPS), list) for each in partitions.values()
-    ):
-        return False  # an entry of some optimizer's own
-    names = [name for engine in plan.target.engines for name in engine.partition_names()]
-    if plan.target.engines or isinstance(optimizer, FlatOptimizer):
-        names.insert(0, own_partition_name())
+    if not _are_partitions(partitions):
+        return False
+    names = _own_names(plan, optimizer)
     own = next((partitions[name] for name in names if name in partitions), None)
     # On another layout, some of what the other ranks kept for themselves may be this rank's.
     if own is None and saved["param_groups"] and _layouts(partitions) <= _layouts(names):
@@ -57,6 +53,19 @@ def plan_partition(plan: LoadPlan, optimizer: OptimizerKind, saved: dict[str, An
         state = new_value(plan, own, (*path, PARTITIONS))
         plan.steps.append(lambda: optimizer.optimizer.load_state_dict(state()))
     return True
+
+
+def _are_partitions(entry: Tree) -> bool:
+    """Some optimizer may have an entry of its own under that key."""
+    return isinstance(entry, dict) and all(isinstance(lookup(each, _GROUPS), list) for each in entry.values())
+
+
+def _own_names(plan: LoadPlan, optimizer: OptimizerKind) -> list[str]:
+    """Those that this rank's partition may have: from a save of ours, or else from a conversion."""
+    names = [name for engine in plan.target.engines for name in engine.partition_names()]
+    if plan.target.engines or isinstance(optimizer, FlatOptimizer):
+        names.insert(0, own_partition_name())
+    return names
 
 
 def _layouts(names: Iterable[object]) -> set[str]:

@@ -39,7 +39,7 @@ class ParameterState(NewValues):
         was_unsplit: bool = False,
     ) -> None:
         super().__init__(plan)
-        self._plan, self._pairing, self._parameter, self._made = plan, pairing, parameter, made
+        self._pairing, self._parameter, self._made = pairing, parameter, made
         self._kinds = plan.kinds
         self._wrapper = plan.kinds.wrapper(parameter)
         self._real = real = plan.tensors.real(parameter)
@@ -68,7 +68,7 @@ class ParameterState(NewValues):
         return lambda: value.to(self._device) if isinstance(value := new(), torch.Tensor) else value
 
     def in_object(self) -> Destination:
-        return _HelperParts(self._plan, self)
+        return _HelperParts(self.plan, self)
 
     def is_to_be_split(self, saved: Tree) -> bool:
         """What a split model's optimizer kept whole stays whole."""
@@ -79,7 +79,7 @@ class ParameterState(NewValues):
         return saved.sharded or (saved.shape == self._shape != () and self._was_unsplit)
 
     def _state_tensor(self, saved: StoredTensor, current: Any, path: Path) -> torch.Tensor:
-        plan, real = self._plan, self._real
+        plan, real = self.plan, self._real
         dtype, shape = self._dtype_for(saved, path), self._shape_for(saved, path)
         order = plan.reads.axis_orders.get(id(saved))
         if order and self._kinds.is_declared(real) and shape == self._shape:
@@ -101,7 +101,7 @@ class ParameterState(NewValues):
 
     def _stays_whole(self, saved: StoredTensor, path: Path) -> bool:
         """A rank's own tensor is no part of another, unless it is a plain model's state."""
-        is_own = self._plan.view.is_own(saved) and not (saved.sharded or self._was_unsplit)
+        is_own = self.plan.view.is_own(saved) and not (saved.sharded or self._was_unsplit)
         return self._kinds.is_split(self._real) and (is_own or UNSPLIT in self._pairing.places_of(path))
 
     def _new_tensor(
@@ -147,23 +147,22 @@ class ParameterState(NewValues):
 
     def _shape_for(self, saved: StoredTensor, path: Path) -> Shape:
         """On a resize, each axis that was as long as the parameter's follows it."""
-        stepped = self._pairing.stepped(self._parameter) if self._plan.tensors.may_resize(self._parameter) else None
+        stepped = self._pairing.stepped(self._parameter) if self.plan.tensors.may_resize(self._parameter) else None
         if not stepped or self._shape is None or len(stepped[1]) != len(self._shape):
             return saved.shape
         changes = list(zip(stepped[1], self._shape, strict=True))
         if len(saved.shape) == len(changes):
             return tuple(new if size == old else size for size, (old, new) in zip(saved.shape, changes, strict=True))
         if saved.shape and any(old != new for old, new in changes):
-            self._plan.findings.problems.append(_cannot_follow(path))
+            self.plan.findings.problems.append(_cannot_follow(path))
         return saved.shape
 
     def _state_subclass(self, saved: Tagged, current: Any, path: Path) -> Value:
-        plan, real = self._plan, self._real
-        if (
-            plan.tensors.may_resize(self._parameter)
-            and (self._pairing.stepped(self._parameter) or (0, 0))[1] != self._shape
-        ):
-            plan.findings.problems.append(_cannot_follow(path))
+        plan, real = self.plan, self._real
+        if plan.tensors.may_resize(self._parameter):
+            stepped = self._pairing.stepped(self._parameter)
+            if not stepped or stepped[1] != self._shape:
+                plan.findings.problems.append(_cannot_follow(path))
         if self._is_alike(current, saved):
             plan.tensors.fill(current, saved, path)
             return lambda: current
@@ -182,14 +181,15 @@ class ParameterState(NewValues):
                 "loading, or pass that class to torch.serialization.add_safe_globals"
             )
         tensors = {key: self._inner(part, (*path, key)) for key, part in children(inner)}
-        settings, local_part = new_value(plan, context, path), self._kinds.local(real)
+        settings = new_value(plan, context, path)
+        local_part = self._kinds.local(real)
         size, stride = local_part.shape, local_part.stride()
         return lambda: kind.__tensor_unflatten__(
             {key: part() for key, part in tensors.items()}, settings(), size, stride
         )
 
     def _is_alike(self, current: Any, saved: Tagged) -> bool:
-        if not self._plan.tensors.is_same_subclass(current, saved):
+        if not self.plan.tensors.is_same_subclass(current, saved):
             return False
         # After a reshard, a part may be quantized that the optimizer itself leaves plain, or the reverse.
         return self._kinds.wraps_a_subclass(current) == (type(local_part_of(saved)) is Tagged)
@@ -198,8 +198,8 @@ class ParameterState(NewValues):
         if is_saved_subclass(saved):
             return self._state_subclass(saved, ABSENT, path)
         if isinstance(saved, StoredTensor):
-            self._plan.reads.new_tensor(saved, self._device)
-        return new_value(self._plan, saved, path)
+            self.plan.reads.new_tensor(saved, self._device)
+        return new_value(self.plan, saved, path)
 
 
 class _HelperParts(NewValues):

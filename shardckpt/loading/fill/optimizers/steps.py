@@ -10,8 +10,9 @@ import torch
 
 from shardckpt.checkpoint.view import Withheld
 from shardckpt.format.trees import ABSENT, lookup
-from shardckpt.format.values import TensorLeaf
+from shardckpt.format.values import TensorLeaf, Tree
 from shardckpt.shards.lazy import read_box
+from shardckpt.state.optimizers.kinds import Key
 
 
 def _modules_of(optimizer: torch.optim.Optimizer) -> list[str]:
@@ -35,26 +36,42 @@ def step_for(optimizer: torch.optim.Optimizer, group: dict[str, Any], parameter:
 def with_steps_for(optimizer: torch.optim.Optimizer, saved: dict[str, Any], is_flat: bool = False) -> dict[str, Any]:
     """The saved state, with each group's count where this optimizer will look for it."""
     packages = {module.partition(".")[0] for module in _modules_of(optimizer)}
-    is_apex = "apex" in packages and any("bias_correction" in group for group in optimizer.param_groups)
+    if "apex" in packages and any("bias_correction" in group for group in optimizer.param_groups):
+        return _counted_by_group(saved)
     # A subclass of torch's that has the fused optimizers' settings may well count as they do.
     is_torch = "torch" in packages and "bias_correction" not in getattr(optimizer, "defaults", {})
-    if not (is_apex or is_torch or "deepspeed" in packages):
-        return saved
+    if is_torch or "deepspeed" in packages:
+        return _counted_by_parameter(saved, "deepspeed" in packages, is_flat)
+    return saved
+
+
+def _counted_by_group(saved: dict[str, Any]) -> dict[str, Any]:
+    state, groups = saved["state"], []
+    for group in saved["param_groups"]:
+        if keys := _keys_with_state(group, state):
+            group = {**group, "step": _count(group, [state[key] for key in keys])}
+        groups.append(group)
+    return {**saved, "state": dict(state), "param_groups": groups}
+
+
+def _counted_by_parameter(saved: dict[str, Any], is_deepspeed: bool, is_flat: bool) -> dict[str, Any]:
+    """Only the groups that a fused optimizer saved have to change."""
     state, groups = dict(saved["state"]), []
     for group in saved["param_groups"]:
-        keys = [key for key in group["params"] if isinstance(state.get(key), dict) and state[key]]
         is_fused = "step" in group and "bias_correction" in group
-        if is_apex and keys:
-            group = {**group, "step": _count(group, [state[key] for key in keys])}
-        elif is_fused and keys:
-            takes_it_as_it_is = "deepspeed" in packages and not is_flat and all("step" in state[key] for key in keys)
+        if is_fused and (keys := _keys_with_state(group, state)):
+            takes_it_as_it_is = is_deepspeed and not is_flat and all("step" in state[key] for key in keys)
             if not takes_it_as_it_is:
                 count = _count(group, [state[key] for key in keys])
                 state.update((key, {**state[key], "step": count}) for key in keys)
-            if "deepspeed" not in packages:
+            if not is_deepspeed:
                 group = {name: value for name, value in group.items() if name != "step"}
         groups.append(group)
     return {**saved, "state": state, "param_groups": groups}
+
+
+def _keys_with_state(group: dict[str, Any], state: dict[Key, Tree]) -> list[Key]:
+    return [key for key in group["params"] if isinstance(state.get(key), dict) and state[key]]
 
 
 def _count(group: dict[str, Any], states: list[dict[str, Any]]) -> int:

@@ -46,7 +46,8 @@ def plan_optimizer(plan: LoadPlan, kind: UsualOptimizer, saved: dict[str, Any], 
             _check_unnamed(plan, pairing, parameter, at)
             if pairing.details.get("masters") and fields.pop(MASTER, None) and parameter.element_size() < 4:
                 plan.findings.skipped.append(f"{shown((*at, MASTER))}: the target keeps no fp32 copy")
-            into, current = ParameterState(plan, pairing, group, parameter, made), optimizer.state.get(parameter)
+            into = ParameterState(plan, pairing, group, parameter, made)
+            current = optimizer.state.get(parameter)
             values = {name: match(lookup(current, (name,)), each, (*at, name), into) for name, each in fields.items()}
             if values:
                 planned.append((group, parameter, values))
@@ -62,10 +63,8 @@ def plan_optimizer(plan: LoadPlan, kind: UsualOptimizer, saved: dict[str, Any], 
         for group, parameter, values in planned:
             state[parameter] = fields = {name: value() for name, value in values.items()}
             if isinstance(fields.get("step"), torch.Tensor | int | float):
-                step, before = (
-                    step_for(kind.step_counter, group, parameter, fields["step"]),
-                    optimizer.state.get(parameter, {}),
-                )
+                step = step_for(kind.step_counter, group, parameter, fields["step"])
+                before = optimizer.state.get(parameter, {})
                 fields["step"] = in_place_of(before.get("step"), step) if isinstance(step, torch.Tensor) else step
         set_groups()
         _give_state(optimizer, state, unowned(), rest(), plan.kinds)
@@ -91,14 +90,21 @@ def _loads_as_torch_does(optimizer: Any) -> bool:
 def _give_state(
     optimizer: Any, state: dict[Any, Any], unowned: dict[Any, Any], rest: dict[str, Any], kinds: TensorKinds
 ) -> None:
-    groups = optimizer.param_groups
     if _loads_as_torch_does(optimizer):
         # All that load_state_dict would add is to cast the state. Wrappers may hold the dict, so it stays the same.
         kept = optimizer.state if isinstance(optimizer.state, defaultdict) else defaultdict(dict)
         kept.clear()
         kept.update(state | unowned)
-        optimizer.__setstate__({"state": kept, "param_groups": groups})
-        return
+        optimizer.__setstate__({"state": kept, "param_groups": optimizer.param_groups})
+    else:
+        _call_load_state_dict(optimizer, state, unowned, rest, kinds)
+
+
+def _call_load_state_dict(
+    optimizer: Any, state: dict[Any, Any], unowned: dict[Any, Any], rest: dict[str, Any], kinds: TensorKinds
+) -> None:
+    """For an optimizer that has its own, or hooks. They get the state by position, as torch would give it."""
+    groups = optimizer.param_groups
     position = {id(parameter): at for at, parameter in enumerate(p for group in groups for p in group["params"])}
     by_position = {position[id(parameter)]: dict(fields) for parameter, fields in state.items()}
     packed = [{**group, "params": [position[id(p)] for p in group["params"]]} for group in groups]
