@@ -168,7 +168,7 @@ class DataLoader(data.DataLoader[Any]):
             raise UsageError(f"The DataLoader cannot go on: {problem}. Leave it out with skip=.")
         self._seed = SharedSeed(operator.index(state["seed"]))
         self._loaded = self._position = Position(*(operator.index(state[name]) for name in Position._fields))
-        # A state without this is from a release that listed every epoch's order, and goes on in that order.
+        # A state without this was saved with every epoch's order listed, and goes on in that order.
         self._orders.most_listed = state.get("most_listed", sys.maxsize)
         self._may_be_a_look, self._before_look = True, None
 

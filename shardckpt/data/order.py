@@ -43,8 +43,10 @@ class Orders:
         return range(samples, length - self.global_size + 1 if self._drop_last else length, self.global_size)
 
     def __iter__(self) -> Iterator[Order]:
-        seed, (epoch, samples, length), size = self.seed, self.start, self.global_size
-        sample_at, starts = self._permutation(mix(seed, epoch), length), self.starts(samples, length)
+        seed, size = self.seed, self.global_size
+        epoch, samples, length = self.start
+        sample_at = self._permutation(mix(seed, epoch), length)
+        starts = self.starts(samples, length)
         batches = max(1, _BLOCK // size)
         for first in starts[::batches]:
             block = sample_at(np.arange(first, min(first + batches * size, length), dtype=np.uint64)).tolist()

@@ -30,8 +30,10 @@ class SharedSeed:
             self.value = own
             return
         name = f"shardckpt/seed/{digest(repr(kind).encode()).hex()}"
-        self._own, self._first_rank = own, min(dist.get_process_group_ranks(group or dist.group.WORLD))
-        self._key = f"{name}/{default_store().add(f'{name}/made/{dist.get_rank()}', 1)}"
+        self._own = own
+        self._first_rank = min(dist.get_process_group_ranks(group or dist.group.WORLD))
+        made_so_far = default_store().add(f"{name}/made/{dist.get_rank()}", 1)
+        self._key = f"{name}/{made_so_far}"
         if dist.get_rank() == 0:
             self.value = self._offer()
 

@@ -10,7 +10,8 @@ from shardckpt.state.pytorch import is_instance
 
 class Ddp(Framework):
     def replicas(self, wrapper_or_engine: Any) -> Replicas | None:
-        if not is_instance(wrapper := wrapper_or_engine, "torch.nn.parallel.distributed", "DistributedDataParallel"):
+        wrapper = wrapper_or_engine
+        if not is_instance(wrapper, "torch.nn.parallel.distributed", "DistributedDataParallel"):
             return None
         synced = (each for name, each in wrapper.module.named_parameters() if name not in wrapper.parameters_to_ignore)
         return Replicas(synced, min(dist.get_process_group_ranks(wrapper.process_group)))

@@ -90,7 +90,8 @@ class Units(StandIns):
             handle.post_reshard()
             handle._prefetched = False
         for number, (name, module, _) in enumerate(flat._param_infos):
-            self.stand_ins.append(stand_in := _stand_in(flat, number))
+            stand_in = _stand_in(flat, number)
+            self.stand_ins.append(stand_in)
             stand_in.replica_group, stand_in.copy = replica_group, copy
             self._places.setdefault(module, {})[name] = stand_in
         for name, module, _, first_name, first_module, _ in flat._shared_param_infos:

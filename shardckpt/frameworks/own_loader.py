@@ -2,7 +2,7 @@
 
 from shardckpt.data.loader import DataLoader
 from shardckpt.state.framework import Framework
-from shardckpt.state.generators import Stateful
+from shardckpt.state.stateful import Stateful
 
 
 class OwnLoader(Framework):

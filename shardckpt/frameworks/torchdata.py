@@ -5,8 +5,8 @@ from typing import Any
 
 from shardckpt.frameworks.accelerate.accelerator import bare_loader
 from shardckpt.state.framework import Framework
-from shardckpt.state.generators import Stateful
 from shardckpt.state.pytorch import is_instance
+from shardckpt.state.stateful import Stateful
 
 _GENERATOR = "shardckpt_generator"
 

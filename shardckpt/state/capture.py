@@ -24,6 +24,8 @@ from shardckpt.state.tensors.axis_orders import Noticing
 from shardckpt.state.values import leaves, objects
 from shardckpt.text import shown
 
+_SETS = frozenset((set, frozenset))
+
 
 class Capture:
     def __init__(self, target: Target) -> None:
@@ -49,8 +51,8 @@ class Capture:
         if isinstance(node, torch.Tensor):
             return self._tensor(node, path)
         check_depth(depth, path)
-        if kind is set or kind is frozenset:
-            return kind(self._key(member, path) for member in node)
+        if kind in _SETS:
+            return self._set(node, path)
         if kind is not OrderedDict and is_plain(node):
             return copy(node)
         if kind is OrderedDict and (versions := pytorch.module_versions(node)):
@@ -65,6 +67,9 @@ class Capture:
         if optimizer := self.target.optimizer_at(node, path):
             return optimizer.captured(self, self.target.parameter_keys(optimizer.parameters_by_group()), path)
         return self._object(node, path, depth)
+
+    def _set(self, members: set[Any] | frozenset[Any], path: Path) -> Tree:
+        return type(members)(self._key(member, path) for member in members)
 
     def _hold_bytes(self, data: bytearray, path: Path) -> Any:
         return self._values.hold(torch.frombuffer(data, dtype=torch.uint8), path)

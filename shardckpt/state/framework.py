@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardckpt.format.values import Path
-from shardckpt.state.generators import Stateful, as_stateful
+from shardckpt.state.stateful import Stateful, as_stateful
 from shardckpt.state.tensors.kinds import TensorKind, TensorKinds
 from shardckpt.state.tensors.subclasses import PLAIN_TYPES
 

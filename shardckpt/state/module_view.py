@@ -55,9 +55,8 @@ class ModuleView:
             if not wrapped:
                 self._walk(child, f"{prefix}{name}.", f"{key_prefix}{name}.")
             elif name == wrapped:
-                self._walk(
-                    child, prefix, key_prefix if name in pytorch.NAMES_LEFT_OUT_OF_KEYS else f"{key_prefix}{name}."
-                )
+                is_in_keys = name not in pytorch.NAMES_LEFT_OUT_OF_KEYS
+                self._walk(child, prefix, f"{key_prefix}{name}." if is_in_keys else key_prefix)
             elif name not in pytorch.WRAPPER_NAMES:
                 self._walk(child, f"{prefix}{name}.", f"{key_prefix}{name}.")
 

@@ -22,8 +22,8 @@ _WRAPPED_CHILD = {
 }
 WRAPPER_NAMES = frozenset((*_WRAPPED_CHILD.values(), "_forward_module"))
 NAMES_LEFT_OUT_OF_KEYS = ("_checkpoint_wrapped_module", "_original_module")
-# The load hooks of torch's wrappers only rename keys or reshard.
 _RENAMING_HOOKS = "torch.nn.utils.parametrizations"
+# The load hooks of torch's wrappers only rename keys or reshard.
 _WRAPPERS_HOOKS = ("torch.distributed.", "torch._dynamo.")
 # Where torch's and torchdata's loaders look up the function that a worker process runs.
 WORKER_LOOP_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.stateful_dataloader")
@@ -215,11 +215,9 @@ def device_types_of(group: Any) -> list[str]:
 
 def tensor_recipe(arguments: tuple[Any, ...], dtype: torch.dtype | None) -> tuple[Any, tuple[Any, ...]]:
     """How torch.load rebuilds a tensor. Newer dtypes have no storage class, so they are named apart."""
-    return (
-        (torch._utils._rebuild_tensor_v3, (*arguments, dtype))
-        if dtype
-        else (torch._utils._rebuild_tensor_v2, arguments)
-    )
+    if dtype:
+        return torch._utils._rebuild_tensor_v3, (*arguments, dtype)
+    return torch._utils._rebuild_tensor_v2, arguments
 
 
 def storage_contents(storage: Any) -> tuple[type, int, torch.Tensor]:

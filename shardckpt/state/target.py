@@ -58,7 +58,7 @@ class Target:
 
     def keep_only(self, keys: Any) -> None:
         """The parameters of the other entries keep their names, and so get their optimizer state."""
-        self.named_tensors  # noqa: B018
+        self.named_tensors  # noqa: B018 (cached now, while all entries are there)
         self._spread[()] = {key: entry for key, entry in (self.entries(self.root, ()) or {}).items() if key in keys}
 
     def entries(self, node: Any, path: Path) -> Mapping[Any, Any] | None:

@@ -11,9 +11,9 @@ from shardckpt.frameworks.accelerate.accelerator import Counters, entries, is_ac
 from shardckpt.loading.hooks import LoadHooks, ModuleState
 from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.state.framework import Bundle, Framework, StandIns
-from shardckpt.state.generators import Stateful
 from shardckpt.state.module_view import ModuleView
 from shardckpt.state.pytorch import is_instance
+from shardckpt.state.stateful import Stateful
 from shardckpt.state.temporary import Changes
 
 

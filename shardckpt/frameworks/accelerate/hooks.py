@@ -55,7 +55,8 @@ class StateHooks:
         models = self._models
         with tempfile.TemporaryDirectory() as folder:
             for name, data in files.items():
-                (file := FilePath(folder, name)).parent.mkdir(parents=True, exist_ok=True)
+                file = FilePath(folder, name)
+                file.parent.mkdir(parents=True, exist_ok=True)
                 data.numpy().tofile(file)
             for hook in self.accelerator._load_model_state_pre_hook.values():
                 hook(models, folder)

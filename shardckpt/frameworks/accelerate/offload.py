@@ -72,8 +72,9 @@ class Offloaded(StandIns):
         for layer, name, empty, place in found:
             if id(empty) not in self._places:
                 values = place.tensor().detach()
-                is_parameter = isinstance(empty, nn.Parameter)
-                self._places[id(empty)] = nn.Parameter(values, empty.requires_grad) if is_parameter else values, []
+                if isinstance(empty, nn.Parameter):
+                    values = nn.Parameter(values, empty.requires_grad)
+                self._places[id(empty)] = values, []
             stand_in, places = self._places[id(empty)]
             places.append(place)
             self._shown.setdefault(layer, {})[name] = stand_in

@@ -45,7 +45,8 @@ def entries(engine: Any) -> dict[str, Any]:
 
 def _taken_as_elements(engine: Any, optimizer: Any) -> Iterable[torch.Tensor]:
     """The parameters that DeepSpeed has itself wrapped for FP8, or that it overwrites from masters."""
-    if getattr(getattr(getattr(engine._config, "quantization_config", None), "torchao", None), "enabled", False):
+    quantization = getattr(engine._config, "quantization_config", None)
+    if getattr(getattr(quantization, "torchao", None), "enabled", False):
         yield from (each for each in engine.module.parameters() if type(each).__module__.startswith("torchao."))
     if isinstance(optimizer, FlatOptimizer):
         yield from chain(*optimizer.parameters_by_group())

@@ -16,9 +16,12 @@ from shardckpt.text import log
 COUNTERS = ("global_steps", "global_samples", "skipped_steps")
 SCHEDULES = ("data_sampler", "random_ltd")
 LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter")
-HYSTERESIS = "cur_hysteresis"  # which stage 0 had not at first
+HYSTERESIS = "cur_hysteresis"  # which stage 0 lacks in older versions of DeepSpeed
 WITHOUT_MOMENTS = "without_moments"
-STAGE_3, ROUND_ROBIN, DATA_FIRST = "stage 3", "round_robin_gradients", "use_data_before_expert_parallelism"
+# The settings that decide which elements a rank's masters hold.
+STAGE_3 = "stage 3"
+ROUND_ROBIN = "round_robin_gradients"
+DATA_FIRST = "use_data_before_expert_parallelism"
 
 
 def partition_name(place: Place, kind: str = "", within: Place | None = None) -> str:
@@ -119,7 +122,10 @@ class EngineState(Engine):
         wrapper, parameters = self.engine.optimizer, list(filter(splits, self.engine.module.parameters()))
         nvme.write_back(parameters)
         has_optimizer = not hasattr(wrapper, "partition_all_parameters")
-        wrapper.checkpoint_event_prologue() if has_optimizer else wrapper.partition_all_parameters()
+        if has_optimizer:
+            wrapper.checkpoint_event_prologue()
+        else:
+            wrapper.partition_all_parameters()
         for parameter in parameters:
             # These are hpZ's second copies. DeepSpeed drops only those of trained parameters, and not in every version.
             parameter.ds_secondary_tensor = None

@@ -20,28 +20,41 @@ def arranged(plan: LoadPlan, saved: Tree, changes: Changes) -> Tree:
     gone: list[Path] = []
     taken: set[tuple[str, Place]] = set()
     for path in plan.target.modules:
-        entries = found if isinstance(found := lookup(saved, path), dict) else {}
+        entries = _dict_at(saved, path)
         places = {SLICE: Place(0, 1), COPY: Place(0, 1)}
         if arrangement := by_path.get(path):
             _undo_joins(plan, arrangement)
-            own = {name.name: str(name) for name in _top_copies(saved) if name.place == arrangement.part.place}
-            saved = {**saved, **{name: saved[copy] for name, copy in own.items()}}
+            saved = _with_own_copies(saved, arrangement.part.place)
             names = {name: _saved_name(plan, arrangement, name, entries) for name in arrangement.view.keys}
             arrangement.apply(names, changes)
             places = {SLICE: arrangement.part.slice, COPY: arrangement.part.place}
             gone += [(*path, name) for name in _spare_ties(arrangement, entries, set(names.values()))]
         gone += [(*path, name) for name in _of_other_parts(plan, path, entries, places)]
         taken.update(places.items())
-    for path in plan.target.optimizers if gone else ():
-        state = found if isinstance(found := lookup(saved, (*path, "state")), dict) else {}
-        names_apart = filter(None, map(PartName.parse, state))
-        gone += [(*path, "state", str(name)) for name in names_apart if (name.kind, name.place) not in taken]
+    if gone:
+        gone += _state_of_other_parts(plan, saved, taken)
     return replaced(saved, dict.fromkeys(gone, ABSENT))
 
 
-def _top_copies(saved: dict[Any, Tree]) -> list[PartName]:
+def _dict_at(saved: Tree, path: Path) -> dict[Any, Tree]:
+    found = lookup(saved, path)
+    return found if isinstance(found, dict) else {}
+
+
+def _with_own_copies(saved: dict[Any, Tree], place: Place) -> dict[Any, Tree]:
     """A conversion keeps the scheduler and the client state of each part that has its own."""
-    return [name for name in map(PartName.parse, saved) if name and name.kind == COPY]
+    own = [name for name in map(PartName.parse, saved) if name and name.kind == COPY and name.place == place]
+    return {**saved, **{name.name: saved[str(name)] for name in own}}
+
+
+def _state_of_other_parts(plan: LoadPlan, saved: Tree, taken: set[tuple[str, Place]]) -> list[Path]:
+    """The paths of the optimizer state for the slices and copies that this rank does not take."""
+    return [
+        (*path, "state", str(name))
+        for path in plan.target.optimizers
+        for name in map(PartName.parse, _dict_at(saved, (*path, "state")))
+        if name and (name.kind, name.place) not in taken
+    ]
 
 
 def _undo_joins(plan: LoadPlan, arrangement: Arrangement) -> None:

@@ -49,7 +49,8 @@ def model_part(engine: Any) -> ModelPart | None:
     place = place_of(engine)
     if place == _ALONE and not engine.has_moe_layers and not engine.pipeline_parallelism:
         return None
-    spreads, experts = _Spreads(engine, place), expert_places(engine) if engine.has_moe_layers else {}
+    spreads = _Spreads(engine, place)
+    experts = expert_places(engine) if engine.has_moe_layers else {}
     numbers = {
         id(expert): experts[layer.expert_group_name].number * layer.num_local_experts + at
         for layer in engine.module.modules()

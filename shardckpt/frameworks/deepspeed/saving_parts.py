@@ -56,7 +56,9 @@ def capture_of_parts(target: Target, team: Team) -> Capture | None:
 
 
 def _refuse_slices_without_engine(target: Target) -> None:
-    for path, view in () if target.engines else target.modules.items():
+    if target.engines:
+        return
+    for path, view in target.modules.items():
         is_partitioned = splits(next(iter(view.tensors.values()), None))
         if is_partitioned and any(map(needs_engine, view.tensors.values())):
             raise UsageError(f"Only its engine knows how {shown(path)} is spread over the ranks. Pass the engine.")
@@ -102,7 +104,8 @@ class _Part:
 
     def obey(self, verdict: PartVerdict) -> bool:
         """Returns whether a name has changed."""
-        before, uneven, same, copies = dict(self.names), set(verdict.uneven), set(verdict.same), set(verdict.copies)
+        before = dict(self.names)
+        uneven, same, copies = set(verdict.uneven), set(verdict.same), set(verdict.copies)
         for name, key in before.items():
             if (self._place, key) in copies:
                 self.names[name] = self.arrangement.copy_name(name)

@@ -112,7 +112,9 @@ def _on_the_device_of(like: Any, new: Any) -> torch.Tensor:
 def _split_factor(placement: Any) -> int | None:
     """1 for Shard, the factor for a strided shard, and None for any other placement."""
     name = type(placement).__name__
-    return 1 if name == "Shard" else int(placement.split_factor) if name == "_StridedShard" else None
+    if name == "Shard":
+        return 1
+    return int(placement.split_factor) if name == "_StridedShard" else None
 
 
 def _split_of(tensor: Any) -> tuple[Shape, tuple[_Cut, ...]]:

@@ -5,7 +5,6 @@ import math
 import re
 import sys
 import tempfile
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -14,11 +13,11 @@ from typing import Any
 from torch import nn
 
 from shardckpt.frameworks.huggingface.pretrained_v5 import conversions_of
+from shardckpt.state.framework import Layers
 from shardckpt.state.pytorch import is_instance
 
 INNER_MODELS = "models"  # the detail that has the details of each model inside a module, by its prefix
 CODE = "code"  # the detail that has the text of a model's own Python files, by their names
-Parts = Sequence[tuple[str, nn.Module]]
 _PEFT = ("peft.peft_model", "PeftModel")
 _PRETRAINED = ("transformers.modeling_utils", "PreTrainedModel")
 
@@ -35,7 +34,7 @@ def adapter_configs(module: nn.Module) -> dict[str, Any]:
     return adapters if isinstance(adapters, dict) else {}
 
 
-def outermost_models(parts: Parts) -> list[tuple[str, nn.Module]]:
+def outermost_models(parts: Layers) -> list[tuple[str, nn.Module]]:
     """The transformers and PEFT models among a module's parts, less those that are inside another."""
     kinds = tuple(filter(None, (getattr(sys.modules.get(module), name, None) for module, name in (_PEFT, _PRETRAINED))))
     found: list[tuple[str, nn.Module]] = []
@@ -53,7 +52,7 @@ def shipped_class_and_config(model: Any) -> tuple[str, dict[str, Any]]:
     return shipped.__name__, json.loads(model.config.to_json_string())
 
 
-def details_of(parts: Parts) -> dict[str, Any]:
+def details_of(parts: Layers) -> dict[str, Any]:
     """Of the module itself, which is the first part, or else of each model inside it."""
     if details := configs(parts[0][1]):
         return details

@@ -57,7 +57,7 @@ def _loaded(model: Any, expected: Tensors, conversions: list[Any], tensors: Tens
     renamings = [each for each in conversions if not isinstance(each, WeightConverter)]
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     result: Tensors = {}
-    pending: dict[str, tuple[Any, list[str]]] = {}
+    pending: dict[str, tuple[Any, Tensors]] = {}  # by the new name, a converter and what it has been given
     for name in sorted(tensors, key=dot_natural_key):
         new, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, expected)
         if new not in expected or (pattern is None and new in result):
@@ -66,19 +66,25 @@ def _loaded(model: Any, expected: Tensors, conversions: list[Any], tensors: Tens
             result[new] = tensors[name]
         else:
             if new not in pending:
-                pending[new] = copy.deepcopy(by_pattern[pattern]), []
-            pending[new][0].add_tensor(new, name, pattern, tensors[name])
-            pending[new][1].append(name)
-    for new, (converter, names) in pending.items():
-        try:
-            made = converter.convert(new, model=model, config=model.config)
-            made = made[0] if isinstance(made, tuple) else made  # 5.0 returns its errors too
-        except (LookupError, RuntimeError, ValueError):
-            if not tensors[names[0]].is_meta:
-                raise
-            made = {name: tensors[name] for name in names}  # they do not fit together, so the model will lack them
-        result.update((name, value[0] if isinstance(value, list) else value) for name, value in made.items())
+                pending[new] = copy.deepcopy(by_pattern[pattern]), {}
+            converter, sources = pending[new]
+            converter.add_tensor(new, name, pattern, tensors[name])
+            sources[name] = tensors[name]
+    for new, (converter, sources) in pending.items():
+        result.update(_converted(model, converter, new, sources))
     return result
+
+
+def _converted(model: Any, converter: Any, new: str, sources: Tensors) -> Tensors:
+    """What a converter makes of the tensors that it has been given."""
+    try:
+        made = converter.convert(new, model=model, config=model.config)
+        made = made[0] if isinstance(made, tuple) else made  # 5.0 returns its errors too
+    except (LookupError, RuntimeError, ValueError):
+        if not next(iter(sources.values())).is_meta:
+            raise
+        return sources  # they do not fit together, so the model will lack them
+    return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
 
 def to_files(model: Any, weights: Weights, conversions: list[str] | None) -> Weights:

@@ -92,11 +92,15 @@ class _Resharding:
             return None
         if not tiles(list(parts), whole(tuple(real.shape))):
             return None
+        local = self._local_state(parts, real, boxes)
+        return Planned((lambda: wrapper.wrapped_like(local(), parameter)) if wrapper else local)
+
+    def _local_state(self, parts: _Parts, real: torch.Tensor, boxes: tuple[Box, ...]) -> Value:
+        """This rank's box, from the saved parts that overlap it."""
         like = self._kinds.local(real)
         box = boxes[0] if boxes else whole(tuple(like.shape))
         parts = {at: parts[at] for at in sorted(parts) if intersect(at, box)}
-        local = self._by_blocks(parts, box, like) or self._by_values(parts, box, like.device)
-        return Planned((lambda: wrapper.wrapped_like(local(), parameter)) if wrapper else local)
+        return self._by_blocks(parts, box, like) or self._by_values(parts, box, like.device)
 
     def _saved_parts(self, saved: Tree, real: Any, boxes: tuple[Box, ...], path: Path) -> _Parts:
         """Empty where this rank's own is what it needs."""
@@ -111,6 +115,10 @@ class _Resharding:
                 return {}
         if (origin := self._plan.renaming.origin(path)) not in view.checkpoint.copies:
             return _part_in(saved, shape)
+        return self._parts_of_all_ranks(origin, shape)
+
+    def _parts_of_all_ranks(self, origin: Path, shape: Shape) -> _Parts:
+        view = self._plan.view
         by_box: dict[Box, dict[int, Any]] = {}
         for rank, value in view.all_values(origin):
             for box, part in _part_in(value, shape).items():
@@ -145,7 +153,9 @@ class _Resharding:
 
     def _by_values(self, parts: _Parts, box: Box, device: torch.device) -> Value:
         """Plain float32, which the optimizer takes too. Other blocks or a narrower dtype would round the values."""
-        plan, out, staged = self._plan, allocate("float32", box.size, device), []
+        plan = self._plan
+        out = allocate("float32", box.size, device)
+        staged = []
         for at, part in parts.items():
             overlap = intersect(at, box)
             assert overlap

@@ -28,8 +28,8 @@ from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.loading.plan.tensors import is_saved_by_parts, overlaps_itself
 from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state import pytorch
-from shardckpt.state.generators import as_stateful
 from shardckpt.state.saved_trees import kind_of
+from shardckpt.state.stateful import as_stateful
 from shardckpt.state.values import objects
 from shardckpt.state.values.leaves import torch_name
 from shardckpt.text import log, shown, some_of

@@ -22,8 +22,8 @@ from shardckpt.ranks.job import is_distributed
 from shardckpt.shards.reading.stored import StoredTensor
 from shardckpt.state import pytorch
 from shardckpt.state.framework import Engine
-from shardckpt.state.generators import Stateful, as_stateful, present_state
 from shardckpt.state.saved_trees import is_by_position, is_optimizer_state
+from shardckpt.state.stateful import Stateful, as_stateful, present_state
 from shardckpt.state.tensors import marks, subclasses
 from shardckpt.state.values.leaves import flattened, is_object, is_saved_subclass, torch_name, type_name
 from shardckpt.text import shown

@@ -25,10 +25,10 @@ from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.loading.plan.renaming import Renaming
 from shardckpt.state import pytorch
 from shardckpt.state.framework import Engine
-from shardckpt.state.generators import Stateful, as_stateful
 from shardckpt.state.optimizers.flat import FlatOptimizer
 from shardckpt.state.optimizers.kinds import OptimizerKind
 from shardckpt.state.saved_trees import is_optimizer_state, kind_of, unpickled_weights, weights_path
+from shardckpt.state.stateful import Stateful, as_stateful
 from shardckpt.state.target import MODEL, Target, plain_loader_problem
 from shardckpt.state.temporary import Changes, with_changes_undone
 from shardckpt.state.tensors.kinds import Step

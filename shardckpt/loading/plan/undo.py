@@ -22,9 +22,9 @@ from shardckpt.format.values import SCALARS, Path
 from shardckpt.host import machine
 from shardckpt.host.buffers import Buffer
 from shardckpt.host.tensors import DTYPE_NAMES, copy_bits, is_opaque, tensor_in, tensors_inside
-from shardckpt.state.generators import Stateful, present_state
 from shardckpt.state.optimizers.flat import FlatOptimizer
 from shardckpt.state.optimizers.usual import UsualOptimizer
+from shardckpt.state.stateful import Stateful, present_state
 from shardckpt.state.target import Target
 from shardckpt.state.tensors.subclasses import PLAIN_TYPES
 from shardckpt.state.values import objects

@@ -30,8 +30,8 @@ def may_have_places(fields: dict[Any, Any], parameter: torch.Tensor, kinds: Tens
 def places_in(
     fields: dict[Any, Any], parameter: torch.Tensor, path: Path, kinds: TensorKinds
 ) -> Iterator[tuple[Path, tuple[str, ...]]]:
-    found = [(at, value) for at, value in leaves(dict(fields), path) if isinstance(value, torch.Tensor)]
-    found = [(at, value) for at, value in found if not value.is_nested and all(type(key) in (str, int) for key in at)]
+    """The places of each tensor of one parameter's state that has any."""
+    found = _tensors_by_path(fields, path)
     whole_shape = kinds.whole_shape(parameter) if kinds.is_split(parameter) and parameter.dim() else None
     following = {
         at for at, value in found if kinds.wrapper(value) == kinds.wrapper(parameter) and value.shape == parameter.shape
@@ -43,3 +43,9 @@ def places_in(
             places += (UNSPLIT,)
         if places:
             yield at, places
+
+
+def _tensors_by_path(fields: dict[Any, Any], path: Path) -> list[tuple[Path, torch.Tensor]]:
+    """Those that have a shape, and a path that the manifest can record."""
+    found = [(at, value) for at, value in leaves(dict(fields), path) if isinstance(value, torch.Tensor)]
+    return [(at, value) for at, value in found if not value.is_nested and all(type(key) in (str, int) for key in at)]

@@ -43,7 +43,8 @@ class UsualOptimizer(OptimizerKind):
         owners = self._owners(saved, keys)
         if owners is None:
             return capture.walk(saved, path, len(path))
-        capture.libraries, capture.noticing = libraries_of(self.optimizer), (noticing := Noticing(path))
+        capture.libraries = libraries_of(self.optimizer)
+        capture.noticing = noticing = Noticing(path)
         state, places = _captured_state(capture, saved["state"], owners, path)
         rest = {
             name: capture.walk(saved[name], (*path, name)) for name in saved if name not in ("state", "param_groups")

@@ -42,8 +42,7 @@ def combined(sums: Iterable[tuple[Any, int]]) -> int:
 
 @lru_cache(maxsize=16)
 def _weights(axis: int, start: int, count: int) -> torch.Tensor:
-    mixed = (np.arange(start, start + count, dtype=np.uint64) + np.uint64((axis << 48) + 1)) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
+    positions = np.arange(start, start + count, dtype=np.uint64) + np.uint64((axis << 48) + 1)
+    mixed = positions * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
     return torch.from_numpy(((mixed ^ (mixed >> np.uint64(32))) | np.uint64(1)).view(np.int64))

@@ -92,12 +92,18 @@ def described(value: Any, frameworks: Frameworks, libraries: Collection[str] = (
     if (plain := plain_scalar(value)) is not None:
         return ForeignObject(name, (plain,), attributes(value) or None)
     if isinstance(value, dict | list):
-        state = None if getattr(value, "__dict__", None) is value else attributes(value) or None
-        return ForeignObject(name, (), state, list(value.items() if isinstance(value, dict) else value))
+        return _described_container(name, value)
     is_record = isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
     if is_record or _is_a_helper(value, libraries):
         return ForeignObject(name, (), attributes(value))
     return None
+
+
+def _described_container(name: str, value: dict[Any, Any] | list[Any]) -> ForeignObject:
+    """For a subclass. Some dicts are their own `__dict__`, and so have no attributes beside their items."""
+    state = None if getattr(value, "__dict__", None) is value else attributes(value)
+    items = value.items() if isinstance(value, dict) else value
+    return ForeignObject(name, (), state or None, list(items))
 
 
 def is_container(value: object) -> bool:

@@ -17,10 +17,10 @@ from shardckpt.loading.match.walk import Value, match
 from shardckpt.loading.plan.plan import LoadPlan
 from shardckpt.loading.plan.undo import Risk
 from shardckpt.state import pytorch
-from shardckpt.state.generators import present_state
 from shardckpt.state.optimizers.flat_state import MASTER
 from shardckpt.state.optimizers.usual import UsualOptimizer
 from shardckpt.state.saved_trees import unowned_state
+from shardckpt.state.stateful import present_state
 from shardckpt.state.tensors.axis_orders import recorded_orders
 from shardckpt.state.tensors.kinds import TensorKinds
 from shardckpt.text import shown
