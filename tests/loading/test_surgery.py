@@ -138,3 +138,14 @@ def test_read_casts_floating_tensors_but_not_counts(run):
     for options in ({"dtype": torch.int8}, {"device": "nowhere"}, {"device": "meta"}):
         with pytest.raises(shardckpt.UsageError):
             shardckpt.read(run, **options)
+
+
+@pytest.mark.parametrize("position", [0, 1])
+def test_state_that_was_saved_by_position_is_skipped_by_position(run, position):
+    saved = named(fc=nn.Linear(6, 6))
+    take_step(**saved)
+    shardckpt.save({**saved, "optimizer": saved["optimizer"].state_dict()}, run)
+    target = named(fc=nn.Linear(6, 6))
+    result = shardckpt.load(target, run, skip=[f"optimizer.state.{position}"])
+    assert list(target["optimizer"].state_dict()["state"]) == [1 - position]
+    assert result.skipped == (f"optimizer.state.{position}: skipped as asked",)

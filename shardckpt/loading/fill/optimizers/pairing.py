@@ -90,7 +90,7 @@ class Pairing:
         names = self._names.get(id(parameter), [own]) if plan.options.skip else []
         if names and (
             all([plan.findings.skips((name,)) for name in names])
-            or plan.findings.skips((*self._path, "state", key or own))
+            or plan.findings.skips((*self._path, "state", own if key is None else key))
         ):
             self.skipped.add(id(parameter))
         elif key is None and type(own) is int:
