@@ -78,6 +78,8 @@ def beside(tree: Any, kept: Iterable[Path]) -> list[str]:
 
 def step_in(tree: Any, key: str) -> int | None:
     step = lookup(tree, (key,))
+    if type(step) is float and step.is_integer():  # as some tools write JSON's numbers
+        step = int(step)
     return step if type(step) is int and step in limits.STEPS else None
 
 

@@ -80,13 +80,17 @@ class _Storing(strategies.Strategy):
         self._saves.previous = path
 
     def load_checkpoint(self, checkpoint_path: PathLike, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        path, is_ours = self.broadcast((checkpoint_path, self.is_global_zero and _is_ours(checkpoint_path)))
-        return self._read(path, *args, **kwargs) if is_ours else super().load_checkpoint(path, *args, **kwargs)
+        is_ours = self.is_global_zero and _is_ours(self._saves.with_options(checkpoint_path))
+        path, is_ours = self.broadcast((checkpoint_path, is_ours))
+        if is_ours:
+            return self._read(self._saves.with_options(path), *args, **kwargs)
+        return super().load_checkpoint(path, *args, **kwargs)
 
     def remove_checkpoint(self, filepath: PathLike) -> None:
         self._saves.forget(filepath)
-        if self.is_global_zero and not os.path.islink(filepath) and _is_ours(filepath):
-            delete_run(filepath)
+        folder = self._saves.with_options(filepath)
+        if self.is_global_zero and not os.path.islink(filepath) and _is_ours(folder):
+            delete_run(folder)
         super().remove_checkpoint(filepath)
 
     @property
@@ -154,4 +158,5 @@ class DeepSpeedStrategy(_Storing, strategies.DeepSpeedStrategy):
     def _read(self, path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
         strict = self.lightning_module.strict_loading
         loaded = shardckpt.load(self.deepspeed_engine, path, strict=strict, check_first=not self._is_fitting)
-        return lightning_folders.with_configs_restored(read_checkpoint(loaded.path, [_TRAINER])[_TRAINER])
+        rest = read_checkpoint(self._saves.with_options(loaded.path), [_TRAINER])
+        return lightning_folders.with_configs_restored(rest[_TRAINER])

@@ -192,3 +192,10 @@ def test_a_pickled_named_tuple_comes_back_as_its_class(run, tmp_path):
     shardckpt.convert(tmp_path / "in.pt", run)
     shardckpt.load(target := {"memory": []}, run)
     assert target["memory"] == [(1, 0.5)] and type(target["memory"][0]) is Transition
+
+
+@pytest.mark.parametrize("state", [b'{"global_step": 7.0}', b'\xef\xbb\xbf{\r\n"global_step": 7}'])
+def test_a_trainers_state_that_another_tool_has_written_again(run, tmp_path, state):
+    tiny_gpt2().save_pretrained(tmp_path / "in")
+    (tmp_path / "in" / "trainer_state.json").write_bytes(state)
+    assert shardckpt.convert(tmp_path / "in", run).step == 7
