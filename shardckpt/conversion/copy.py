@@ -14,6 +14,7 @@ from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import Selector, again_if_pruned, one_checkpoint, selector
 from shardckpt.run.trainer.output import run_at
+from shardckpt.run.trainer.stock import Stock
 from shardckpt.saving.commit.transaction import SaveResult
 from shardckpt.saving.draft import copy_of
 from shardckpt.saving.places import Places
@@ -62,6 +63,9 @@ def copy_all(
     results: list[SaveResult] = []
     problems = [str(folder.problem or folder.needs_upgrade) for folder in (*run.without_manifest, *run.unreadable)]
     for folder in reversed(run.committed):
+        if isinstance(folder, Stock):
+            problems.append(f"{folder.location} was written by the stock Trainer. Copy it like any other folder.")
+            continue
         before = Location(destination.storage, str(results[-1].path)) if results else None
         try:
             own = audience & audience_of([folder.location.parent])

@@ -214,7 +214,7 @@ def _generators_for(team: Team, checkpoint: OpenCheckpoint) -> dict[str, Any] | 
     if saved and checkpoint.ranks == 1 and there == here:  # it was this rank that saved alone
         return saved
     if not has_same_size:
-        return "the number of ranks has changed"
+        return "none were saved" if checkpoint.ranks == 1 and not saved else "the number of ranks has changed"
     if saved and team.size == 1 < here[1] and isinstance(there, tuple) and there[:1] != here[:1]:
         return "another rank saved them"
     return saved or "none were saved"

@@ -132,7 +132,9 @@ class Run:
 
     def not_found(self, step: int | None = None) -> NotFoundError:
         if step is not None and self.committed:
-            steps = some_of(dict.fromkeys(folder.step for folder in self.committed))
+            steps = some_of(
+                dict.fromkeys("one without a step" if each.step is None else each.step for each in self.committed)
+            )
             return NotFoundError(f"{self.location} has no checkpoint of step {step}. It has {steps}.")
         if self.debris:
             return NotFoundError(f"{self.location} holds only a save that never finished, or is still running.")
@@ -150,6 +152,8 @@ class Run:
                         return (
                             f"It holds the renamed checkpoint {name}: pass that folder, or use another for a new run."
                         )
+                    if name.endswith(".ckpt") and any(map(names.parse_folder, inside)):
+                        return f"Its {name} is one: pass that, or use another folder for a new run."
         if foreign := sorted(filter(_FOREIGN.fullmatch, self.names)):
             return (
                 f"It holds {some_of(foreign, 3)}: run `shardckpt convert` on that, or use another folder for a new run."

@@ -297,3 +297,17 @@ def test_a_model_at_the_top_is_what_the_folder_stands_for(mixed, tmp_path):
     assert describe(locate(mixed), None)["path"] == mixed
     (mixed / "model.safetensors").write_bytes((mixed / "model.safetensors").read_bytes()[:-9])
     assert {finding.path for finding in shardckpt.verify(mixed).findings} == {mixed}
+
+
+def test_the_best_by_a_metric_may_be_a_stock_checkpoint(run):
+    history = [{"step": 1, "loss": 9.0}, {"step": 1, "eval_loss": 0.25}]
+    (stock(run, 1) / "trainer_state.json").write_text(json.dumps({"global_step": 1, "log_history": history}))
+    save(run, 2, metrics={"eval_loss": 0.5})
+    assert [each.metrics for each in shardckpt.checkpoints(run)] == [{"eval_loss": 0.25}, {"eval_loss": 0.5}]
+    assert [describe(locate(run), step)["step"] for step in ("min:eval_loss", "max:eval_loss")] == [1, 2]
+
+
+def test_a_folder_of_lightnings_checkpoints_names_one_to_pass(run):
+    shardckpt.save(state(1), run / "last.ckpt")
+    with pytest.raises(shardckpt.NotFoundError, match="Its last.ckpt is one"):
+        shardckpt.read(run)

@@ -16,9 +16,9 @@ from shardckpt.format import names
 from shardckpt.integrations.transformers import hub
 from shardckpt.integrations.transformers.files import is_ours
 from shardckpt.integrations.transformers.resume import Resume, StartOver
-from shardckpt.integrations.transformers.saving import Save, Saver, metrics_of, state_as_json
+from shardckpt.integrations.transformers.saving import Save, Saver, state_as_json
 from shardckpt.integrations.transformers.stand_ins import NotAtHand, is_split_by_transformers, save_without_weights
-from shardckpt.run.trainer.stock import STATE_KEY
+from shardckpt.run.trainer.stock import STATE_KEY, evaluation_at
 from shardckpt.state.target import MODEL, Target
 
 _TESTED_VERSION = "5.27"
@@ -84,7 +84,8 @@ class Hooks(transformers.Trainer):
         target = {"model": self.model} if self.args.save_only_model else self._training_state()
         if self.is_world_process_zero():  # its logs differ from the other ranks'
             target[STATE_KEY] = state_as_json(state, [*self.callback_handler.callbacks, self.control])
-        save.commit(target, self.args.save_total_limit, (state.best_model_checkpoint, former_best), metrics_of(state))
+        metrics = evaluation_at(state.global_step, state.log_history)
+        save.commit(target, self.args.save_total_limit, (state.best_model_checkpoint, former_best), metrics)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not (self._saving and self._is_saving_to(output_dir)):

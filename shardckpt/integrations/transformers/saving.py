@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ import shardckpt
 from shardckpt.api.session import current_session
 from shardckpt.arguments import checked, checked_save_options
 from shardckpt.conversion.verify import check_stock
-from shardckpt.format import limits, names
+from shardckpt.format import names
 from shardckpt.format.beside import Beside
 from shardckpt.format.manifest import Metrics
 from shardckpt.integrations.transformers import files
@@ -242,15 +241,3 @@ def state_as_json(state: Any, callbacks: list[Any]) -> str:
             name = type(callback).__name__
             saved[name] = [*saved[name], callback.state()] if isinstance(saved.get(name), list) else callback.state()
     return json.dumps(dataclasses.asdict(state), indent=2, sort_keys=True) + "\n"
-
-
-def metrics_of(state: Any) -> Metrics:
-    """What an evaluation at this step has logged, so that commands can choose by it."""
-    now = takewhile(lambda entry: entry.get("step") == state.global_step, reversed(state.log_history))
-    found = {name: value for entry in now for name, value in entry.items() if str(name).startswith("eval_")}
-    usable = (
-        (name, value)
-        for name, value in found.items()
-        if type(value) in (int, float) and name.isprintable() and len(name) <= limits.METRIC_NAME_CHARACTERS
-    )
-    return dict(islice(usable, limits.METRICS))

@@ -1,13 +1,17 @@
 """The stock Trainer's checkpoints, as far as the names of their files tell."""
 
+import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import NoReturn
+from functools import cached_property
+from itertools import islice, takewhile
+from typing import Any, NoReturn
 
 from shardckpt.errors import UnsupportedError
-from shardckpt.format import names
-from shardckpt.format.manifest import Summary
+from shardckpt.format import limits, names
+from shardckpt.format.manifest import Metrics, Summary
 from shardckpt.run import claims
 from shardckpt.run.folders import Checkpoint, Committed, Folder, examine, noted_damage
 from shardckpt.run.scanning import RESCANS
@@ -38,6 +42,15 @@ class Stock(Committed):
         state = entries[STATE_FILE]
         identity = f"{location.path} {state.size} {state.modified}".encode(errors="replace")
         self.summary = Summary(identity, "", 0, self.step, None, state.modified, size=size)
+        del self.metrics
+
+    @cached_property
+    def metrics(self) -> Metrics:  # type: ignore[override]
+        """Read only where they are wanted, since that file grows with every log line."""
+        with suppress(FileNotFoundError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            size = min(self.entries[STATE_FILE].size, limits.METADATA_STORED_BYTES)
+            return evaluation_at(self.step, json.loads((self.location / STATE_FILE).read(size))["log_history"])
+        return {}
 
     def manifest_bytes(self) -> NoReturn:
         raise UnsupportedError(
@@ -52,6 +65,18 @@ class Stock(Committed):
 
     def describe(self) -> Checkpoint:
         return replace(super().describe(), status="damaged" if self.problem else "stock")
+
+
+def evaluation_at(step: int | None, log_history: Sequence[Mapping[Any, Any]]) -> Metrics:
+    """What an evaluation at this step, the last, has logged, so that commands can choose by it."""
+    now = takewhile(lambda entry: entry.get("step") == step, reversed(log_history))
+    found = {name: value for entry in now for name, value in entry.items() if str(name).startswith("eval_")}
+    usable = (
+        (name, value)
+        for name, value in found.items()
+        if type(value) in (int, float) and name.isprintable() and len(name) <= limits.METRIC_NAME_CHARACTERS
+    )
+    return dict(islice(usable, limits.METRICS))
 
 
 def examine_stock(location: Location) -> Folder:
