@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import NoReturn
+from contextlib import suppress
+from typing import NamedTuple, NoReturn
 
 from shardckpt.format import envelope
 from shardckpt.format.trees import branches, is_branch, with_branches
@@ -35,25 +36,28 @@ def with_bulk_packed(tree: Tree, hold: Callable[[bytearray, Path], TensorLeaf], 
     """What lies at or below a path in `fixed` stays as it is. So does the way there, and the tree's top."""
     fixed = set(fixed)
     on_the_way = {path[:end] for path in fixed for end in range(len(path))} | {()}
+    return _Packer(hold, fixed, on_the_way).visit(tree, ())
 
-    def visit(node: Tree, path: Path) -> Tree:
-        if path in fixed or path[-1:] == ("param_groups",):  # which the planning of a save looks into
+
+class _Packer(NamedTuple):
+    """No closure: one that calls itself is a cycle, and would keep the whole state alive after its save."""
+
+    hold: Callable[[bytearray, Path], TensorLeaf]
+    fixed: set[Path]
+    on_the_way: set[Path]
+
+    def visit(self, node: Tree, path: Path) -> Tree:
+        if path in self.fixed or path[-1:] == ("param_groups",):  # which the planning of a save looks into
             return node
-        if _may_be_bulk(node) and path not in on_the_way:
-            try:
+        if _may_be_bulk(node) and path not in self.on_the_way:
+            with suppress(_HoldsATensor):
                 data = envelope.pack(encode(node, _refuse_a_tensor, path, len(path)))
-                return Tagged(PACKED, hold(bytearray(data), path)) if len(data) >= FEWEST_BYTES else node
-            except _HoldsATensor:
-                pass
+                return Tagged(PACKED, self.hold(bytearray(data), path)) if len(data) >= FEWEST_BYTES else node
         if not is_branch(node):
             return node
         inner = ((key, item) for key, item in branches(node) if not isinstance(item, TensorLeaf))
-        changed = {key: new for key, item in inner if (new := visit(item, (*path, key))) is not item}
-        if not changed:
-            return node
-        return with_branches(node, [(key, changed.get(key, item)) for key, item in branches(node)])
-
-    return visit(tree, ())
+        changed = {key: new for key, item in inner if (new := self.visit(item, (*path, key))) is not item}
+        return with_branches(node, [(key, changed.get(key, item)) for key, item in branches(node)]) if changed else node
 
 
 def is_packed(node: Tree) -> bool:

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import weakref
 
 import pytest
 import torch
@@ -70,3 +71,20 @@ def test_the_collector_is_on_after_one_call_has_ended_just_as_another_began(monk
     is_enabled = gc.isenabled()
     gc.enable()
     assert is_enabled
+
+
+@pytest.mark.parametrize("call", [shardckpt.save, shardckpt.save_async, shardckpt.load, shardckpt.resume])
+def test_no_call_leaves_the_state_to_the_collector(run, call):
+    model = torch.nn.Linear(2, 2)
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "memory": bytes(1 << 20)}
+    shardckpt.save(state, run, step=1)
+    weight = weakref.ref(model.weight)
+    gc.collect()
+    gc.disable()
+    try:
+        call(state, run, step=1)
+        shardckpt.wait()
+        del model, state
+        assert weight() is None
+    finally:
+        gc.enable()
