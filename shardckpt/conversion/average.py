@@ -13,6 +13,7 @@ from shardckpt.conversion.once import once_for_the_job
 from shardckpt.conversion.privacy import audience_of_sources
 from shardckpt.conversion.readers.detect import open_intact
 from shardckpt.errors import UsageError
+from shardckpt.host.interpreter import unhindered
 from shardckpt.host.tensors import float_name
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.folders import Committed
@@ -51,7 +52,7 @@ def average(
         return destination.write(mean, audience_of_sources(origins, picked), dtype=cast_to)
 
     session = session_after_saves_to(*origins, destination.location)
-    with explaining(f"average into {destination.location}"):
+    with explaining(f"average into {destination.location}"), unhindered():
         options = (destination.format, cast_to, config, compress, force)
         work = partial(again_if_pruned, average_once)
         return once_for_the_job(session, work, ConvertResult, origins, None, destination.location, options)

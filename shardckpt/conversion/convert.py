@@ -21,6 +21,7 @@ from shardckpt.conversion.small_files import read_json
 from shardckpt.conversion.source import CONFIG_IS_GIVEN, Source, WantedCopies
 from shardckpt.errors import UsageError
 from shardckpt.format.copies import KINDS, MARKED, VALUES
+from shardckpt.host.interpreter import unhindered
 from shardckpt.host.tensors import float_name
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.folders import Committed
@@ -90,7 +91,7 @@ def convert(
         )
 
     session = session_after_saves_to(origin, destination.location)
-    with explaining(f"convert {origin} to {destination.location}"):
+    with explaining(f"convert {origin} to {destination.location}"), unhindered():
         wanted = keys and sorted(map(repr, keys.all))  # a set has another order in each process
         options = (
             destination.format,

@@ -12,6 +12,7 @@ from shardckpt.conversion.source import WantedCopies
 from shardckpt.format.copies import MARKED, VALUES, WEIGHTS
 from shardckpt.format.values import Tree
 from shardckpt.host import machine
+from shardckpt.host.interpreter import unhindered
 from shardckpt.host.workers import ProgressCallback
 from shardckpt.run.folders import Committed
 from shardckpt.run.selectors import Selector, again_if_pruned, selector
@@ -48,7 +49,7 @@ def diff(
             first, second = _only(keys, first, second, f"Each of {sides[0]} and {sides[1]}")
         return differences(first, second, workspace.slots, threads, progress)
 
-    with explaining(f"compare {sides[0]} with {sides[1]}"):
+    with explaining(f"compare {sides[0]} with {sides[1]}"), unhindered():
         return again_if_pruned(compare)
 
 
