@@ -61,7 +61,9 @@ def scales_by_codes(entries: Mapping[Any, Any]) -> dict[str, list[str]]:
     for name in entries if by_layer else ():
         layer, _, last = str(name).rpartition(".")
         scales = [each for each in by_layer.get(layer, ()) if _SCALE.search(each[len(layer) :])]
-        if scales and name not in scales and _are_codes(last, dtype_name(entries[name])):
+        # bitsandbytes can pack its codes into any dtype, so only the scales' names tell them from plain floats.
+        has_its_own = any(each.startswith(f"{name}.") for each in scales)
+        if scales and name not in scales and (has_its_own or _are_codes(last, dtype_name(entries[name]))):
             found[name] = [each for each in scales if each.startswith(name)] or scales
     return found
 
